@@ -1,0 +1,3 @@
+from rdma_launch.cli.main import main
+
+main()

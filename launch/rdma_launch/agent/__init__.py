@@ -1,0 +1,1 @@
+"""What runs on each node. Standard library only, Python 3.9 and later."""

@@ -1,0 +1,86 @@
+"""The processes that an agent starts, and their output."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import IO
+
+from rdma_launch.processes import Process, in_background, kill_descendants, read_process
+
+_KEPT_OUTPUT_BYTES = 4096
+
+
+@dataclass
+class Child:
+    process: subprocess.Popen[bytes]
+    recent_output: bytes = b""
+    exit_code: int | None = None
+    reader: threading.Thread = field(init=False)
+
+    def last_line(self) -> str:
+        self.reader.join(0.5)
+        lines = self.recent_output.decode(errors="replace").strip().splitlines()
+        return lines[-1].strip() if lines else "it printed nothing"
+
+    def close_input(self) -> None:
+        if self.process.stdin:
+            self.process.stdin.close()
+
+
+class Children:
+    def __init__(self, workdir: str) -> None:
+        self._workdir = workdir
+        self._started: dict[int, Child] = {}
+
+    def start(self, command: Sequence[str], env: Mapping[str, str], on_output: Callable[[bytes], None]) -> Child:
+        process = subprocess.Popen(
+            command,
+            env=env,
+            cwd=self._workdir,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        child = self._started[process.pid] = Child(process)
+        child.reader = in_background(_read_output, child, process.stdout, on_output)
+        return child
+
+    def reap(self) -> Iterator[tuple[int, int]]:
+        """The id and exit code of each process that has ended, adopted daemons included."""
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
+                if child := self._started.get(pid):
+                    child.exit_code = child.process.returncode = code
+                yield pid, code
+
+    def ask_to_end(self, child: Child, grace_s: float) -> None:
+        if child.exit_code is not None:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.process.pid, signal.SIGTERM)
+        deadline = time.monotonic() + grace_s
+        while time.monotonic() < deadline and (alive := read_process(child.process.pid)) and not alive.zombie:
+            time.sleep(0.02)
+
+    def kill_all(self) -> list[Process]:
+        survivors = kill_descendants()
+        for child in self._started.values():
+            child.reader.join(1 if survivors else 5)
+        list(self.reap())
+        return survivors
+
+
+def _read_output(child: Child, pipe: IO[bytes], on_output: Callable[[bytes], None]) -> None:
+    with pipe:
+        while data := os.read(pipe.fileno(), 1 << 16):
+            child.recent_output = (child.recent_output + data)[-_KEPT_OUTPUT_BYTES:]
+            on_output(data)

@@ -1,0 +1,59 @@
+"""The environment of the job's processes on one node."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from rdma_launch.agent.scratch import Scratch
+from rdma_launch.run.plan import Plan
+
+PLUGIN_MODULE = "rdma_launch.verl_plugin.register"
+
+# By default these lie in the home folder, where ranks on many nodes corrupt each other's files.
+_COMPILER_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TORCH_EXTENSIONS_DIR": "extensions",
+    "CUDA_CACHE_PATH": "cuda",
+    "VLLM_CACHE_ROOT": "vllm",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+}
+# They would tie the job to another Ray cluster. A token in the variable beats the one in our file.
+_OTHER_RAY = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_REDIS_ADDRESS", "RAY_API_SERVER_ADDRESS")
+
+
+def job_environment(
+    plan: Plan, scratch: Scratch, inherited: Mapping[str, str], derived: Mapping[str, str], stated: Mapping[str, str]
+) -> dict[str, str]:
+    """Defaults, then the shell's, then what the kit derived, then what the site and the job state."""
+    env = {name: str(scratch.cache / folder) for name, folder in _COMPILER_CACHES.items()}
+    env["PYTHONUNBUFFERED"] = "1"
+    env.update({name: value for name, value in inherited.items() if name not in _OTHER_RAY})
+    if "CUDA_VISIBLE_DEVICES" in env or plan.verl_on_cpu:
+        env.pop("ROCR_VISIBLE_DEVICES", None)  # Slurm sets both, which VERL refuses.
+    if plan.verl_on_cpu:
+        env.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold its pretend GPUs against this list.
+        env.update(VERL_PLATFORM="cpu", VERL_ENGINE_DEVICE="cuda")
+    env.update(PATH=_path_to_this_python(env.get("PATH", os.defpath)), PWD=plan.workdir, TMPDIR=str(scratch.temp))
+    env["VERL_FILE_LOGGER_PATH"] = str(scratch.verl_metrics)
+    env.update(derived)
+    env.update(stated)
+    if plan.verl_plugin:
+        _extend(env, "PYTHONPATH", str(scratch.kit), os.pathsep)
+        _extend(env, "VERL_USE_EXTERNAL_MODULES", PLUGIN_MODULE, ",")
+    return env
+
+
+def _extend(env: dict[str, str], name: str, first: str, separator: str) -> None:
+    env[name] = separator.join(filter(None, [first, env.get(name)]))
+
+
+def _path_to_this_python(path: str) -> str:
+    """Makes `python` in a command mean the job's Python, as activating its environment would."""
+    folder = Path(sys.executable).parent
+    found = shutil.which("python3", path=path)
+    return path if found and Path(found).parent == folder else f"{folder}{os.pathsep}{path}"

@@ -1,0 +1,60 @@
+"""The agent's parent. Whichever of the two is killed, the other ends the job's processes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from typing import Any
+
+from rdma_launch.agent.scratch import Scratch
+from rdma_launch.errors import LaunchError
+from rdma_launch.processes import STOP_SIGNALS, adopt_orphans, kill_descendants, signal_when_parent_dies
+from rdma_launch.run.plan import Briefing, Plan
+
+
+def main(message: dict[str, Any], kit: str) -> int:
+    briefing = Briefing(**{**message, "plan": Plan(**message["plan"])})
+    # Held back until there is a handler, so that an early cancel leaves no folder behind.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        scratch = Scratch.create(os.environ)
+    except LaunchError as error:
+        print(error, file=sys.stderr)
+        return 1
+    adopt_orphans()
+    agent = os.fork()
+    try:
+        return _wait_for(agent) if agent else _run_agent(briefing, scratch, kit)
+    except Exception:
+        traceback.print_exc()
+        return 1
+    finally:
+        kill_descendants()
+        scratch.remove()
+
+
+def _run_agent(briefing: Briefing, scratch: Scratch, kit: str) -> int:
+    # Imported after the fork, to keep the keeper small.
+    import zipfile
+
+    from rdma_launch.agent.agent import Agent
+
+    adopt_orphans()
+    signal_when_parent_dies(signal.SIGTERM)
+    with zipfile.ZipFile(kit) as archive:
+        archive.extractall(scratch.kit)
+    return Agent(briefing, scratch).run()
+
+
+def _wait_for(agent: int) -> int:
+    def forward(number: int, _frame: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(agent, number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, forward)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    return 1 if os.waitpid(agent, 0)[1] else 0

@@ -1,0 +1,87 @@
+"""A block of TCP ports that no other job on the node will take."""
+
+from __future__ import annotations
+
+import random
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from rdma_launch.errors import LaunchError
+from rdma_launch.fabric.files import read
+
+FIRST_PORT = 11000
+UNIT = 250
+SERVICES = (
+    "gcs",
+    "node-manager",
+    "object-manager",
+    "runtime-env-agent",
+    "dashboard-agent-grpc",
+    "dashboard-agent-listen",
+    "metrics-export",
+    "dashboard",
+    "dashboard-metrics",
+    "autoscaler-metrics",
+    "rendezvous",
+)
+_USUAL_FIRST_EPHEMERAL_PORT = 32768
+
+
+@dataclass(frozen=True)
+class PortBlock:
+    """Jobs claim each unit of a block by holding its first port, so a claim dies with its process."""
+
+    first: int
+    last: int
+    claims: list[socket.socket]
+
+    def of(self, service: str) -> int:
+        return self.first + 1 + SERVICES.index(service)
+
+    @property
+    def workers(self) -> list[int]:
+        after_services = self.first + 1 + len(SERVICES)
+        return [port for port in range(after_services, self.last + 1) if (port - FIRST_PORT) % UNIT]
+
+    def release(self) -> None:
+        for claim in self.claims:
+            claim.close()
+
+
+def reserve_ports(workers: int) -> PortBlock:
+    units = -(-(workers + len(SERVICES)) // (UNIT - 1))
+    end = _first_ephemeral_port()
+    starts = list(range(FIRST_PORT, end - units * UNIT + 1, units * UNIT))
+    random.shuffle(starts)
+    for first in starts:
+        block = PortBlock(first, first + units * UNIT - 1, [])
+        try:
+            for port in range(first, block.last, UNIT):
+                block.claims.append(_hold(port))
+            for service in SERVICES:
+                _hold(block.of(service)).close()
+        except OSError:
+            block.release()
+            continue
+        return block
+    raise LaunchError.of(
+        f"no block of {units * UNIT} ports is free from {FIRST_PORT} to {end}", "Run fewer jobs on this node."
+    )
+
+
+def _hold(port: int) -> socket.socket:
+    """Bound but not listening: it accepts nothing."""
+    held = socket.socket()
+    try:
+        held.bind(("", port))
+    except OSError:
+        held.close()
+        raise
+    return held
+
+
+def _first_ephemeral_port() -> int:
+    """Above it, any outgoing connection could take a port between our check and Ray's use of it."""
+    lowest = int((read(Path("/proc/sys/net/ipv4/ip_local_port_range")) or "0").split()[0])
+    return min(lowest, _USUAL_FIRST_EPHEMERAL_PORT) if lowest >= FIRST_PORT + 8 * UNIT else _USUAL_FIRST_EPHEMERAL_PORT

@@ -1,0 +1,71 @@
+"""`ray start`, in a process of its own, with one hook. Usage: PRIVATE_HOME [ray start's options]."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import site
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+REGISTERED = b"rdma-launch: this node is registered with Ray\n"
+
+_HOOK_VARIABLE = "RAY_START_HOOK"
+# Ray's command line loads these if it can. They are half of its import time, and `start` needs none.
+_OTHER_COMMANDS = ("ray.serve.scripts", "ray.dashboard.modules.job.cli", "ray.util.state.state_cli")
+_POLL_S = 0.02
+_job_env = dict(os.environ)
+_private_home = ""
+
+
+def main() -> None:
+    global _private_home
+    _private_home, *options = sys.argv[1:]
+    os.environ[_HOOK_VARIABLE] = f"{__name__}.before_start"
+    sys.modules.update(dict.fromkeys(_OTHER_COMMANDS))  # type: ignore[arg-type]
+    try:
+        from ray.scripts.scripts import cli
+    except ImportError as error:
+        sys.exit(f"{sys.executable} cannot import Ray ({error}). Set `python` to an environment that has it.")
+    cli(["start", *options], prog_name="ray")
+
+
+def before_start(params: Any, head: bool) -> None:
+    """Ray calls this once it is imported, and before it starts any process."""
+    del os.environ[_HOOK_VARIABLE]
+    if site_hook := _job_env.get(_HOOK_VARIABLE):
+        module, _, function = site_hook.rpartition(".")
+        getattr(importlib.import_module(module), function)(params, head)
+    params.ray_client_server_port = None
+    if head:
+        # Only Ray's own services get the private home: the raylet hands the real one to the workers.
+        params.env_vars = {**(params.env_vars or {}), "HOME": os.path.expanduser("~")}
+        os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=_private_home)
+    else:
+        # The import overlapped the head's start. Going on sooner would only meet Ray's retry sleeps.
+        sys.stdin.readline()
+    threading.Thread(target=_announce_registration, args=[params.node_name], daemon=True).start()
+
+
+def _announce_registration(node_name: str) -> None:
+    """Ray itself looks once a second. Should this way fail, the agent waits for `ray start` to end."""
+    with contextlib.suppress(Exception):
+        from ray._raylet import GcsClient
+
+        address = os.environ["RAY_ADDRESS"]
+        host, _, port = address.rpartition(":")
+        while not _accepts(host, int(port)):
+            time.sleep(_POLL_S)
+        client = GcsClient(address=address)
+        while not any(node.node_name == node_name for node in client.get_all_node_info(timeout=5).values()):
+            time.sleep(_POLL_S)
+        os.write(1, REGISTERED)
+
+
+def _accepts(host: str, port: int) -> bool:
+    with socket.socket() as connection:
+        return connection.connect_ex((host, port)) == 0

@@ -1,0 +1,76 @@
+"""The job's own short folder on the node's own disk."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rdma_launch.errors import LaunchError
+from rdma_launch.fabric.files import read
+
+# A Unix socket's path may be 107 bytes, and Ray appends up to 66 to its folder.
+LONGEST_RAY_PATH = 40
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse.")
+
+
+@dataclass(frozen=True)
+class Scratch:
+    path: Path
+
+    @classmethod
+    def create(cls, environ: Mapping[str, str]) -> Scratch:
+        wanted = [environ.get("SLURM_TMPDIR"), environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"]
+        bases = [os.path.realpath(base) for base in wanted if base]
+        short = [base for base in bases if len(os.fsencode(f"{base}/rl-12345678/ray")) <= LONGEST_RAY_PATH]
+        mounts = read(Path("/proc/self/mounts")) or ""
+        for base in sorted(short, key=lambda base: unsuitable(base, mounts)):
+            try:
+                scratch = cls(Path(tempfile.mkdtemp(prefix="rl-", dir=base)))
+                scratch.temp.mkdir()
+            except OSError:
+                continue
+            return scratch
+        raise LaunchError.of(f"none of {', '.join(short)} can be written", "Set TMPDIR to a short, local folder.")
+
+    @property
+    def kit(self) -> Path:
+        return self.path / "kit"
+
+    @property
+    def ray(self) -> Path:
+        return self.path / "ray"
+
+    @property
+    def temp(self) -> Path:
+        return self.path / "tmp"
+
+    @property
+    def cache(self) -> Path:
+        return self.path / "cache"
+
+    @property
+    def home(self) -> Path:
+        return self.path / "home"
+
+    @property
+    def token(self) -> Path:
+        return self.path / "ray-token"
+
+    @property
+    def verl_metrics(self) -> Path:
+        return self.path / "verl-metrics.jsonl"
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def unsuitable(folder: str, mounts: str) -> bool:
+    """On a network file system, or where compiled kernels could not be loaded."""
+    rows = [row for row in map(str.split, mounts.splitlines()) if len(row) > 3 and Path(folder).is_relative_to(row[1])]
+    # Of equally deep mounts, the last one covers the others.
+    mount = max(reversed(rows), key=lambda row: len(row[1]), default=None)
+    return mount is not None and (mount[2].startswith(_NETWORK_FILE_SYSTEMS) or "noexec" in mount[3].split(","))

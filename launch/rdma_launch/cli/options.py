@@ -1,0 +1,18 @@
+"""Options and output that several commands share."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+PATH = click.Path(path_type=Path, readable=False)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+site = click.option("--site", "site_file", type=PATH, help="A site file, in place of /etc/rdma-launch/site.yaml.")
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))

@@ -1,0 +1,57 @@
+"""The `probe` command."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import click
+
+from rdma_launch.cli import options
+from rdma_launch.errors import InputError
+
+
+@click.command()
+@click.option(
+    "--root",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    default="/",
+    help="A folder that stands for /, holding sys/, proc/ and dev/.",
+)
+@options.site
+@click.option("--nccl-version", metavar="X.Y", help="The job's NCCL, where it is not the one found here.")
+@click.option("--save", type=options.PATH, help="Also write the JSON, with every fact, to this file.")
+@click.option("--strict", is_flag=True, help="Exit 1 on an error finding.")
+@options.as_json
+def probe(
+    root: Path, site_file: Path | None, nccl_version: str | None, save: Path | None, strict: bool, as_json: bool
+) -> None:
+    """Show this node's fabric, its faults, and the NCCL environment with the reason for each value."""
+    from rdma_launch.fabric.assess import Wishes, assess
+    from rdma_launch.fabric.node import read_node
+    from rdma_launch.site_file import find_site
+
+    site = find_site(site_file, root)
+    facts = read_node(root, os.environ)
+    if nccl_version is not None:
+        if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}", nccl_version):
+            raise InputError.of(f"{nccl_version!r} is no NCCL version", "Write, for instance, 2.18.5.")
+        facts = replace(facts, nccl_version=tuple(map(int, nccl_version.split("."))))
+    found = assess(facts, site, Wishes(inherited=os.environ))
+    report = {**found.to_json(), "facts": asdict(facts)}
+    if save:
+        try:
+            save.write_text(json.dumps(report, indent=2) + "\n")
+        except OSError as error:
+            raise InputError.of(f"cannot write {save}: {error.strerror}", "Give --save another file.") from None
+    if as_json:
+        options.print_json(report)
+    else:
+        from rdma_launch.cli.views import show_probe
+
+        show_probe(facts, found)
+    sys.exit(int(strict and any(finding.severity == "error" for finding in found.findings)))

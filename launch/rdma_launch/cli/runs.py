@@ -1,0 +1,103 @@
+"""The commands that take a run: status, logs, cancel."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rdma_launch.cli import options
+from rdma_launch.errors import InputError, LaunchError
+
+_NEWEST_ENDED_SHOWN = 20
+
+
+@click.command()
+@click.argument("run", required=False)
+@click.option("--all", "show_all", is_flag=True, help=f"List more than the newest {_NEWEST_ENDED_SHOWN} ended runs.")
+@options.as_json
+def status(run: str | None, show_all: bool, as_json: bool) -> None:
+    """Show one run, or list them. RUN is a job id, a name or a run folder."""
+    from rdma_launch.cli import views
+    from rdma_launch.run.index import find_runs, known_runs
+    from rdma_launch.run.record import ENDED
+    from rdma_launch.run.status import statuses
+
+    found = statuses(known_runs() if run is None else find_runs(run)[:1])
+    for warning in {it["warning"] for it in found if it["warning"]}:
+        click.echo(f"warning: {warning}", err=True)
+    if as_json:
+        options.print_json({"runs": found} if run is None else found[0])
+    elif run is not None:
+        views.show_run(found[0])
+    elif found:
+        older = [] if show_all else [it["run_dir"] for it in found if it["state"] in ENDED][_NEWEST_ENDED_SHOWN:]
+        views.show_runs([it for it in found if it["run_dir"] not in older])
+    else:
+        click.echo("No runs yet. Start one with: rdma-launch submit job.yaml")
+
+
+@click.command()
+@click.argument("run", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
+@click.option("--node", help="Only this node's.")
+@click.option("--attempt", type=click.IntRange(1), help="This attempt's. [default: the last]")
+@click.option("--job", "job_log", is_flag=True, help="The job's own log: set-up, Slurm and the supervisor.")
+@click.option("--ray", "ray_logs", is_flag=True, help="Ray's start and its daemons.")
+@options.as_json
+def logs(
+    run: str | None, follow: bool, node: str | None, attempt: int | None, job_log: bool, ray_logs: bool, as_json: bool
+) -> None:
+    """Print the program's output. Without RUN, the newest run's."""
+    from rdma_launch.cli.watch import Printer, follow_logs
+    from rdma_launch.run.index import find_runs
+    from rdma_launch.run.logs import log_files
+
+    if (job_log and ray_logs) or (follow and as_json):
+        raise InputError.of("--job and --ray exclude each other, as do --follow and --json", "Give one of them.")
+    folder = find_runs(run)[0]
+    kind = "job" if job_log else "ray" if ray_logs else "output"
+
+    def files() -> dict[str, Path]:
+        return log_files(folder, kind, node, attempt)
+
+    if follow:
+        follow_logs(folder, files)
+        if files():
+            return
+    found = files()
+    if not found and not as_json:
+        click.echo("There is no such log so far. The job's own log:", err=True)
+        found = log_files(folder, "job")
+    if as_json:
+        texts = {label: path.read_text("utf-8", "replace") for label, path in found.items() if path.exists()}
+        options.print_json({"logs": [{"name": k, "path": str(found[k]), "text": text} for k, text in texts.items()]})
+    else:
+        Printer(sys.stdout.buffer).print_new(found, labelled=len(found) > 1, final=True)
+
+
+@click.command()
+@click.argument("run")
+@options.as_json
+def cancel(run: str, as_json: bool) -> None:
+    """End a run, and wait until its processes are gone."""
+    from rdma_launch.run import cancel as cancelling
+    from rdma_launch.run.folder import RunFolder
+    from rdma_launch.run.index import find_runs
+    from rdma_launch.run.record import ENDED
+    from rdma_launch.run.status import statuses
+
+    found = statuses(find_runs(run))
+    live = [it for it in found if it["state"] not in ENDED]
+    if len(live) > 1:
+        ids = ", ".join(str(it["job_id"]) for it in live)
+        raise InputError.of(f"{len(live)} live runs are named {run!r}", f"Give a job id: {ids}.")
+    result: dict[str, Any] = cancelling.cancel(RunFolder(Path(live[0]["run_dir"]))) if live else found[0]
+    if result["state"] not in ENDED:
+        raise LaunchError.of(f"job {result['job_id']} was told to stop, but has not yet", "Watch `status`.")
+    if as_json:
+        options.print_json(result)
+    else:
+        click.echo(f"Job {result['job_id']} {'is' if live else 'had already ended as'} {result['state']}.")

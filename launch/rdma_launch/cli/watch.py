@@ -1,0 +1,119 @@
+"""Following a run until it ends."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from rdma_launch.processes import STOP_SIGNALS
+from rdma_launch.run.cancel import request_cancel
+from rdma_launch.run.folder import RunFolder, tail
+from rdma_launch.run.follow import Follower
+from rdma_launch.run.logs import log_files
+from rdma_launch.run.record import ENDED, Record, read_record
+from rdma_launch.run.status import statuses
+from rdma_launch.run.submission import Submission
+
+_FILE_POLL_S = 0.1
+_SLOWEST_SLURM_POLL_S = 15.0
+# Once Slurm calls a job over, NFS may take this long to show its result.
+_RESULT_LAG_S = 65.0
+_LAST_LINES = 25
+
+
+class Printer:
+    """Prints what is new in some files, in whole lines when there are several."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._followers: dict[Path, Follower] = {}
+        self._partial: dict[Path, bytes] = {}
+
+    def print_new(self, files: dict[str, Path], labelled: bool, final: bool = False) -> None:
+        for label, path in files.items():
+            follower = self._followers.setdefault(path, Follower(path))
+            prefix = f"{label}: ".encode() if labelled else b""
+            while data := follower.read():
+                *lines, rest = (self._partial.get(path, b"") + data).split(b"\n")
+                if len(rest) > 1 << 20:
+                    lines, rest = [*lines, rest], b""
+                self._partial[path] = rest
+                self._stream.write(b"".join(prefix + line + b"\n" for line in lines))
+            if final and (rest := self._partial.pop(path, b"")):
+                self._stream.write(prefix + rest + b"\n")
+        self._stream.flush()
+
+
+def until_ended(folder: RunFolder) -> Iterator[Record]:
+    """The run's status, often, and last when it has ended. Slurm is asked ever more rarely."""
+    submission = Submission.read(folder)
+    next_query, pause, stale_since = 0.0, 0.5, None
+    while True:
+        recorded_end = read_record(folder)["state"] in ENDED
+        if recorded_end or time.monotonic() >= next_query:
+            status = statuses([folder])[0]
+            pause = min(pause * 1.5, _SLOWEST_SLURM_POLL_S) if submission.job_id else pause
+            next_query = time.monotonic() + pause
+        if status["state"] in ENDED:
+            stale_since = stale_since or time.monotonic()
+            # Only the record has the exit code of a job that failed by itself.
+            awaited = status["stale"] and status["slurm_state"] == "FAILED"
+            if not awaited or time.monotonic() - stale_since > _RESULT_LAG_S:
+                yield status
+                return
+        yield status
+        time.sleep(_FILE_POLL_S)
+
+
+def follow_logs(folder: RunFolder, files: Callable[[], dict[str, Path]]) -> None:
+    printer = Printer(sys.stdout.buffer)
+    for _ in until_ended(folder):
+        current = files()
+        printer.print_new(current, labelled=len(current) > 1)
+    printer.print_new(current := files(), labelled=len(current) > 1, final=True)
+
+
+def watch(folder: RunFolder, local: bool, show_output: bool, to_stderr: bool) -> Record:
+    """Ctrl-C ends a local run, and only stops following a Slurm job."""
+    if local:
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, lambda *_: request_cancel(folder))
+    printer = Printer(sys.stderr.buffer if to_stderr else sys.stdout.buffer)
+
+    def print_new(final: bool) -> None:
+        if show_output:
+            # Its first lines come after the job log's first, and its last before the job log's last.
+            if not final:
+                printer.print_new(log_files(folder, "job"), labelled=False)
+            outputs = log_files(folder, "output")
+            printer.print_new(outputs, labelled=len(outputs) > 1, final=final)
+        if final or not show_output:
+            printer.print_new(log_files(folder, "job"), labelled=False, final=final)
+
+    said = None
+    try:
+        for status in until_ended(folder):
+            waiting = status["state"] == "pending" and status["reason"] and f"pending: {status['reason']}"
+            if (news := status["warning"] or waiting) and news != said:
+                click.echo(said := news, err=True)
+            print_new(final=status["state"] in ENDED)
+    except KeyboardInterrupt:
+        click.echo(f"\nThe job goes on. To end it: rdma-launch cancel {Submission.read(folder).label}", err=True)
+        sys.exit(130)
+    if status["state"] == "failed":
+        _explain_failure(folder, status, output_was_shown=show_output)
+    return status
+
+
+def _explain_failure(folder: RunFolder, status: Record, output_was_shown: bool) -> None:
+    for node, path in ({} if output_was_shown else log_files(folder, "output")).items():
+        lines = tail(path, 1 << 16).decode(errors="replace").splitlines()[-_LAST_LINES:]
+        click.echo("\n".join([f"--- the last output on {node}", *lines, "---"]), err=True)
+    click.echo(f"error: {status['reason']}" + (f"\n  fix: {status['fix']}" if status["fix"] else ""), err=True)

@@ -1,0 +1,48 @@
+"""Problems in the form that users see: where, what, and what fixes it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str
+    fix: str = ""
+    file: str | None = None
+    line: int | None = None
+    severity: str = "error"
+
+    def __str__(self) -> str:
+        place = "".join(f"{part}:" for part in (self.file, self.line) if part)
+        text = f"{place} {self.severity}: {self.message}".lstrip()
+        return f"{text}\n  fix: {self.fix}" if self.fix else text
+
+
+class LaunchError(Exception):
+    """A check or a job failed."""
+
+    exit_code = 1
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = problems
+
+    @classmethod
+    def of(cls, message: str, fix: str = "", file: str | None = None, line: int | None = None) -> LaunchError:
+        return cls(Problem(message, fix, file, line))
+
+
+class InputError(LaunchError):
+    """What the user gave us cannot be used."""
+
+    exit_code = 2
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The nearest choice, or all of them when none is near."""
+    options = list(choices)
+    near = difflib.get_close_matches(word.lower(), options, n=1)
+    return f"Did you mean `{near[0]}`?" if near else f"Use one of: {', '.join(options)}."

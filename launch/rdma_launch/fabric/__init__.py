@@ -1,0 +1,1 @@
+"""The probe: facts about a node, and what follows from them. Standard library only."""

@@ -1,0 +1,83 @@
+"""RDMA ports, from sysfs."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from rdma_launch.fabric.facts import EFA, INFINIBAND, ROCE, Gid, Port
+from rdma_launch.fabric.files import entries, pci_place, read
+
+_AMAZON = "0x1d0f"
+_KIND_OF_LINK_LAYER = {"InfiniBand": INFINIBAND, "Ethernet": ROCE}
+
+
+def read_ports(root: Path) -> list[Port]:
+    return [
+        _read_port(device, port)
+        for device in entries(root / "sys/class/infiniband")
+        for port in _numbered(device / "ports")
+    ]
+
+
+def parse_rate(text: str | None) -> tuple[float | None, int | None]:
+    """Gb/s and lanes, from `400 Gb/sec (4X NDR)`."""
+    found = re.match(r"([0-9]{1,6}(?:\.[0-9]+)?) Gb/sec(?: \(([0-9]{1,2})X)?", text or "")
+    if not found:
+        return None, None
+    return float(found[1]), int(found[2]) if found[2] else None
+
+
+def _numbered(folder: Path) -> list[Path]:
+    return [entry for entry in entries(folder) if re.fullmatch(r"[0-9]+", entry.name)]
+
+
+def _read_port(device: Path, port: Path) -> Port:
+    kind = _kind(device, port)
+    rate, lanes = parse_rate(read(port / "rate"))
+    return Port(
+        device=device.name,
+        number=int(port.name),
+        kind=kind,
+        state=_label(port / "state"),
+        physical_state=_label(port / "phys_state"),
+        rate_gbps=rate,
+        lanes=lanes,
+        model=" ".join(filter(None, [read(device / "hca_type"), read(device / "board_id")])) or None,
+        firmware=read(device / "fw_ver"),
+        pci=pci_place(device / "device"),
+        gids=_read_gids(port) if kind == ROCE else None,
+    )
+
+
+def _label(path: Path) -> str | None:
+    """`ACTIVE`, from `4: ACTIVE`."""
+    text = read(path)
+    return text.rpartition(":")[2].strip() if text else None
+
+
+def _kind(device: Path, port: Path) -> str | None:
+    link_layer = read(port / "link_layer")
+    driver = os.path.basename(os.path.realpath(device / "device/driver"))
+    if driver == "efa" or read(device / "device/vendor") == _AMAZON:
+        return EFA
+    if _label(device / "node_type") == "RNIC":
+        return "iwarp"
+    if link_layer in _KIND_OF_LINK_LAYER:
+        return _KIND_OF_LINK_LAYER[link_layer]
+    # udev gives the prefix `rdma` to devices that have no link layer, which on clusters means EFA.
+    return EFA if device.name.startswith(("efa", "rdmap")) else None
+
+
+def _read_gids(port: Path) -> tuple[Gid, ...] | None:
+    slots = _numbered(port / "gids")
+    gids = []
+    for slot in slots:
+        address = read(slot) or ""
+        if not address.removeprefix("fe80").strip("0:"):
+            continue
+        version = read(port / "gid_attrs/types" / slot.name)
+        netdev = read(port / "gid_attrs/ndevs" / slot.name)
+        gids.append(Gid(int(slot.name), address, version == "RoCE v2" if version else None, netdev))
+    return tuple(gids) if slots else None

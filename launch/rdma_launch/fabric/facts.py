@@ -1,0 +1,93 @@
+"""What the probe knows about a node. None always means unknown."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+INFINIBAND = "infiniband"
+ROCE = "roce"
+EFA = "efa"
+
+
+@dataclass(frozen=True)
+class PciPlace:
+    # From the root complex down to the function: pci0000:15, 0000:15:01.0, ..., 0000:19:00.0
+    path: tuple[str, ...] = ()
+    numa_node: int | None = None
+
+
+@dataclass(frozen=True)
+class Gid:
+    index: int
+    address: str
+    roce_v2: bool | None
+    netdev: str | None
+
+    @property
+    def ipv4(self) -> bool:
+        return self.address.startswith("0000:0000:0000:0000:0000:ffff:")
+
+    @property
+    def routable(self) -> bool:
+        return self.roce_v2 is not False and not self.address.startswith("fe80:")
+
+
+@dataclass(frozen=True)
+class Port:
+    device: str
+    number: int
+    kind: str | None  # infiniband, roce, efa or iwarp
+    state: str | None
+    physical_state: str | None = None
+    rate_gbps: float | None = None
+    lanes: int | None = None
+    model: str | None = None
+    firmware: str | None = None
+    pci: PciPlace = PciPlace()
+    gids: tuple[Gid, ...] | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.device}:{self.number}"
+
+    @property
+    def active(self) -> bool:
+        return self.state == "ACTIVE"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    address: str
+    pci: PciPlace
+    granted: bool = True
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    up: bool | None = None
+    address: str | None = None
+    default_route: bool = False
+    # Loopback, or a container's or hypervisor's bridge: no other node can reach it.
+    host_only: bool = False
+    speed_mbps: int | None = None
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    ports: list[Port] = field(default_factory=list)
+    gpus: list[Gpu] = field(default_factory=list)
+    interfaces: list[Interface] = field(default_factory=list)
+    slingshot: bool = False
+    gpudirect: str | None = None  # how it is provided: a module's name, or DMA-BUF
+    verbs_devices: bool | None = None
+    memlock_limit_bytes: int | None = None  # the hard limit; also None when there is none
+    nccl_version: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: str  # info, warning or error
+    message: str
+    fix: str

@@ -1,0 +1,63 @@
+"""GPUs, which of them this process was granted, and whether GPUDirect RDMA is there."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from rdma_launch.fabric.facts import Gpu
+from rdma_launch.fabric.files import PCI_FUNCTION, entries, pci_place, read
+
+_NVIDIA = "0x10de"
+_DISPLAY_CLASS = "0x03"
+_PEER_MEMORY_FILES = {"nvidia-peermem": "sys/module/nvidia_peermem", "nv_peer_mem": "sys/kernel/mm/memory_peers/nv_mem"}
+_FIRST_DMABUF_KERNEL = (5, 12)
+
+
+def read_gpus(root: Path, environ: Mapping[str, str]) -> list[Gpu]:
+    devices = root / "sys/bus/pci/devices"
+    driver = root / "proc/driver/nvidia/gpus"
+    on_bus = [
+        device.name
+        for device in entries(devices)
+        if read(device / "vendor") == _NVIDIA and (read(device / "class") or "").startswith(_DISPLAY_CLASS)
+    ]
+    known_to_driver = [entry.name.lower() for entry in entries(driver) if PCI_FUNCTION.fullmatch(entry.name.lower())]
+    details = {address: read(driver / address / "information") or "" for address in sorted({*on_bus, *known_to_driver})}
+    granted = _granted(root, details, environ.get("CUDA_VISIBLE_DEVICES"))
+    return [Gpu(address, pci_place(devices / address), address in granted) for address in details]
+
+
+def _granted(root: Path, details: dict[str, str], visible: str | None) -> list[str]:
+    """As CUDA does it: number the devices that the cgroup lets us open, then apply the variable."""
+    allowed = [address for address, text in details.items() if not _denied(root, text)]
+    if visible is None:
+        return allowed
+    names = [name.strip() for name in visible.split(",")]
+    if any(name.startswith("MIG-") for name in names):
+        return allowed
+    return [
+        address
+        for index, address in enumerate(allowed)
+        if str(index) in names or any(name.startswith("GPU-") and name in details[address] for name in names)
+    ]
+
+
+def _denied(root: Path, details: str) -> bool:
+    minor = re.search(r"Device Minor:\s*([0-9]+)", details)
+    if not minor or not os.path.exists(root / "dev/null"):
+        return False
+    return not os.access(root / f"dev/nvidia{minor[1]}", os.R_OK)
+
+
+def read_gpudirect(root: Path) -> str | None:
+    for module, path in _PEER_MEMORY_FILES.items():
+        if os.path.exists(root / path):
+            return module
+    kernel = re.match(r"([0-9]+)\.([0-9]+)", read(root / "proc/sys/kernel/osrelease") or "")
+    open_modules = "Open Kernel Module" in (read(root / "proc/driver/nvidia/version") or "")
+    if open_modules and kernel and (int(kernel[1]), int(kernel[2])) >= _FIRST_DMABUF_KERNEL:
+        return "DMA-BUF"
+    return None

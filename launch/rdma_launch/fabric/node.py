@@ -1,0 +1,48 @@
+"""Collects the facts of a node, under a root that can be changed."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from rdma_launch.fabric.adapters import read_ports
+from rdma_launch.fabric.facts import NodeFacts
+from rdma_launch.fabric.files import entries, read
+from rdma_launch.fabric.gpus import read_gpudirect, read_gpus
+from rdma_launch.fabric.interfaces import read_interfaces
+
+_LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64", "usr/local/lib")
+_NCCL_FILE = re.compile(r"(?:nvidia_nccl_cu[0-9]+-|libnccl\.so\.)([0-9]+)\.([0-9]+)\.([0-9]+)")
+
+
+def read_node(root: Path, environ: Mapping[str, str]) -> NodeFacts:
+    memlock = re.search(r"Max locked memory\s+\S+\s+([0-9]+)", read(root / "proc/self/limits") or "")
+    # Only a real /dev can show that a device is missing; a saved tree may simply lack it.
+    real_dev = Path(root / "dev/null").is_char_device()
+    verbs = any(entry.name.startswith("uverbs") for entry in entries(root / "dev/infiniband"))
+    libraries = [root / folder for folder in _LIBRARY_FOLDERS]
+    if root == Path("/"):
+        # torch loads its wheel's NCCL before any other.
+        searched = [*sys.path, *environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
+        libraries = [*map(Path, filter(None, searched)), *libraries]
+    return NodeFacts(
+        ports=read_ports(root),
+        gpus=read_gpus(root, environ),
+        interfaces=read_interfaces(root),
+        slingshot=bool(entries(root / "sys/class/cxi")) or os.path.exists(root / "dev/cxi0"),
+        gpudirect=read_gpudirect(root),
+        verbs_devices=verbs if verbs or real_dev else None,
+        memlock_limit_bytes=int(memlock[1]) if memlock else None,
+        nccl_version=_nccl_version(libraries),
+    )
+
+
+def _nccl_version(folders: Iterable[Path]) -> tuple[int, ...] | None:
+    for folder in folders:
+        for entry in entries(folder):
+            if found := _NCCL_FILE.match(entry.name):
+                return tuple(map(int, found.groups()))
+    return None

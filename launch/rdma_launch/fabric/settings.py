@@ -1,0 +1,119 @@
+"""The NCCL environment for each kind of fabric, with the reason for every value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rdma_launch.fabric.facts import ROCE, Finding, NodeFacts, Port
+from rdma_launch.site_file import Site
+
+_FIRST_NCCL_TO_PICK_A_GID = (2, 21)
+_ECN_CAPABLE = 2
+_MOST_HCAS = 32
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: str
+    reason: str
+    source: str = "derived"  # derived, site or job
+
+
+Settings = dict[str, Setting]
+
+
+def verbs_settings(rails: list[Port], facts: NodeFacts, site: Site) -> tuple[Settings, list[Finding]]:
+    settings = {
+        "NCCL_IB_DISABLE": Setting("0", f"{len(rails)} active {rails[0].kind} port(s)"),
+        "NCCL_IB_HCA": Setting(
+            "=" + ",".join(port.name for port in rails[:_MOST_HCAS]),
+            "the compute fabric's active ports; `=` stops mlx5_1 from also matching mlx5_10",
+        ),
+        "NCCL_IB_TIMEOUT": Setting("22", "an exponent: 17 s a try, which rides out congestion"),
+        "NCCL_IB_RETRY_CNT": Setting("7", "the most retries that the hardware allows"),
+        "NCCL_MIN_NCHANNELS": Setting("4", "at least four channels work on each collective"),
+    }
+    if facts.gpudirect:
+        settings["NCCL_NET_GDR_READ"] = Setting("1", f"GPUDirect RDMA is there ({facts.gpudirect})")
+    findings: list[Finding] = []
+    if rails[0].kind == ROCE:
+        settings["NCCL_IB_QPS_PER_CONNECTION"] = Setting("4", "spreads RoCE flows over the switches' paths")
+        _add_traffic_class(site, settings, findings)
+        _add_gid_index(rails, facts.nccl_version, settings, findings)
+    return settings, findings
+
+
+def efa_settings(facts: NodeFacts) -> Settings:
+    settings = {"FI_PROVIDER": Setting("efa", "EFA runs through libfabric, so NCCL_IB_* does not apply")}
+    # FI_EFA_USE_DEVICE_RDMA is left unset: from 1.18, libfabric turns it on where the instance has it.
+    if facts.gpus:
+        settings["FI_EFA_USE_HUGE_PAGE"] = Setting("0", "with huge pages, forking data loaders runs out of memory")
+    return settings
+
+
+def tcp_settings(reason: str) -> Settings:
+    return {
+        "NCCL_IB_DISABLE": Setting("1", reason),
+        "NCCL_NET": Setting("Socket", "plug-ins such as HPC-X's ignore NCCL_IB_DISABLE"),
+    }
+
+
+def socket_settings(interface: str, reason: str) -> Settings:
+    return {"NCCL_SOCKET_IFNAME": Setting(f"={interface}", reason), "GLOO_SOCKET_IFNAME": Setting(interface, reason)}
+
+
+def layered(derived: Settings, site_env: Mapping[str, str], job_env: Mapping[str, str]) -> Settings:
+    """Derived, then the site file, then the job. Only the fabric's variables: others may be secrets."""
+    settings = dict(derived)
+    for source, env in (("site", site_env), ("job", job_env)):
+        for name, value in env.items():
+            if name.startswith(("NCCL_", "GLOO_", "FI_", "UCX_")):
+                replaced = f", in place of {settings[name].value}" if name in settings else ""
+                settings[name] = Setting(value, f"set by the {source} file{replaced}", source)
+    return settings
+
+
+def _add_traffic_class(site: Site, settings: Settings, findings: list[Finding]) -> None:
+    if site.dscp is not None:
+        settings["NCCL_IB_TC"] = Setting(str(site.dscp * 4 + _ECN_CAPABLE), f"the site's DSCP {site.dscp}, with ECN")
+    else:
+        findings.append(
+            Finding(
+                "dscp-unknown",
+                "info",
+                "No DSCP is known, so RoCE traffic takes the default class, which may be lossy.",
+                "Set `dscp` in the site file, or NCCL_IB_TC (DSCP x 4 + 2) in the job's `env`.",
+            )
+        )
+
+
+def _add_gid_index(
+    rails: list[Port], nccl: tuple[int, ...] | None, settings: Settings, findings: list[Finding]
+) -> None:
+    if nccl is not None and nccl >= _FIRST_NCCL_TO_PICK_A_GID:
+        return
+    index = _common_gid_index(rails)
+    if nccl is None:
+        hint = f"NCCL_IB_GID_INDEX: {index}" if index is not None else "NCCL_IB_GID_INDEX"
+        message = "NCCL's version is unknown, so it is left to pick the GID, as it does from 2.21."
+        findings.append(Finding("nccl-unknown", "info", message, f"For an older NCCL, put {hint} in `env`."))
+        return
+    version = ".".join(map(str, nccl))
+    if index is not None:
+        reason = f"NCCL {version} cannot pick a GID; this is the routable RoCE v2 entry"
+        settings["NCCL_IB_GID_INDEX"] = Setting(str(index), reason)
+    else:
+        message = f"NCCL {version} needs one GID index, but none is a routable RoCE v2 entry on every rail."
+        findings.append(Finding("wrong-gid-index", "error", message, "Use NCCL 2.21 or later."))
+
+
+def _common_gid_index(rails: list[Port]) -> int | None:
+    for ipv4 in (True, False):
+        tables = [
+            {gid.index for gid in port.gids or () if gid.roce_v2 and gid.routable and gid.ipv4 == ipv4}
+            for port in rails
+        ]
+        if common := set.intersection(*tables):
+            return min(common)
+    return None

@@ -1,0 +1,184 @@
+"""From a job file and `--set` to a validated job."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from rdma_launch.errors import InputError, Problem, suggest
+from rdma_launch.job import hydra
+from rdma_launch.job.model import Container, Job, Section, Timeouts
+from rdma_launch.job.source import Place, Value, parse, read_file
+
+_SECTIONS: dict[tuple[str | int, ...], type[Section]] = {(): Job, ("container",): Container, ("timeouts",): Timeouts}
+_AS_TYPED = ("env", "command", "setup")
+_USUAL_MISTAKES = {"gpus": "gpus_per_node", "cpus": "cpus_per_node", "mem": "memory", "nnodes": "nodes"}
+_VERL_SECTIONS = ("actor_rollout_ref", "algorithm", "critic", "data", "reward", "trainer")
+_WANTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "string": "text; quote it if it holds `: ` or starts with `{` or `[`",
+    "list": "a list, such as [first, second]",
+    "dict": "a mapping, such as {key: value}",
+    "model": "a mapping, such as {key: value}",
+}
+
+
+@dataclass(frozen=True)
+class LoadedJob:
+    job: Job
+    verl: hydra.Overrides
+    source: Value
+    folder: Path
+
+    def place(self, *path: str | int) -> Place:
+        return self.source.find(*path).place
+
+    def as_yaml(self) -> str:
+        """The job with `--set` applied, in a form that means the same when it is read again."""
+        return str(yaml.serialize(_to_node(self.source), allow_unicode=True, width=120))
+
+
+def load_job(path: Path, assignments: Sequence[str] = ()) -> LoadedJob:
+    source = read_file(path)
+    if not isinstance(source.content, dict):
+        what = "the job file is empty" if source.null else "a job file is a mapping of keys to values"
+        raise source.place.error(what, "`rdma-launch init` writes one.")
+    for assignment in assignments:
+        _assign(source.content, assignment)
+    try:
+        job = Job.model_validate({key: _plain(item, key) for key, item in source.content.items() if not item.null})
+    except ValidationError as error:
+        problems = [_explain(detail, source) for detail in error.errors()]
+        raise InputError(*sorted(problems, key=lambda problem: problem.line or 0)) from None
+    verl = hydra.flatten(source.content["verl"]) if job.verl is not None else {}
+    loaded = LoadedJob(job, verl, source, Path(os.path.abspath(path)).parent)
+    if problems := list(_contradictions(loaded)):
+        raise InputError(*problems)
+    return loaded
+
+
+def _plain(value: Value, section: str) -> Any:
+    if section == "setup" and isinstance(value.content, str):
+        return [value.content]
+    return _strip(value, section)
+
+
+def _strip(value: Value, section: str) -> Any:
+    if isinstance(value.content, dict):
+        return {key: _strip(item, section) for key, item in value.content.items()}
+    if isinstance(value.content, list):
+        return [_strip(item, section) for item in value.content]
+    # An sbatch option with nothing after it is a flag.
+    return "true" if section == "sbatch" and value.null else value.content
+
+
+def _assign(root: dict[str, Value], assignment: str) -> None:
+    key, equals, text = assignment.partition("=")
+    place = Place(f"--set {key}")
+    if not equals or not key:
+        raise place.error("no value is given", "Write --set KEY=VALUE, as in --set nodes=2.")
+    if re.search("[\ud800-\udfff]", assignment):
+        raise Place("--set").error("this is not UTF-8 text", "Check the terminal's encoding.")
+    section, _, rest = key.partition(".")
+    if section.lstrip("+~") in _VERL_SECTIONS:
+        raise place.error(f"unknown key `{section}`", f"VERL's keys go under `verl`: --set verl.{key}=...")
+    structured = text.startswith(("[", "{", "'", '"')) and not (section == "env" and rest)
+    value = _placed(parse(text, place.file), place) if structured else Value(text, place)
+    if not rest:
+        root[section] = value
+        return
+    current = root.get(section)
+    entries = dict(current.content) if current and isinstance(current.content, dict) else {}
+    if section == "verl":
+        overrides = hydra.flatten(Value(entries, place))
+        for name, override in hydra.flatten(Value({rest: value}, place)).items():
+            prefix = override.prefix or (overrides[name].prefix if name in overrides else "").strip("~")
+            overrides[name] = hydra.Override(name, override.value, prefix)
+        entries = {override.prefix + name: override.value for name, override in overrides.items()}
+    else:
+        entries[rest] = value
+    root[section] = Value(entries, current.place if current else place)
+
+
+def _placed(value: Value, place: Place) -> Value:
+    content = value.content
+    if isinstance(content, dict):
+        content = {key: _placed(item, place) for key, item in content.items()}
+    elif isinstance(content, list):
+        content = [_placed(item, place) for item in content]
+    return Value(content, place, value.quoted)
+
+
+def _explain(detail: ErrorDetails, source: Value) -> Problem:
+    path = tuple(part for part in detail["loc"] if part != "[key]")
+    place, key, kind = source.find(*path).place, ".".join(map(str, path)), detail["type"]
+    if kind == "extra_forbidden":
+        name = str(path[-1])
+        if name.lstrip("+~").partition(".")[0] in _VERL_SECTIONS:
+            return place.problem(f"unknown key `{key}`", "VERL's keys go under `verl`: indent it.")
+        known = _SECTIONS[path[:-1]].model_fields
+        return place.problem(f"unknown key `{key}`", suggest(_USUAL_MISTAKES.get(name, name), known))
+    if kind == "missing":
+        return place.problem(f"`{key}` is missing", f"Add `{path[-1]}: ...`.")
+    given = detail["input"]
+    # What is typed into these sections may be a secret.
+    shown = f" {given[:60]!r}" if isinstance(given, str) and path[0] not in _AS_TYPED else ""
+    if kind == "value_error":
+        fix = str(detail["ctx"]["error"])
+    elif kind == "literal_error":
+        choices = re.findall(r"'(\w+)'", detail["ctx"]["expected"])
+        fix = suggest(str(given), choices)
+    elif kind.partition("_")[0] in _WANTED and kind.endswith(("_type", "_parsing")):
+        fix = f"Write {_WANTED[kind.partition('_')[0]]}."
+    else:
+        fix = f"{detail['msg'].replace('Input', 'It')}."
+    return place.problem(
+        f"`{key}` cannot be{shown or ' this'}" if "[key]" not in detail["loc"] else f"`{key}` cannot be set", fix
+    )
+
+
+def _contradictions(loaded: LoadedJob) -> Iterator[Problem]:
+    job, place = loaded.job, loaded.place
+    if job.verl is None and job.command is None:
+        yield place().problem("the job has nothing to run", "Add `verl` (VERL's keys) or `command` (a program).")
+    if job.verl is not None and job.command is not None:
+        yield place("command").problem("both `verl` and `command` are given", "Keep one.")
+    if job.verl is not None and job.runner != "ray":
+        yield place("runner").problem("`verl` runs on Ray", "Remove `runner`.")
+    if job.verl is not None and "VERL_FILE_LOGGER_PATH" in job.env:
+        fix = "Remove it: that file is logs/attempt-N/verl-metrics.jsonl in the run folder."
+        yield place("env", "VERL_FILE_LOGGER_PATH").problem("the launcher sets VERL_FILE_LOGGER_PATH", fix)
+    if job.gpu_type and not job.gpus_per_node:
+        yield place("gpu_type").problem("`gpu_type` is given, but no GPUs", "Set `gpus_per_node`.")
+    if re.search(r"(^|,)(gres/)?gpu\b", job.sbatch.get("gres", "")):
+        yield place("sbatch", "gres").problem("GPUs are asked for in `gres`", "Use `gpus_per_node` and `gpu_type`.")
+    if job.container:
+        yield place("container").problem("this release cannot run containers", "Give an environment with `python`.")
+    if job.runner == "torchrun":
+        fix = "Use `runner: none`, which sets MASTER_ADDR, MASTER_PORT and RDMA_LAUNCH_NODE_RANK on each node."
+        yield place("runner").problem("this release has no torchrun runner", fix)
+    if job.reward_transport in ("ucx", "collective"):
+        message = f"this release has no `{job.reward_transport}` reward transport"
+        yield place("reward_transport").problem(message, "Use `auto` or `stock`.")
+
+
+def _to_node(value: Value) -> yaml.Node:
+    if isinstance(value.content, dict):
+        pairs = [(_to_node(Value(key, value.place)), _to_node(item)) for key, item in value.content.items()]
+        return yaml.MappingNode("tag:yaml.org,2002:map", pairs)
+    if isinstance(value.content, list):
+        return yaml.SequenceNode("tag:yaml.org,2002:seq", list(map(_to_node, value.content)), flow_style=False)
+    if value.quoted or re.search(r"[\n\r\x85\u2028\u2029]", value.content):
+        return yaml.ScalarNode("tag:yaml.org,2002:str", value.content, style='"')
+    # With the tag that YAML would infer, it is written bare; text that cannot be is quoted.
+    tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, value.content, (True, False))  # type: ignore[no-untyped-call]
+    return yaml.ScalarNode(tag, value.content)

@@ -1,0 +1,126 @@
+"""The job file's keys and their types. Every scalar arrives as the text that was typed."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from rdma_launch.site_file import VARIABLE_NAME
+from rdma_launch.slurm.directives import uncarriable
+from rdma_launch.slurm.units import parse_memory, parse_time
+
+# Linux's limit for one argument or variable is 128 KiB.
+_LONGEST_ARGUMENT_BYTES = 120_000
+_OWN_OPTIONS = {
+    "job-name": "Use `name`.",
+    "nodes": "Use `nodes`.",
+    "time": "Use `time`.",
+    "partition": "Use `partition`.",
+    "account": "Use `account`.",
+    "qos": "Use `qos`.",
+    "mem": "Use `memory`.",
+    "cpus-per-task": "Use `cpus_per_node`.",
+    **dict.fromkeys(["gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"], "Use `gpus_per_node`."),
+    **dict.fromkeys(
+        ["ntasks", "ntasks-per-node", "ntasks-per-gpu", "tasks-per-node"], "Remove it: each node runs one agent."
+    ),
+    **dict.fromkeys(["output", "error", "open-mode", "input"], "Remove it: logs go to the run folder."),
+    "chdir": "Remove it: the program starts in the job file's folder.",
+    "wrap": "Use `command`.",
+    "wait": "Use `submit --wait`.",
+    "array": "Submit a job for each point, with `--set`.",
+    **dict.fromkeys(["parsable", "quiet", "test-only", "help", "usage", "version"], "Remove it."),
+}
+
+
+def _for_slurm(text: str) -> str:
+    if why := uncarriable(text):
+        raise ValueError(f"Remove {why}: Slurm cannot carry it.")
+    if not text.strip() or len(text.encode()) > 1000:
+        raise ValueError("Write 1 to 1000 bytes of text.")
+    return text
+
+
+def _argument(text: str) -> str:
+    if len(text.encode()) > _LONGEST_ARGUMENT_BYTES:
+        raise ValueError("Put it in a file: Linux cannot pass more than 128 KiB as one value.")
+    return text
+
+
+def _variable(name: str) -> str:
+    if not VARIABLE_NAME.fullmatch(name):
+        raise ValueError("Name a variable with letters, digits and `_`, and write `NAME: value`.")
+    return name
+
+
+def _sbatch_option(name: str) -> str:
+    option = name.removeprefix("--").replace("_", "-")
+    if not re.fullmatch(r"[a-z][a-z0-9-]+", option):
+        raise ValueError("Give the option's long name, as in `constraint: a100`.")
+    # sbatch also takes any unambiguous start of a name.
+    if owned := [own for own in _OWN_OPTIONS if own.startswith(option)]:
+        raise ValueError(_OWN_OPTIONS[min(owned, key=len)])
+    return option
+
+
+def _time(text: str) -> str:
+    parse_time(text)
+    return text
+
+
+def _memory(text: str) -> str:
+    parse_memory(text)
+    return text
+
+
+def _lower(text: Any) -> Any:
+    return text.lower() if isinstance(text, str) else text
+
+
+SlurmText = Annotated[str, AfterValidator(_for_slurm)]
+Argument = Annotated[str, AfterValidator(_argument)]
+Seconds = Annotated[float, Field(ge=1, le=86400)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Timeouts(Section):
+    start: Seconds = 300
+    silence: Seconds = 60
+    placement: Seconds = 120
+
+
+class Container(Section):
+    image: str
+    runtime: Literal["pyxis", "apptainer"] | None = None
+    mounts: list[str] = []
+
+
+class Job(Section):
+    name: SlurmText
+    nodes: int = Field(1, ge=1, le=100_000)
+    gpus_per_node: int = Field(0, ge=0, le=1024)
+    gpu_type: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    cpus_per_node: Annotated[int, Field(ge=1, le=4096)] | None = None
+    memory: Annotated[str, AfterValidator(_memory)] | None = None
+    time: Annotated[str, AfterValidator(_time)] | None = None
+    partition: SlurmText | None = None
+    account: SlurmText | None = None
+    qos: SlurmText | None = None
+    sbatch: dict[Annotated[str, AfterValidator(_sbatch_option)], SlurmText] = {}
+    python: SlurmText | None = None
+    container: Container | None = None
+    setup: list[str] = []
+    env: dict[Annotated[str, AfterValidator(_variable)], Argument] = {}
+    interface: SlurmText | None = None
+    rdma: Annotated[Literal["require", "prefer", "off"], BeforeValidator(_lower)] = "prefer"
+    retries: int = Field(0, ge=0, le=1000)
+    reward_transport: Annotated[Literal["auto", "ucx", "collective", "stock"], BeforeValidator(_lower)] = "auto"
+    timeouts: Timeouts = Timeouts()
+    verl: dict[str, Any] | None = None
+    command: Annotated[list[Argument], Field(min_length=1)] | None = None
+    runner: Annotated[Literal["ray", "torchrun", "none"], BeforeValidator(_lower)] = "ray"

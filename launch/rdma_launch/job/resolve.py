@@ -1,0 +1,101 @@
+"""Turns a job into a plan and a script. Changes nothing, and needs neither Slurm nor VERL."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+
+from rdma_launch.errors import InputError
+from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.resources import sbatch_options
+from rdma_launch.job.script import render_script
+from rdma_launch.job.verl import ENTRY_MODULE, ray_cpus_for_verl, verl_launch
+from rdma_launch.run.folder import RunFolder
+from rdma_launch.run.plan import JOB_PYTHON, Plan
+from rdma_launch.site_file import Site
+from rdma_launch.slurm.directives import Options, uncarriable
+from rdma_launch.slurm.shapes import NodeShape
+from rdma_launch.slurm.units import parse_memory, parse_time
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a job is to run."""
+
+    site: Site
+    site_chosen: bool = False
+    local: bool = False
+    shapes: Sequence[NodeShape] = ()
+
+
+@dataclass(frozen=True)
+class Resolved:
+    plan: Plan
+    options: Options
+    script: str
+
+
+def run_folder_for(name: str, chosen: Path | None) -> RunFolder:
+    slug = re.sub(r"[^\w.-]+", "-", name)[:48].strip("-.") or "job"
+    path = Path(os.path.abspath(chosen or f"runs/{slug}-{datetime.now():%Y%m%d-%H%M%S}"))
+    # In an output path, a backslash switches Slurm's patterns off and is then dropped.
+    if why := uncarriable(str(path)) or ("a backslash" if "\\" in str(path) else None):
+        raise InputError.of(f"Slurm cannot carry {why} in the run folder {str(path)!r}", "Give another --run-dir.")
+    return RunFolder(path)
+
+
+def stated_python(loaded: LoadedJob, site: Site) -> str | None:
+    python = loaded.job.python or site.python
+    if python is None or "/" not in python:
+        return python
+    # Links are not followed: a virtual environment's Python is one.
+    return os.path.abspath(loaded.folder / os.path.expanduser(python))
+
+
+def guessed_python(loaded: LoadedJob) -> str:
+    """The launcher's own, unless it was installed apart from Ray."""
+    return sys.executable if loaded.job.runner != "ray" or importlib.util.find_spec("ray") else "python3"
+
+
+def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
+    job = loaded.job
+    verl = verl_launch(loaded, folder) if job.verl is not None else None
+    command = [JOB_PYTHON, "-m", ENTRY_MODULE, *map(str, verl.overrides.values())] if verl else job.command or []
+    # Many users start VERL from a script or a module of their own, which we know by its overrides.
+    own_verl = any(re.match(r"verl\.|\+*(actor_rollout_ref|trainer)\.[\w.]+=", word) for word in command)
+    plan = Plan(
+        name=job.name,
+        run_dir=str(folder.path),
+        workdir=str(loaded.folder),
+        command=command,
+        runner=job.runner,
+        local=target.local,
+        nodes=job.nodes,
+        gpus_per_node=job.gpus_per_node,
+        rdma=job.rdma,
+        interface=job.interface,
+        env=job.env,
+        site=asdict(target.site),
+        site_chosen=target.site_chosen,
+        cpus_per_node=job.cpus_per_node,
+        memory_mib=parse_memory(job.memory) if job.memory else None,
+        time_limit_s=parse_time(job.time) if job.time else None,
+        start_timeout_s=job.timeouts.start,
+        silence_timeout_s=job.timeouts.silence,
+        placement_timeout_s=job.timeouts.placement,
+        verl=verl is not None,
+        verl_plugin=bool(verl and verl.needs_plugin),
+        verl_on_cpu=bool(verl and verl.on_cpu),
+        ray_gpus=verl.workers_per_node if verl and verl.on_cpu else job.gpus_per_node,
+        ray_min_cpus=verl.ray_min_cpus if verl else own_verl * ray_cpus_for_verl(job.gpus_per_node),
+    )
+    options = sbatch_options(job, folder, target.site, target.shapes)
+    python = stated_python(loaded, target.site) or guessed_python(loaded)
+    script = render_script(options, folder, plan.workdir, python, job.python is None, job.setup)
+    return Resolved(plan, options, script)

@@ -1,0 +1,104 @@
+"""What the launcher adds to a VERL job."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from rdma_launch.job.hydra import Override, Overrides, literal
+from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.source import Place, Value
+from rdma_launch.run.folder import RunFolder
+from rdma_launch.verl_plugin import ROLLOUT_NAME
+
+ENTRY_MODULE = "verl.trainer.main_ppo"
+ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
+_STORAGE_UNITS_KEY = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
+_OURS = Place("rdma-launch")
+
+_CPU_DEFAULTS = {
+    "trainer.device": "cpu",
+    ROLLOUT_KEY: ROLLOUT_NAME,
+    # FSDP1 refuses parameters on the CPU, and flash-attn needs a GPU.
+    "actor_rollout_ref.actor.strategy": "fsdp2",
+    "critic.strategy": "fsdp2",
+    "actor_rollout_ref.model.use_remove_padding": "false",
+    "critic.model.use_remove_padding": "false",
+    "++actor_rollout_ref.model.override_config.attn_implementation": "sdpa",
+    "++critic.model.override_config.attn_implementation": "sdpa",
+    # VERL starts eight of each, and every one imports torch.
+    "actor_rollout_ref.rollout.agent.num_workers": "1",
+    "reward.num_workers": "1",
+    _STORAGE_UNITS_KEY: "1",
+    "data.dataloader_num_workers": "0",
+}
+
+
+@dataclass(frozen=True)
+class VerlLaunch:
+    overrides: Overrides
+    on_cpu: bool
+    needs_plugin: bool
+    workers_per_node: int
+    ray_min_cpus: int
+
+
+def on_cpu(loaded: LoadedJob) -> bool:
+    return loaded.job.gpus_per_node == 0 or text_of(loaded.verl, "trainer.device") == "cpu"
+
+
+def text_of(overrides: Overrides, key: str) -> str | None:
+    return overrides[key].text if key in overrides else None
+
+
+def count_of(overrides: Overrides, key: str, default: int) -> int:
+    text = text_of(overrides, key) or ""
+    return int(text) if re.fullmatch(r"[0-9]{1,6}", text) else default
+
+
+def verl_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
+    job, given = loaded.job, loaded.verl
+    cpu = on_cpu(loaded)
+    defaults = {
+        "trainer.nnodes": str(job.nodes),
+        "trainer.n_gpus_per_node": str(job.gpus_per_node or 1),
+        **(_CPU_DEFAULTS if cpu else {ROLLOUT_KEY: "vllm"}),
+    }
+    rollout = text_of(given, ROLLOUT_KEY) or defaults[ROLLOUT_KEY]
+    if rollout == ROLLOUT_NAME:
+        defaults["actor_rollout_ref.rollout.tensor_model_parallel_size"] = "1"
+    values = {key: Value(text, _OURS) for key, text in defaults.items()}
+    # VERL's own default depends on the names alone, so jobs would resume each other's checkpoints.
+    values["trainer.default_local_dir"] = literal(str(folder.checkpoints))
+    values["trainer.experiment_name"] = literal(job.name)
+    values["hydra.run.dir"] = literal(str(folder.path / "hydra"))
+    ours = {
+        key.lstrip("+"): Override(key.lstrip("+"), value, "++" * key.startswith("+")) for key, value in values.items()
+    }
+    overrides = {**ours, **given, "trainer.logger": _loggers(given.get("trainer.logger"))}
+    workers = count_of(overrides, "trainer.n_gpus_per_node", job.gpus_per_node or 1)
+    remote_scorers = text_of(overrides, "reward.reward_manager.name") == "remote"
+    helpers = count_of(overrides, _STORAGE_UNITS_KEY, 8) + remote_scorers * count_of(overrides, "reward.num_workers", 8)
+    min_cpus = ray_cpus_for_verl(max(workers, job.gpus_per_node), helpers)
+    return VerlLaunch(overrides, cpu, cpu or rollout == ROLLOUT_NAME, workers, min_cpus)
+
+
+def ray_cpus_for_verl(workers: int, helpers: int = 8) -> int:
+    """Three for each worker, one for each helper, and one each for the trainer and the queue's controller.
+
+    The helpers may all land on one node, so every node has room for them.
+    """
+    return 3 * workers + helpers + 2
+
+
+def _loggers(given: Override | None) -> Override:
+    """The user's loggers and VERL's `file`, which the agents read. Unasked, VERL would also start wandb."""
+    loggers = [Value("console", _OURS)]
+    if given and given.text and "${" in given.text:
+        raise given.value.place.error("`trainer.logger` cannot be an interpolation", "List the loggers.")
+    if given:
+        content = given.value.content
+        loggers = content if isinstance(content, list) else [] if given.value.null else [given.value]
+    if not any(logger.content == "file" for logger in loggers):
+        loggers = [*loggers, Value("file", _OURS)]
+    return Override("trainer.logger", Value(loggers, _OURS))

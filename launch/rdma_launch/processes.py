@@ -1,0 +1,94 @@
+"""Finding and ending the processes that we started, and no others."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str
+    parent: int
+    zombie: bool
+    start_ticks: int
+
+
+def adopt_orphans() -> None:
+    """Daemons that we start stay our descendants, whatever session or group they move to."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_when_parent_dies(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def read_process(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            before, _, after = file.read().rpartition(b")")
+    except OSError:
+        return None
+    fields = after.split()
+    if len(fields) < 20:
+        return None
+    name = before.partition(b"(")[2].decode(errors="replace")
+    # A leader shows as a zombie while its other threads still run.
+    zombie = fields[0] == b"Z" and int(fields[17]) <= 1
+    return Process(pid, name, int(fields[1]), zombie, int(fields[19]))
+
+
+def descendants(ancestor: int) -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for entry in os.listdir("/proc"):
+        if entry.isdigit() and (process := read_process(int(entry))):
+            children.setdefault(process.parent, []).append(process)
+    found = children.pop(ancestor, [])
+    for process in found:
+        found += children.pop(process.pid, [])
+    return [process for process in found if not process.zombie]
+
+
+def kill_descendants(timeout_s: float = 10) -> list[Process]:
+    """Returns those that would not die, such as one stuck in a driver."""
+    deadline = time.monotonic() + timeout_s
+    while (alive := descendants(os.getpid())) and time.monotonic() < deadline:
+        for process in alive:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(process.pid, signal.SIGKILL)
+        time.sleep(0.01)
+    return alive
+
+
+def shell_exit_code(code: int) -> int:
+    """Python's -N for a signal becomes the shell's 128 + N."""
+    return 128 - code if code < 0 else code
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def in_background(work: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _prctl(option: int, value: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(option, ctypes.c_ulong(value), 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "prctl failed")

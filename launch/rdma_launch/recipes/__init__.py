@@ -1,0 +1,37 @@
+"""The job files that `init` starts from. In a checkout, `files` is a link to examples/."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from rdma_launch.errors import InputError, suggest
+
+_FILES = Path(__file__).parent / "files"
+
+
+def recipes() -> dict[str, str]:
+    """Each recipe's name, and the first line of its job file."""
+    return {
+        job.parent.name: job.read_text("utf-8").partition("\n")[0].lstrip("# ")
+        for job in sorted(_FILES.glob("*/job.yaml"))
+    }
+
+
+def write_recipe(name: str, output: Path) -> list[Path]:
+    """Writes the job file and, beside it, the scripts that it names. Never writes over the user's work."""
+    if name not in recipes():
+        raise InputError.of(f"there is no recipe {name!r}", suggest(name, recipes()))
+    scripts = {output.parent / script.name: script.read_bytes() for script in sorted((_FILES / name).glob("*.py"))}
+    try:
+        wanted = {path: data for path, data in scripts.items() if not path.is_file() or path.read_bytes() != data}
+        wanted = {output: (_FILES / name / "job.yaml").read_bytes(), **wanted}
+        for path in wanted:
+            if os.path.lexists(path):
+                raise InputError.of(f"{path} exists, so nothing was written", "Give -o a file in another folder.")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        for path, data in wanted.items():
+            path.write_bytes(data)
+    except OSError as error:
+        raise InputError.of(f"cannot write {error.filename}: {error.strerror}", "Give -o another file.") from None
+    return list(wanted)

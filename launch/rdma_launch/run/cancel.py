@@ -1,0 +1,47 @@
+"""Ending a run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+
+from rdma_launch.errors import LaunchError
+from rdma_launch.run.folder import RunFolder, write_json
+from rdma_launch.run.record import CANCELLED_EXIT_CODE, ENDED, Record, read_record
+from rdma_launch.run.status import statuses
+from rdma_launch.run.submission import Submission
+from rdma_launch.slurm.queue import scancel
+
+_WAIT_S = 45
+
+
+def request_cancel(folder: RunFolder) -> None:
+    submission = Submission.read(folder)
+    if submission.job_id:
+        scancel(submission.job_id, submission.cluster)
+    elif submission.pid and submission.alive_here():
+        with contextlib.suppress(ProcessLookupError):
+            # The whole group, since bash runs no trap while a `setup` command is running.
+            os.killpg(submission.pid, signal.SIGTERM)
+    elif submission.alive_here() is None:
+        raise LaunchError.of(f"this run is on {submission.host or 'an unknown host'}", "Cancel it there.")
+
+
+def cancel(folder: RunFolder) -> Record:
+    """Returns once the run has ended, or has had ample time to."""
+    request_cancel(folder)
+    deadline, pause = time.monotonic() + _WAIT_S, 0.1
+    while (status := statuses([folder])[0])["state"] not in ENDED and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, 2)
+    record = read_record(folder)
+    if status["stale"] and status["state"] != "completed" and record["state"] == "pending":
+        # No supervisor has the run, and none ever will, so the record is ours to close.
+        record.update(
+            state="cancelled", exit_code=CANCELLED_EXIT_CODE, reason="the job was cancelled before it started"
+        )
+        write_json(folder.record, record)
+        return statuses([folder])[0]
+    return status

@@ -1,0 +1,28 @@
+"""Reading what is added to a file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Follower:
+    """Opens the file anew for each read: on NFS, that is what shows another host's writes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._offset = 0
+
+    def read(self) -> bytes:
+        try:
+            with open(self.path, "rb") as file:
+                if os.fstat(file.fileno()).st_size < self._offset:
+                    self._offset = 0
+                file.seek(self._offset)
+                data = file.read(_CHUNK_BYTES)
+        except OSError:
+            return b""
+        self._offset += len(data)
+        return data

@@ -1,0 +1,30 @@
+"""Which of a run's files hold which log."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from rdma_launch.errors import InputError, suggest
+from rdma_launch.fabric.files import entries
+from rdma_launch.run.folder import OUTPUT_LOG, RAY_START_LOG, RunFolder
+from rdma_launch.run.record import read_record
+
+_RAY_LOGS = (RAY_START_LOG, "ray/gcs_server.err", "ray/raylet.err", "ray/raylet.out")
+
+
+def log_files(folder: RunFolder, kind: str, node: str | None = None, attempt: int | None = None) -> dict[str, Path]:
+    """The files that exist so far, by label. `kind` is output, ray or job."""
+    if kind == "job":
+        return {"job": folder.job_log}
+    attempts = len(read_record(folder)["attempts"])
+    if attempt is not None and attempt > attempts:
+        raise InputError.of(f"this run has had {attempts} attempt(s), not {attempt}", "Leave --attempt out.")
+    nodes = {path.name: path for path in entries(folder.attempt(attempt or attempts)) if path.is_dir()}
+    if node is not None and nodes and node not in nodes:
+        raise InputError.of(f"{node} was not part of this attempt", suggest(node, nodes))
+    return {
+        name if kind == "output" else f"{name}/{log}": path / log
+        for name, path in nodes.items()
+        for log in ((OUTPUT_LOG,) if kind == "output" else _RAY_LOGS)
+        if node in (None, name) and (path / log).exists()
+    }

@@ -1,0 +1,76 @@
+"""metrics.jsonl: one object a training step, derived from what VERL logged in each attempt."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from rdma_launch.run.folder import VERL_METRICS, RunFolder, append, replace, tail
+
+Step = dict[str, Any]
+_REWARD = "critic/score/mean"
+
+
+def parse_step(line: bytes, attempt: int) -> Step | None:
+    """None for a line that is no training step: validation before training, or one cut short."""
+    try:
+        logged = json.loads(line, parse_constant=lambda _: None)
+        step, data = logged["step"], logged["data"]
+        if not isinstance(step, int) or _REWARD not in data:
+            return None
+        seconds = data.get("timing_s/step")
+        return {"step": step, "reward": data[_REWARD], "step_time_s": seconds, "attempt": attempt, "verl": data}
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def describe(step: Step) -> str:
+    reward, seconds = step["reward"], step["step_time_s"]
+    text = f"step {step['step']:>3}  reward " + (f"{reward:.3f}" if isinstance(reward, (int, float)) else "NaN")
+    return f"{text}  {seconds:.1f} s" if isinstance(seconds, (int, float)) else text
+
+
+def last_step(folder: RunFolder) -> Step | None:
+    for line in reversed(tail(folder.metrics, 1 << 18).splitlines()):
+        try:
+            step = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(step, dict) and "step" in step:
+            return step
+    return None
+
+
+class MetricsWriter:
+    def __init__(self, folder: RunFolder, attempt: int) -> None:
+        self._folder = folder
+        self._attempt = attempt
+        self._newest: int | None = None
+
+    def add(self, line: bytes) -> Step | None:
+        append(self._folder.attempt(self._attempt) / VERL_METRICS, line + b"\n")
+        step = parse_step(line, self._attempt)
+        if step is None:
+            return None
+        if self._newest is not None and step["step"] > self._newest:
+            append(self._folder.metrics, _encode(step))
+        else:
+            self._rebuild()
+        self._newest = step["step"]
+        return step
+
+    def _rebuild(self) -> None:
+        """A resumed attempt repeats the steps after its checkpoint; the newer ones count."""
+        steps: list[Step] = []
+        for attempt in range(1, self._attempt + 1):
+            source = self._folder.attempt(attempt) / VERL_METRICS
+            for line in source.read_bytes().splitlines() if source.exists() else []:
+                if step := parse_step(line, attempt):
+                    while steps and steps[-1]["step"] >= step["step"]:
+                        steps.pop()
+                    steps.append(step)
+        replace(self._folder.metrics, b"".join(map(_encode, steps)))
+
+
+def _encode(step: Step) -> bytes:
+    return json.dumps(step).encode() + b"\n"

@@ -1,0 +1,62 @@
+"""A job with every default filled in: all that the supervisor and the agents need.
+
+The code that reads a plan is copied into the run folder beside it, so this format is private.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rdma_launch.site_file import SITE_PATH, Site, load_site
+
+# As a command's first word: the interpreter that runs the agent, which is known only on the node.
+JOB_PYTHON = "$RDMA_LAUNCH_PYTHON"
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    run_dir: str
+    workdir: str
+    command: list[str]
+    runner: str = "ray"
+    local: bool = False
+    nodes: int = 1
+    gpus_per_node: int = 0
+    rdma: str = "prefer"
+    interface: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    # The site file as the submitting host saw it. A node's own wins, unless the user chose this one.
+    site: dict[str, Any] = field(default_factory=dict)
+    site_chosen: bool = False
+    # Slurm enforces these itself; they matter with --local.
+    cpus_per_node: int | None = None
+    memory_mib: int | None = None
+    time_limit_s: int | None = None
+    start_timeout_s: float = 300
+    silence_timeout_s: float = 60
+    placement_timeout_s: float = 120
+    verl: bool = False
+    verl_plugin: bool = False
+    verl_on_cpu: bool = False
+    ray_gpus: int = 0
+    ray_min_cpus: int = 0
+
+    def site_of_this_node(self) -> Site:
+        own = Path("/") / SITE_PATH
+        return load_site(own) if not self.site_chosen and os.path.exists(own) else Site(**self.site)
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What an agent is told on its standard input, where neither `ps` nor `scontrol` can see it."""
+
+    plan: Plan
+    attempt: int
+    secret: str
+    head: str
+    addresses: list[str]
+    port: int

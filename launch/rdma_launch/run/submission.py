@@ -1,0 +1,53 @@
+"""submission.json: who has the run, a Slurm job or a local process. `submit` alone writes it."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from rdma_launch.fabric.files import read
+from rdma_launch.processes import read_process
+from rdma_launch.run.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Submission:
+    job_id: str | None = None
+    cluster: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    # With the start time, these tell our process from a later one that got its id.
+    boot_id: str | None = None
+    start_ticks: int | None = None
+
+    @classmethod
+    def of_local(cls, pid: int) -> Submission:
+        process = read_process(pid)
+        started = process.start_ticks if process else None
+        return cls(host=os.uname().nodename, pid=pid, boot_id=_boot_id(), start_ticks=started)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Submission:
+        try:
+            stored = json.loads(folder.submission.read_bytes())
+            return cls(**{field.name: stored.get(field.name) for field in fields(cls)})
+        except (OSError, ValueError, AttributeError):
+            return cls()
+
+    @property
+    def label(self) -> str | None:
+        return self.job_id or (f"local-{self.pid}" if self.pid else None)
+
+    def alive_here(self) -> bool | None:
+        """None when the process is another host's, or there is none."""
+        if self.pid is None or self.host != os.uname().nodename:
+            return None
+        process = read_process(self.pid)
+        same = process and process.start_ticks == self.start_ticks and self.boot_id == _boot_id()
+        return bool(process and same and not process.zombie)
+
+
+def _boot_id() -> str | None:
+    return read(Path("/proc/sys/kernel/random/boot_id"))

@@ -1,0 +1,155 @@
+"""The site file: the operator's one statement of the fabric, and defaults for jobs."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rdma_launch.errors import InputError, suggest
+
+SITE_PATH = "etc/rdma-launch/site.yaml"
+SITE_VARIABLE = "RDMA_LAUNCH_SITE"
+FORMAT = 1
+FABRICS = ("infiniband", "roce", "efa")
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+@dataclass(frozen=True)
+class Site:
+    fabric: str | None = None
+    hcas: list[str] = field(default_factory=list)
+    dscp: int | None = None
+    min_rate_gbps: float | None = None
+    interface: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    python: str | None = None
+    cpus_per_gpu: int | None = None
+    memory_per_gpu_mib: int | None = None
+    # A newer operator's kit may add keys, so these are reported and not refused.
+    unknown_keys: list[str] = field(default_factory=list)
+
+
+def named_site_file(given: Path | None = None) -> Path | None:
+    """The file that the user chose in place of the node's own, if any."""
+    named = given or os.environ.get(SITE_VARIABLE)
+    return Path(named) if named else None
+
+
+def find_site(given: Path | None = None, root: Path = Path("/")) -> Site:
+    named = named_site_file(given)
+    if named:
+        return load_site(named)
+    return load_site(root / SITE_PATH) if os.path.exists(root / SITE_PATH) else Site()
+
+
+def load_site(path: Path) -> Site:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError.of(f"cannot read the site file: {error}", "Give a readable UTF-8 file.", str(path)) from None
+    return parse_site(text, str(path))
+
+
+def parse_site(text: str, file: str) -> Site:
+    document = _decode(text, file)
+    if not isinstance(document, dict):
+        raise InputError.of("the site file is not a mapping", 'Write, for instance, {"fabric": "roce"}.', file)
+    values: dict[str, Any] = {}
+    for key, convert in SITE_KEYS.items():
+        if document.get(key) in (None, "", "null", "~"):
+            continue
+        try:
+            values[key] = convert(document[key])
+        except ValueError as error:
+            found = re.search(rf"""["']?\b{key}\b["']?\s*:""", text)
+            line = text.count("\n", 0, found.start()) + 1 if found else None
+            raise InputError.of(f"`{key}` has a value that cannot be used", str(error), file, line) from None
+    values.pop("format", None)
+    return Site(**values, unknown_keys=sorted(set(document) - set(SITE_KEYS)))
+
+
+def _decode(text: str, file: str) -> object:
+    try:
+        return json.loads(text, parse_int=str, parse_float=str)
+    except RecursionError:
+        raise InputError.of("the site file is nested too deeply", "Keep to its documented keys.", file) from None
+    except json.JSONDecodeError as error:
+        not_json = InputError.of(f"not valid JSON: {error.msg}", "Write YAML's JSON subset.", file, error.lineno)
+    try:
+        import yaml  # A file typed in block style is welcome wherever PyYAML happens to be.
+    except ImportError:
+        raise not_json from None
+    try:
+        return yaml.load(text, yaml.BaseLoader) or {}
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or "unreadable text"
+        line = mark.line + 1 if mark else None
+        raise InputError.of(f"neither JSON nor YAML: {problem}", "Mend the syntax.", file, line) from None
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError("Write text.")
+    return value
+
+
+def _whole(low: int, high: int) -> Callable[[object], int]:
+    def convert(value: object) -> int:
+        if not (isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value) and low <= int(value) <= high):
+            raise ValueError(f"Write a whole number from {low} to {high}.")
+        return int(value)
+
+    return convert
+
+
+def _format(value: object) -> int:
+    if value != str(FORMAT):
+        raise ValueError(f"This release reads format {FORMAT}. Upgrade rdma-launch.")
+    return FORMAT
+
+
+def _rate(value: object) -> float:
+    if not (isinstance(value, str) and re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", value)):
+        raise ValueError("Write a number of Gb/s, such as 400.")
+    return float(value)
+
+
+def _fabric(value: object) -> str:
+    name = str(value).lower()
+    if name not in FABRICS:
+        raise ValueError(suggest(name, FABRICS))
+    return name
+
+
+def _hcas(value: object) -> list[str]:
+    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    pattern = r"[\w.-]+(:[0-9]+)?"
+    if not isinstance(names, list) or not all(isinstance(n, str) and re.fullmatch(pattern, n) for n in names):
+        raise ValueError('List devices, each with an optional port: ["mlx5_0", "mlx5_1:1"].')
+    return names
+
+
+def _env(value: object) -> dict[str, str]:
+    if not isinstance(value, dict) or not all(VARIABLE_NAME.fullmatch(name) for name in value):
+        raise ValueError('Map variable names to text: {"NCCL_CROSS_NIC": "0"}.')
+    return {name: _text(text) for name, text in value.items()}
+
+
+SITE_KEYS: dict[str, Callable[[object], Any]] = {
+    "format": _format,
+    "fabric": _fabric,
+    "hcas": _hcas,
+    "dscp": _whole(0, 63),
+    "min_rate_gbps": _rate,
+    "interface": _text,
+    "env": _env,
+    "python": _text,
+    "cpus_per_gpu": _whole(1, 4096),
+    "memory_per_gpu_mib": _whole(1, 10**8),
+}

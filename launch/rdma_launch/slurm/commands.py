@@ -1,0 +1,34 @@
+"""Running Slurm's commands, with a time limit and an error that names the cause."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from rdma_launch.errors import LaunchError
+
+_TIMEOUT_S = 30
+# Those of the user's own variables that would filter or reformat what we ask for.
+_QUERY_VARIABLES = ("SQUEUE_", "SACCT_", "SCANCEL_", "SCONTROL_", "SLURM_TIME_FORMAT")
+
+
+class SlurmError(LaunchError):
+    pass
+
+
+def slurm(command: Sequence[str], env: Mapping[str, str] | None = None, timeout_s: float = _TIMEOUT_S) -> str:
+    env = env or {name: value for name, value in os.environ.items() if not name.startswith(_QUERY_VARIABLES)}
+    try:
+        done = subprocess.run(
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=timeout_s
+        )
+    except subprocess.TimeoutExpired:
+        raise SlurmError.of(f"{command[0]} gave no answer in {timeout_s:g} s", "Try `scontrol ping`.") from None
+    except OSError as error:
+        raise SlurmError.of(f"cannot run {command[0]}: {error.strerror}", "Use a login node.") from None
+    if done.returncode:
+        said = [re.sub(rf"^{command[0]}: (error: )?", "", line) for line in done.stderr.splitlines() if line.strip()]
+        raise SlurmError.of(f"{command[0]}: {'; '.join(said) or f'exit code {done.returncode}'}")
+    return done.stdout

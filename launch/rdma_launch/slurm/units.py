@@ -1,0 +1,29 @@
+"""Slurm's ways of writing times and sizes."""
+
+from __future__ import annotations
+
+import re
+
+_TIME = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,7})(?::([0-9]{1,4}))?(?::([0-9]{1,4}))?")
+_MIB_PER = {"K": 1 / 1024, "": 1, "M": 1, "G": 1024, "T": 1024**2}
+
+
+def parse_time(text: str) -> int:
+    """Seconds; 0 is no limit. Without days, `12:00` is minutes and seconds."""
+    if text.upper() in ("UNLIMITED", "INFINITE"):
+        return 0
+    found = _TIME.fullmatch(text)
+    if not found:
+        raise ValueError("Write HOURS:MINUTES:SECONDS (4:00:00), DAYS-HOURS (2-12) or minutes (90).")
+    days, *rest = found.groups()
+    parts = [int(part) for part in rest if part is not None]
+    scales = (3600, 60, 1) if days is not None or len(parts) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(part * scale for part, scale in zip(parts, scales))
+
+
+def parse_memory(text: str) -> int:
+    """MiB; 0 is all of a node's."""
+    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) ?(?:([KMGT])(?:I?B)?)?", text.upper())
+    if not found:
+        raise ValueError("Write a size such as 64G or 500M, or 0 for all of the node's memory.")
+    return -int(-float(found[1]) * _MIB_PER[found[2] or ""] // 1)

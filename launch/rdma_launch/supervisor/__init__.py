@@ -1,0 +1,1 @@
+"""What runs on the batch host and takes the job's decisions. Standard library only."""

@@ -1,0 +1,79 @@
+"""Starting an agent on each node: one srun, or with --local one process."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import socket
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO
+
+from rdma_launch.channel import Message
+from rdma_launch.fabric.interfaces import named_interface, ranked, read_interfaces
+from rdma_launch.kit import BOOTSTRAP
+from rdma_launch.processes import in_background
+from rdma_launch.run.plan import Briefing, Plan
+from rdma_launch.slurm.allocation import failed_nodes, node_names, srun_command, srun_environment
+from rdma_launch.supervisor.journal import Journal
+
+
+@dataclass(frozen=True)
+class Placement:
+    nodes: list[str]  # the head first
+    addresses: list[str]  # the head's, the likeliest to reach the others first
+
+    @classmethod
+    def of(cls, plan: Plan) -> Placement:
+        if plan.local:
+            return cls([socket.gethostname()], ["127.0.0.1"])
+        nodes = sorted(node_names(os.environ), key=lambda node: node != os.environ.get("SLURMD_NODENAME"))
+        return cls(nodes, _own_addresses(plan) if len(nodes) > 1 else ["127.0.0.1"])
+
+
+def _own_addresses(plan: Plan) -> list[str]:
+    interfaces = read_interfaces(Path("/"))
+    if name := plan.interface or plan.site_of_this_node().interface:
+        return [named_interface(interfaces, name).address or ""]
+    own: list[str] = []
+    with contextlib.suppress(OSError):
+        own = socket.gethostbyname_ex(socket.gethostname())[2]
+    return [interface.address for interface in ranked(interfaces, own) if interface.address]
+
+
+class Step:
+    def __init__(self, briefing: Briefing, journal: Journal, events: queue.SimpleQueue[Message]) -> None:
+        self._journal, self._events = journal, events
+        command, env = [sys.executable, "-X", "utf8", "-c", BOOTSTRAP], dict(os.environ)
+        if not briefing.plan.local:
+            command, env = [*srun_command(briefing.plan.nodes, env), *command], srun_environment(env)
+        kit = journal.folder.kit.read_bytes()
+        self._process = subprocess.Popen(
+            command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        in_background(_feed, self._process.stdin, json.dumps([len(kit), asdict(briefing)]).encode() + b"\n" + kit)
+        in_background(self._watch, self._process.stdout)
+
+    def terminate(self) -> None:
+        """srun answers this by killing its tasks on every node that it can reach."""
+        self._process.terminate()
+
+    def _watch(self, output: IO[bytes]) -> None:
+        said: list[str] = []
+        for raw in output:
+            line = raw.decode(errors="replace").rstrip()
+            self._journal.say(line)
+            if nodes := failed_nodes(line):
+                self._events.put({"kind": "agent-ended", "nodes": nodes, "said": [*said] or [line]})
+            else:
+                said = [*said[-3:], line]
+        self._events.put({"kind": "step-ended", "code": self._process.wait(), "said": said})
+
+
+def _feed(pipe: IO[bytes], data: bytes) -> None:
+    with contextlib.suppress(OSError), pipe:
+        pipe.write(data)

@@ -1,0 +1,51 @@
+"""Every private symbol of VERL that the plug-in uses or replaces. Checked against VERL 0.9.1."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+
+def register_rollout_adapter(name: str, class_path: str) -> None:
+    from verl.workers.rollout.base import _ROLLOUT_REGISTRY
+
+    _ROLLOUT_REGISTRY[name, "async"] = class_path
+
+
+def train_on_cpu() -> None:
+    """Must run before `verl.workers.engine_workers` is imported, which binds the function by name."""
+    from verl.utils import distributed
+
+    initialize = distributed.initialize_global_process_group_ray
+
+    def initialize_with_gloo(timeout_second: int | None = None, backend: str | None = None) -> None:
+        # Only training workers get here, so the other processes are spared these imports.
+        _build_models_without_cuda()
+        # VERL would ask for "cpu:gloo,cpu:gloo", which torch refuses.
+        initialize(timeout_second=timeout_second, backend=backend or "gloo")
+
+    distributed.initialize_global_process_group_ray = initialize_with_gloo
+
+
+@functools.cache
+def _build_models_without_cuda() -> None:
+    from verl.utils import model
+    from verl.workers.engine.fsdp import transformer_impl
+
+    offload_policy = transformer_impl.CPUOffloadPolicy
+    # The reference model's memory cannot be pinned without an accelerator.
+    transformer_impl.CPUOffloadPolicy = lambda **_: offload_policy(pin_memory=False)
+    model.load_valuehead_model = _load_critic
+
+
+def _load_critic(local_path: str, torch_dtype: Any, model_config: Any, trust_remote_code: bool) -> Any:
+    """VERL's own insists on flash-attn."""
+    from transformers import AutoModelForTokenClassification
+
+    return AutoModelForTokenClassification.from_pretrained(
+        local_path,
+        dtype=torch_dtype,
+        config=model_config,
+        attn_implementation="sdpa",
+        trust_remote_code=trust_remote_code,
+    )

@@ -1,0 +1,1 @@
+"""Benchmarks. Each measures the kit and its baseline in one run, and returns one JSON object."""

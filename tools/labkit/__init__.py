@@ -1,0 +1,1 @@
+"""A Slurm cluster in namespaces on this machine, with no route out."""

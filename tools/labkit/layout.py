@@ -1,0 +1,92 @@
+"""A lab's nodes, addresses and configuration files."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+LOGIN = "login"
+# Every node has eth0 and eth1 on these networks. Host names resolve to the first.
+NETWORKS = ("10.77", "10.78")
+NODE_DISK = "/run/scratch"
+
+
+@dataclass(frozen=True)
+class Layout:
+    folder: Path
+    nodes: int = 2
+    gpus: int = 2
+    hcas: int = 0
+    cpus: int = 8
+    memory_mib: int = 16384
+
+    @classmethod
+    def load(cls, folder: Path) -> Layout:
+        return cls(folder, **json.loads((folder / "lab.json").read_text()))
+
+    @property
+    def node_names(self) -> list[str]:
+        return [f"n{number}" for number in range(1, self.nodes + 1)]
+
+    @property
+    def slurm_conf(self) -> Path:
+        return self.folder / "slurm.conf"
+
+    @property
+    def munge_socket(self) -> Path:
+        return self.folder / "munge.socket"
+
+    def address(self, host: str, network: int = 0) -> str:
+        number = 1 if host == LOGIN else int(host[1:]) + 10
+        return f"{NETWORKS[network]}.{number // 256}.{number % 256}"
+
+    def write(self) -> None:
+        hosts = [f"{self.address(host)} {host}" for host in [LOGIN, *self.node_names]]
+        files = {
+            "lab.json": json.dumps({key: value for key, value in asdict(self).items() if key != "folder"}),
+            "hosts": "\n".join(["127.0.0.1 localhost", *hosts]),
+            # No name is ever looked up in DNS.
+            "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files",
+            "slurm.conf": self._slurm_conf(),
+            "gres.conf": "\n".join(f"Name=gpu File=/dev/nvidia{index}" for index in range(self.gpus)),
+            # Named, so that slurmd does not look for this machine's cgroups. Nothing uses it.
+            "cgroup.conf": "CgroupPlugin=cgroup/v1",
+            "task-prolog": f"#!/bin/sh\necho export SLURM_TMPDIR={NODE_DISK}",
+        }
+        for name, text in files.items():
+            (self.folder / name).write_text(text + "\n")
+        (self.folder / "task-prolog").chmod(0o755)
+        for name in ("state", "log", *(f"spool/{node}" for node in self.node_names)):
+            (self.folder / name).mkdir(parents=True)
+
+    def _slurm_conf(self) -> str:
+        gres = f" Gres=gpu:{self.gpus}" if self.gpus else ""
+        return f"""\
+ClusterName=lab
+SlurmctldHost={LOGIN}
+SlurmUser=root
+AuthType=auth/munge
+AuthInfo=socket={self.munge_socket},cred_expire=10
+StateSaveLocation={self.folder}/state
+SlurmdSpoolDir={self.folder}/spool/%n
+SlurmctldPidFile=/run/slurmctld.pid
+SlurmdPidFile=/run/slurmd.pid
+SlurmctldLogFile={self.folder}/log/slurmctld.log
+SlurmdLogFile={self.folder}/log/slurmd-%n.log
+MailProg=/bin/true
+MpiDefault=none
+# The weakest tracking there is, so that a process which the kit leaves behind is seen.
+ProctrackType=proctrack/pgid
+TaskPlugin=task/none
+TaskProlog={self.folder}/task-prolog
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+EnforcePartLimits=ALL
+# The nodes claim more CPUs and memory than this machine has.
+SlurmdParameters=config_overrides
+ReturnToService=2
+GresTypes=gpu
+NodeName=n[1-{self.nodes}] CPUs={self.cpus} RealMemory={self.memory_mib}{gres}
+PartitionName=lab Nodes=ALL Default=YES MaxTime=2-0 State=UP"""
