@@ -87,14 +87,14 @@ def _check_depth(text: str, file: str) -> None:
     for event in yaml.parse(text, yaml.BaseLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > DEEPEST_NESTING:
-            place = Place(file, event.start_mark.line + 1)
+            place = Place(file, event.start_mark.line + 1 if event.start_mark else None)
             raise place.error(f"nested more than {DEEPEST_NESTING} deep", "Use dotted keys.")
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> InputError:
     problem, mark = error.problem or "unreadable text", error.problem_mark
     if "'\\t'" in problem:
-        return Place(file, mark and mark.line + 1).error("a tab, which YAML forbids here", "Use spaces.")
+        return Place(file, mark.line + 1 if mark else None).error("a tab, which YAML forbids here", "Use spaces.")
     if error.context_mark and ("end of stream" in problem or "stream end" in problem or "expected ':'" in problem):
         mark = error.context_mark
     if "another document" in problem:
@@ -105,7 +105,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> InputErr
         fix = "Replace the non-breaking spaces here with plain ones."
     else:
         fix = "Check the indentation and brackets, and quote text that holds `: `, `#`, `{` or `[`."
-    return Place(file, mark and mark.line + 1).error(f"not valid YAML: {problem}", fix)
+    return Place(file, mark.line + 1 if mark else None).error(f"not valid YAML: {problem}", fix)
 
 
 class _Converter:

@@ -1,0 +1,64 @@
+"""Real Ray on one node, with no route out."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+
+from support.launcher import processes_of, python, wait_for
+from support.places import unavailable
+from support.traces import contacted
+
+pytestmark = pytest.mark.verl
+
+FROM_A_WORKER = """
+import json, os, ray, time
+ray.init()
+env = ray.get(ray.remote(lambda: dict(os.environ)).remote())
+time.sleep(3)  # Ray's look-ups come from its background services.
+print("RESULT", json.dumps(env))
+"""
+GREEDY = "import ray; ray.init(); group = ray.util.placement_group([{'CPU': 99}]); ray.get(group.ready())"
+
+
+def test_ray_contacts_only_loopback_and_copes_with_a_long_tmpdir(offline):
+    if not shutil.which("strace"):
+        unavailable("strace is not installed")
+    long = offline.folder / ("long" * 30)
+    long.mkdir()
+    offline.prefix += ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,sendmsg", "-o", "trace"]
+    offline.job(command=python(FROM_A_WORKER))
+    run = offline.submit("--local", env={"TMPDIR": str(long), "RAY_ADDRESS": "127.0.0.1:1", "RAY_AUTH_TOKEN": "stale"})
+    assert contacted((offline.folder / "trace").read_text()) == set()
+    assert run.printed()["HOME"] == os.environ["HOME"]
+    assert "RAY_AUTH_TOKEN" not in run.printed()
+
+
+def test_a_program_that_waits_for_cpus_that_do_not_exist_is_told_so(offline):
+    offline.job(command=python(GREEDY), cpus_per_node=2, timeouts={"placement": 2})
+    _, run = offline.start_local()
+    wait_for(lambda: (run.path / "job.log").exists() and "waits for 99 CPUs" in run.job_log)
+    assert "of 2 CPUs" in run.job_log and run.record["state"] == "running"
+
+
+def test_verl_that_waits_for_cpus_fails_with_the_cause(offline):
+    """The storage units are hidden behind an interpolation, so the launcher cannot make room for them."""
+    offline("init")
+    units = "verl.transfer_queue.backend.SimpleStorage.num_data_storage_units=${data.max_prompt_length}"
+    sets = [units, "cpus_per_node=1", "timeouts.placement=10"]
+    run = offline.submit("--local", *(f"--set={it}" for it in sets), expect=1)
+    assert "waits for 16 CPUs" in run.record["reason"] and "cpus_per_node" in run.record["fix"]
+
+
+def test_a_dead_raylet_ends_the_job(offline):
+    offline.job(command=python("import ray, time; ray.init(); print('up'); time.sleep(600)"))
+    process, run = offline.start_local()
+    run.wait_for_output("up\n")
+    (raylet,) = (pid for pid, line in processes_of(offline).items() if line.split()[0].endswith("/raylet"))
+    os.kill(raylet, signal.SIGKILL)
+    assert process.wait(60) == 1
+    assert "raylet was killed by signal 9" in run.record["reason"]
+    assert "raylet.out" in json.dumps(offline.json("logs", "--ray"))
+    wait_for(lambda: not processes_of(offline), timeout=20)

@@ -1,0 +1,47 @@
+import importlib.util
+import subprocess
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from labkit.lab import why_unavailable
+from support.launcher import local_launcher
+from support.places import ROOT, unavailable
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if marks & {"verl", "slurm"} and not importlib.util.find_spec("verl"):
+        unavailable("VERL is not installed: run `make setup`")
+    if "verl" in marks:
+        trial = subprocess.run([ROOT / "tools/offline", "true"], capture_output=True, text=True)
+        if trial.returncode:
+            unavailable(trial.stderr)
+    if "slurm" in marks and (reason := why_unavailable()):
+        unavailable(reason)
+
+
+@pytest.fixture(autouse=True)
+def no_outer_settings(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    for name in ("RDMA_LAUNCH_SITE", "CUDA_VISIBLE_DEVICES", "NCCL_NET", "NCCL_NET_PLUGIN", "NCCL_IB_DISABLE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    """On a PATH with no Slurm. Only for jobs that start no Ray."""
+    with local_launcher(tmp_path) as it:
+        yield it
+
+
+@pytest.fixture
+def offline(tmp_path):
+    """In a network namespace with no route out."""
+    with local_launcher(tmp_path, prefix=[str(ROOT / "tools/offline")]) as it:
+        yield it

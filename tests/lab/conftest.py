@@ -1,0 +1,44 @@
+import os
+import re
+
+import pytest
+
+from labkit.lab import Lab
+from labkit.layout import NODE_DISK, Layout
+from support.launcher import Launcher, wait_for
+
+
+class Cluster(Launcher):
+    """The launcher on the lab's login host."""
+
+    def __init__(self, lab, folder):
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM", "SBATCH"))}
+        super().__init__(folder, lab.command([], cwd=folder), env)
+        self.lab = lab
+        self.node_names = Layout.load(lab.folder).node_names
+
+    def on(self, host, *command):
+        return self.lab.run(*command, host=host, cwd=self.folder)
+
+    def slurm_job(self, run):
+        shown = self.on("login", "scontrol", "show", "job", run.submission["job_id"])
+        return dict(re.findall(r"(\w+)=(\S*)", shown))
+
+    def wait_for_slurm(self, run):
+        wait_for(lambda: self.slurm_job(run)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"))
+        return self.slurm_job(run)
+
+    def assert_nothing_left(self):
+        try:
+            wait_for(lambda: not self.lab.job_processes(), timeout=40)
+        finally:
+            assert self.lab.job_processes() == {}
+        for node in self.node_names:
+            assert self.on(node, "find", NODE_DISK, "/dev/shm", "-mindepth", "1") == ""
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Two nodes, each with 8 CPUs, 16 GiB, two stand-in GPUs and two stand-in InfiniBand ports."""
+    with Lab.temporary(nodes=2, gpus=2, hcas=2) as lab:
+        yield Cluster(lab, tmp_path)

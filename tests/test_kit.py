@@ -1,0 +1,27 @@
+import io
+import subprocess
+import sys
+import zipfile
+
+from rdma_launch.kit import build_kit
+
+ADDED_MODULES = (
+    "import sys; before = set(sys.modules); {}; print(*{{m.split('.')[0] for m in set(sys.modules) - before}})"
+)
+
+
+def test_what_runs_on_nodes_needs_only_the_standard_library(tmp_path):
+    kit = build_kit()
+    (tmp_path / "kit.zip").write_bytes(kit)
+    names = [name for name in zipfile.ZipFile(io.BytesIO(kit)).namelist() if not name.endswith("__.py")]
+    modules = [name[:-3].replace("/", ".") for name in names if "verl_plugin" not in name]
+    assert "rdma_launch.agent.agent" in modules
+    code = f"import sys; sys.path.insert(0, 'kit.zip'); import {', '.join(modules)}"
+    subprocess.run([sys.executable, "-I", "-S", "-c", code], cwd=tmp_path, check=True)
+
+
+def test_the_launcher_imports_nothing_heavy():
+    imports = "import rdma_launch.cli.main, rdma_launch.cli.watch, rdma_launch.job.submit, rdma_launch.job.checks"
+    loaded = subprocess.check_output([sys.executable, "-c", ADDED_MODULES.format(imports)], text=True).split()
+    assert "pydantic" in loaded
+    assert not {"ray", "torch", "verl", "hydra"} & set(loaded)

@@ -1,0 +1,111 @@
+"""Unmodified VERL, trained through the kit on this machine's CPU."""
+
+import json
+import shutil
+import subprocess
+import sys
+from statistics import mean
+
+import pytest
+
+from support.launcher import processes_of
+from support.places import ROOT, shared
+from support.texts import AWKWARD
+
+pytestmark = [pytest.mark.verl, pytest.mark.timeout(1500)]
+
+
+def run(*command, **options):
+    subprocess.run(list(map(str, command)), check=True, **options)
+
+
+def install(offline, tmp_path, how):
+    """The launcher alone, in an environment of its own, from a copy of the checkout that is then removed."""
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info"))
+    if how == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)
+        (package,) = (tmp_path / "dist").glob("*.whl")
+    else:
+        for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Copy"]):
+            run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *command, cwd=source)
+        package = f"git+file://{source}"
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    run(tmp_path / "env/bin/pip", "install", "-q", package)
+    shutil.rmtree(source)
+    offline.program = [str(tmp_path / "env/bin/rdma-launch")]
+    assert len(offline.json("init", "--list")["recipes"]) == len(list(ROOT.glob("examples/*/job.yaml")))
+    offline("init")
+
+
+def test_the_quickstart_learns_when_installed_from_a_wheel(offline, tmp_path):
+    install(offline, tmp_path, "wheel")
+    done = offline("submit", "job.yaml", "--local", "--run-dir=run", "--set", f"python={sys.executable}")
+    steps = offline.run().metrics
+    assert [step["step"] for step in steps] == list(range(1, 13))
+    rewards = [step["reward"] for step in steps]
+    assert min(rewards) >= 0 and max(rewards) <= 1
+    assert mean(rewards[-2:]) - mean(rewards[:2]) > 0.2
+    assert done.stdout.count(" reward ") == 12
+    assert not processes_of(offline)
+
+
+def test_the_quickstart_runs_from_a_git_url_and_text_reaches_the_reward_as_typed(offline, tmp_path):
+    install(offline, tmp_path, "git")
+    (tmp_path / "reward.py").write_text(
+        "import json, pathlib\n"
+        "def compute_score(texts, resolved, **_):\n"
+        "    pathlib.Path('received').write_text(json.dumps([list(texts), resolved]))\n"
+        "    return 0.5\n"
+    )
+    kwargs = "verl.+reward.custom_reward_function.reward_kwargs"
+    sets = [f"python={sys.executable}", "verl.trainer.total_training_steps=2", f"{kwargs}.texts={json.dumps(AWKWARD)}"]
+    sets.append(kwargs + ".resolved=${trainer.experiment_name}")
+    trained = offline.submit("--local", *(f"--set={it}" for it in sets))
+    assert [step["reward"] for step in trained.metrics] == [0.5, 0.5]
+    assert json.loads((tmp_path / "received").read_text()) == [AWKWARD, "quickstart"]
+
+
+def test_ppo_with_a_critic_a_reference_validation_and_a_checkpoint_on_one_cpu(offline):
+    offline("init")
+    keys = [
+        "algorithm.adv_estimator=gae",
+        "algorithm.use_kl_in_reward=true",
+        "critic.model.path=./data/toy/model",
+        "critic.fsdp.use_torch_compile=false",
+        "actor_rollout_ref.ref.fsdp_config.use_torch_compile=false",
+        "trainer.total_training_steps=2",
+        "trainer.val_before_train=true",
+        "trainer.save_freq=2",
+    ]
+    trained = offline.submit("--local", "--set=cpus_per_node=1", *(f"--set=verl.{key}" for key in keys))
+    assert [step["step"] for step in trained.metrics] == [1, 2]
+    assert trained.metrics[0]["verl"]["critic/vf_loss"] > 0
+    assert {"actor", "critic"} <= {path.name for path in (trained.path / "checkpoints/global_step_2").iterdir()}
+    assert not (offline.folder / "outputs").exists()
+
+
+def test_prepared_gsm8k_is_scored_by_verls_own_reward(tmp_path):
+    import pyarrow.parquet
+    from verl.utils.reward_score import default_compute_score
+
+    source = shared("data/gsm8k")
+    run(sys.executable, ROOT / "examples/prepare_data.py", "gsm8k", "--source", source, "--out", tmp_path)
+    rows = pyarrow.parquet.read_table(tmp_path / "train.parquet").to_pylist()
+    for row, line in zip(rows, (source / "train.jsonl").read_text().split("\n")[:-1], strict=True):
+        truth = row["reward_model"]["ground_truth"]
+        assert default_compute_score(row["data_source"], json.loads(line)["answer"], truth) == 1
+        assert default_compute_score(row["data_source"], "#### 0.123", truth) == 0
+
+
+def test_prepared_maths_drops_repeats_and_is_scored_by_verls_own_reward(tmp_path):
+    import pyarrow.parquet
+    from verl.utils.reward_score import default_compute_score
+
+    row = {"prompt": [{"role": "user", "content": "6 x 7?"}], "reward_model": {"ground_truth": 42}}
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.jsonl").write_text(f"{json.dumps(row)}\n" * 3)
+    run(sys.executable, ROOT / "examples/prepare_data.py", "math-aime", "--source", tmp_path, "--out", tmp_path)
+    for split in ("train", "test"):
+        (sample,) = pyarrow.parquet.read_table(tmp_path / f"{split}.parquet").to_pylist()
+        assert default_compute_score(sample["data_source"], "Answer: 42", sample["reward_model"]["ground_truth"])["acc"]
