@@ -22,6 +22,16 @@ def gsm8k(row: Row) -> Row:
     return _sample("openai/gsm8k", question, answer)
 
 
+def with_example(sample: Row) -> Row:
+    """One solved problem before the real one, for a model too small to follow the instruction alone."""
+    question = "Mia has 4 boxes with 3 pens in each. How many pens does she have?"
+    turns = [
+        *gsm8k({"question": question, "answer": ""})["prompt"],
+        {"role": "assistant", "content": "4 * 3 = 12\n#### 12"},
+    ]
+    return {**sample, "prompt": [*turns, *sample["prompt"]]}
+
+
 def dialogue(row: Row) -> Row:
     """No ground truth: a reward model judges the answers."""
     return _sample("Dahoas/full-hh-rlhf", row["prompt"].strip(), "")
@@ -43,6 +53,10 @@ DATA_SETS = {
     "gsm8k": {
         "train": Split("openai/gsm8k", "main", "train", gsm8k),
         "test": Split("openai/gsm8k", "main", "test", gsm8k),
+    },
+    "gsm8k-one-shot": {
+        "train": Split("openai/gsm8k", "main", "train", lambda row: with_example(gsm8k(row))),
+        "test": Split("openai/gsm8k", "main", "test", lambda row: with_example(gsm8k(row))),
     },
     "hh-rlhf": {
         "train": Split("Dahoas/full-hh-rlhf", None, "train", dialogue),
@@ -74,7 +88,7 @@ def _distinct(samples: Iterable[Row]) -> Iterator[Row]:
     """Some sets repeat each problem many times. Here the job's epochs and `val_kwargs.n` do that."""
     seen: set[str] = set()
     for sample in samples:
-        if (question := sample["prompt"][0]["content"]) not in seen:
+        if (question := sample["prompt"][-1]["content"]) not in seen:
             yield {**sample, "extra_info": {"index": len(seen)}}
             seen.add(question)
 

@@ -1,9 +1,14 @@
 import io
+import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
+
+import pytest
 
 from rdma_launch.kit import build_kit
+from support.launcher import python
 
 ADDED_MODULES = (
     "import sys; before = set(sys.modules); {}; print(*{{m.split('.')[0] for m in set(sys.modules) - before}})"
@@ -18,6 +23,17 @@ def test_what_runs_on_nodes_needs_only_the_standard_library(tmp_path):
     assert "rdma_launch.agent.agent" in modules
     code = f"import sys; sys.path.insert(0, 'kit.zip'); import {', '.join(modules)}"
     subprocess.run([sys.executable, "-I", "-S", "-c", code], cwd=tmp_path, check=True)
+
+
+def test_a_job_runs_under_python_3_9(launcher):
+    found = [shutil.which("python3.9"), *Path.home().glob(".pyenv/versions/3.9*/bin/python3.9")]
+    working = [it for it in found if it and subprocess.run([it, "-V"], capture_output=True).returncode == 0]
+    if not working:
+        pytest.skip("there is no Python 3.9")
+    code = "import sys; print('RESULT', list(sys.version_info[:2]))"
+    interpreter = subprocess.check_output([working[0], "-c", "import sys; print(sys.executable)"], text=True).strip()
+    launcher.job(command=python(code), runner="none", python=interpreter)
+    assert launcher.submit("--local").printed() == [3, 9]
 
 
 def test_the_launcher_imports_nothing_heavy():

@@ -6,7 +6,13 @@ import io
 import zipfile
 from pathlib import Path
 
-_MAIN = "import sys\nfrom rdma_launch.supervisor.main import main\nsys.exit(main(sys.argv[1:]))\n"
+_MAIN = """\
+import sys
+if sys.version_info < (3, 9):
+    sys.exit("%s is older than Python 3.9. Set `python` in the job file." % sys.executable)
+from rdma_launch.supervisor.main import main
+sys.exit(main(sys.argv[1:]))
+"""
 _LAUNCHER_ONLY = ("cli", "job", "recipes")
 
 # The agent's code arrives on standard input, so no node waits for a shared file to show.

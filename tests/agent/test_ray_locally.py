@@ -30,8 +30,10 @@ def test_ray_contacts_only_loopback_and_copes_with_a_long_tmpdir(offline):
     long.mkdir()
     offline.prefix += ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,sendmsg", "-o", "trace"]
     offline.job(command=python(FROM_A_WORKER))
-    run = offline.submit("--local", env={"TMPDIR": str(long), "RAY_ADDRESS": "127.0.0.1:1", "RAY_AUTH_TOKEN": "stale"})
-    assert contacted((offline.folder / "trace").read_text()) == set()
+    stale = {"RAY_ADDRESS": "127.0.0.1:1", "RAY_AUTH_TOKEN": "stale"}
+    run = offline.submit("--local", env={"TMPDIR": str(long), "http_proxy": "http://127.0.0.1:3128", **stale})
+    trace = (offline.folder / "trace").read_text()
+    assert contacted(trace) == set() and "htons(3128)" not in trace
     assert run.printed()["HOME"] == os.environ["HOME"]
     assert "RAY_AUTH_TOKEN" not in run.printed()
 
@@ -49,7 +51,7 @@ def test_verl_that_waits_for_cpus_fails_with_the_cause(offline):
     units = "verl.transfer_queue.backend.SimpleStorage.num_data_storage_units=${data.max_prompt_length}"
     sets = [units, "cpus_per_node=1", "timeouts.placement=10"]
     run = offline.submit("--local", *(f"--set={it}" for it in sets), expect=1)
-    assert "waits for 16 CPUs" in run.record["reason"] and "cpus_per_node" in run.record["fix"]
+    assert "waits for room for 4 actor(s)" in run.record["reason"] and "cpus_per_node" in run.record["fix"]
 
 
 def test_a_dead_raylet_ends_the_job(offline):

@@ -57,6 +57,7 @@ def test_defaults(load):
         (BASE + "sbatch: {out: x}", 3, "logs go to the run folder"),
         (BASE + "sbatch: {nodes: 2}", 3, "Use `nodes`"),
         (BASE + "sbatch: {gres: 'gpu:8'}", 3, "`gpus_per_node`"),
+        (BASE + "sbatch: {mem: 1G}", 3, "Use `memory`"),
         (BASE + "verl: {a: 1}", 2, "both"),
         (BASE + "python: !x y", 3, "tag"),
         (BASE + "partition: 'open\nnodes: 2", 3, "not valid YAML"),

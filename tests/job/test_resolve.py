@@ -55,12 +55,20 @@ def test_the_directives(resolved):
         ("gpus_per_node: 2\ncpus_per_node: 5\nmemory: 1.5GB", {}, "5", "1536M"),
         ("gpus_per_node: 2\nsbatch: {exclusive: true}", {}, None, "0"),
         ("gpus_per_node: 2\nsbatch: {cpus-per-gpu: 2, mem-per-cpu: 1G}", {}, None, None),
+        ("gpus_per_node: 2\nsbatch: {mem: false}", {}, "16", None),
+        ("gpus_per_node: 9", {"shapes": [DGX]}, None, None),
         ("gpus_per_node: 0", {"shapes": [NodeShape(1, 1, 0)]}, "1", None),
     ],
 )
 def test_unset_cpus_and_memory_follow_the_gpus(resolved, keys, context, cpus, memory):
     options = resolved(COMMAND + keys, **context).options
     assert (options.get("cpus-per-task"), options.get("mem")) == (cpus, memory)
+
+
+def test_gres_takes_the_place_of_our_gpu_option(resolved):
+    options = resolved(COMMAND + "gpus_per_node: 2\nsbatch: {gres: 'gpu:a100:2'}").options
+    assert options["gres"] == "gpu:a100:2" and "gpus-per-node" not in options
+    assert resolved(COMMAND + "gpus_per_node: 2\ngpu_type: a100").options["gpus-per-node"] == "a100:2"
 
 
 def test_what_the_launcher_fills_in(resolved):

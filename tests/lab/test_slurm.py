@@ -58,7 +58,7 @@ def test_sbatch_reads_our_directives_as_typed(cluster, text):
 def test_a_refusal_is_shown_with_its_cause(cluster, keys, cause, fix):
     done = cluster("submit", cluster.job(command=["true"], runner="none", **keys), expect=1)
     assert cause in done.stderr and fix in done.stderr
-    assert cluster.on("login", "squeue", "-h", "-t", "all") == "" and not list(cluster.folder.glob("runs/*"))
+    assert cluster.on("login", "squeue", "-h") == "" and not list(cluster.folder.glob("runs/*"))
 
 
 def test_a_pending_job_is_shown_and_cancelled(cluster):
@@ -191,6 +191,19 @@ def test_a_requeued_job_is_a_second_attempt(cluster):
     assert record["state"] == "completed"
     assert [attempt["reason"] for attempt in record["attempts"]] == ["Slurm requeued the job", None]
     assert cluster("logs", "--attempt=1", "--node=n1").stdout == "started\n"
+
+
+@pytest.mark.parametrize("requeue", [True, False])
+def test_a_preempted_job_has_ended_only_if_slurm_does_not_requeue_it(cluster, requeue):
+    cluster.job(nodes=2, runner="none", command=LINGER, sbatch={"no-requeue": not requeue})
+    run = cluster.submit()
+    run.wait_for_output("started")
+    cluster.on("login", "sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=sleep 600")
+    assert run.wait()["reason"] == "Slurm preempted the job"
+    wait_for(lambda: cluster.json("status", "run")["state"] == ("pending" if requeue else "failed"), timeout=60)
+    cluster("cancel", "run")
+    assert run.record["state"] == ("cancelled" if requeue else "failed")
+    assert cluster.on("login", "squeue", "-h", "-p", "lab") == ""
 
 
 def test_the_time_limit_is_not_called_a_cancel(cluster):

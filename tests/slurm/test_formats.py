@@ -55,7 +55,8 @@ def test_other_text_is_refused(parse, text):
 
 
 def test_srun_is_given_the_cpu_count_again():
-    assert "--cpus-per-task=8" in srun_command(3, {"SLURM_JOB_CPUS_PER_NODE": "16(x2),8"})
+    assert "--cpus-per-task=8" in srun_command(3, {"SLURM_CPUS_PER_TASK": "8"})
+    assert "--whole" in srun_command(3, {})
 
 
 def test_failed_tasks_are_told_from_other_errors():

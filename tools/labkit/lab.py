@@ -121,7 +121,10 @@ class Lab:
             # Only then has the login host its own hosts file.
             if (self.folder / "log/slurmctld.log").exists():
                 with contextlib.suppress(LabError):
-                    if self.run("sinfo", "-h", "-N", "-o", "%T", cwd=Path("/")).split() == ["idle"] * layout.nodes:
+                    if (
+                        self.run("sinfo", "-h", "-N", "-p", "lab", "-o", "%T", cwd=Path("/")).split()
+                        == ["idle"] * layout.nodes
+                    ):
                         return
         logs = [f"{log.name}:\n{log.read_text()[-1500:]}" for log in sorted((self.folder / "log").iterdir())[:4]]
         raise LabError("the lab did not come up\n" + "\n".join(logs))

@@ -87,6 +87,9 @@ EnforcePartLimits=ALL
 # The nodes claim more CPUs and memory than this machine has.
 SlurmdParameters=config_overrides
 ReturnToService=2
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 GresTypes=gpu
 NodeName=n[1-{self.nodes}] CPUs={self.cpus} RealMemory={self.memory_mib}{gres}
-PartitionName=lab Nodes=ALL Default=YES MaxTime=2-0 State=UP"""
+PartitionName=lab Nodes=ALL Default=YES MaxTime=2-0 State=UP
+PartitionName=urgent Nodes=ALL PriorityTier=2 MaxTime=2-0 State=UP"""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -26,7 +28,9 @@ def connect(briefing: Briefing, given_up: Callable[[], bool]) -> tuple[Channel, 
                 return Channel(connection, secret, False, briefing.plan.silence_timeout_s), address
             except (OSError, ChannelLost) as error:
                 failures[address] = getattr(error, "strerror", None) or str(error)
-        if given_up() or time.monotonic() > deadline:
+        # The supervisor listens before any agent starts, so a refusal will not pass.
+        refused = set(failures.values()) == {os.strerror(errno.ECONNREFUSED)}
+        if refused or given_up() or time.monotonic() > deadline:
             tried = ", ".join(f"{address} ({why})" for address, why in failures.items())
             raise LaunchError.of(
                 f"cannot reach {briefing.head} on TCP port {briefing.port}: {tried}",

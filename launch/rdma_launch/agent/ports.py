@@ -12,19 +12,16 @@ from rdma_launch.fabric.files import read
 
 FIRST_PORT = 11000
 UNIT = 250
-SERVICES = (
-    "gcs",
+# As `ray start` names them in its --NAME-port options.
+NODE_SERVICES = (
     "node-manager",
     "object-manager",
     "runtime-env-agent",
     "dashboard-agent-grpc",
     "dashboard-agent-listen",
     "metrics-export",
-    "dashboard",
-    "dashboard-metrics",
-    "autoscaler-metrics",
-    "rendezvous",
 )
+SERVICES = ("gcs", *NODE_SERVICES, "dashboard", "dashboard-metrics", "autoscaler-metrics", "rendezvous")
 _USUAL_FIRST_EPHEMERAL_PORT = 32768
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rdma_launch.agent.grant import MIB, Grant
-from rdma_launch.agent.ports import PortBlock
+from rdma_launch.agent.ports import NODE_SERVICES, PortBlock
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.fabric.files import entries
 from rdma_launch.run.folder import replace, tail
@@ -20,14 +20,6 @@ VITAL_PROCESSES = ("raylet", "gcs_server")
 _OBJECT_STORE_SHARE = 0.3
 _SMALLEST_OBJECT_STORE = 80 * MIB
 _LARGEST_OBJECT_STORE = 200 * 10**9
-_NODE_SERVICES = (
-    "node-manager",
-    "object-manager",
-    "runtime-env-agent",
-    "dashboard-agent-grpc",
-    "dashboard-agent-listen",
-    "metrics-export",
-)
 _LOG_TAIL_BYTES = 256 * 1024
 _ALL_LOGS_BYTES = 8 * MIB
 
@@ -70,8 +62,8 @@ class RayNode:
             "RAY_AUTH_TOKEN_PATH": str(self.scratch.token),
             "RAY_TMPDIR": str(self.scratch.path),
             "RAY_USAGE_STATS_ENABLED": "0",
-            # Ray reports even that reporting is off. This port is ours, and accepts nothing.
-            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{self.ports.first}/",
+            # Ray reports even that reporting is off. With http://, a proxy would be handed the report.
+            "RAY_USAGE_STATS_REPORT_URL": "none://127.0.0.1/",
             "AUTOSCALER_METRIC_PORT": str(self.ports.of("autoscaler-metrics")),
             "DASHBOARD_METRIC_PORT": str(self.ports.of("dashboard-metrics")),
         }
@@ -92,7 +84,7 @@ class RayNode:
             "object-store-memory": object_store,
             "memory": max(self.grant.memory_bytes - object_store, _SMALLEST_OBJECT_STORE),
             "worker-port-list": ",".join(map(str, self.ports.workers)),
-            **{f"{service}-port": self.ports.of(service) for service in _NODE_SERVICES},
+            **{f"{service}-port": self.ports.of(service) for service in NODE_SERVICES},
         }
         if self.head:
             options.update({"port": self.ports.of("gcs"), "dashboard-port": self.ports.of("dashboard")})

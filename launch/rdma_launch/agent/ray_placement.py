@@ -1,4 +1,4 @@
-"""Looks for placement groups that Ray cannot place, and prints them. Usage: SECONDS_TO_WATCH."""
+"""Looks for actors and placement groups that Ray has no room for, and prints them. Usage: SECONDS_TO_WATCH."""
 
 from __future__ import annotations
 
@@ -13,18 +13,33 @@ STUCK = 3
 def main() -> None:
     import ray
 
-    def pending() -> dict[str, list[dict[str, float]]]:
-        groups = ray.util.placement_group_table()
-        return {key: list(group["bundles"].values()) for key, group in groups.items() if group["state"] == "PENDING"}
-
     ray.init(logging_level="ERROR", log_to_driver=False)
-    earlier = pending()
-    time.sleep(float(sys.argv[1]) if earlier else 0)
-    bundles = [bundle for key, group in pending().items() if key in earlier for bundle in group]
-    if bundles:
+    groups, actors = _waiting_groups(), _waiting_actors()
+    time.sleep(float(sys.argv[1]) if groups or actors else 0)
+    bundles = [bundle for key, group in _waiting_groups().items() if key in groups for bundle in group]
+    actors &= _waiting_actors()
+    if bundles or actors:
+        wanted = _describe(bundles) if bundles else f"room for {len(actors)} actor(s)"
         free, total = _describe([ray.available_resources()]), _describe([ray.cluster_resources()])
-        print(f"the program waits for {_describe(bundles)}, but Ray has {free} free, of {total}")
+        print(f"the program waits for {wanted}, but Ray has {free} free, of {total}")
         sys.exit(STUCK)
+
+
+def _waiting_groups() -> dict[str, list[dict[str, float]]]:
+    import ray
+
+    groups = ray.util.placement_group_table()
+    return {key: list(group["bundles"].values()) for key, group in groups.items() if group["state"] == "PENDING"}
+
+
+def _waiting_actors() -> set[str]:
+    """While a CPU is free, an actor without a process is only slow to start."""
+    import ray
+
+    if ray.available_resources().get("CPU", 0) >= 1:
+        return set()
+    actors = ray._private.state.actors()
+    return {key for key, actor in actors.items() if actor["State"] == "PENDING_CREATION" and not actor["Pid"]}
 
 
 def _describe(bundles: Iterable[Mapping[str, float]]) -> str:

@@ -75,7 +75,7 @@ def logs(
         texts = {label: path.read_text("utf-8", "replace") for label, path in found.items() if path.exists()}
         options.print_json({"logs": [{"name": k, "path": str(found[k]), "text": text} for k, text in texts.items()]})
     else:
-        Printer(sys.stdout.buffer).print_new(found, labelled=len(found) > 1, final=True)
+        Printer(sys.stdout.buffer).print_new(found, final=True)
 
 
 @click.command()

@@ -16,11 +16,12 @@ from rdma_launch.run.cancel import request_cancel
 from rdma_launch.run.folder import RunFolder, tail
 from rdma_launch.run.follow import Follower
 from rdma_launch.run.logs import log_files
-from rdma_launch.run.record import ENDED, Record, read_record
+from rdma_launch.run.record import ENDED, Record, is_final, read_record
 from rdma_launch.run.status import statuses
 from rdma_launch.run.submission import Submission
 
-_FILE_POLL_S = 0.1
+_LOCAL_POLL_S = 0.1
+_SHARED_FILE_POLL_S = 0.5
 _SLOWEST_SLURM_POLL_S = 15.0
 # Once Slurm calls a job over, NFS may take this long to show its result.
 _RESULT_LAG_S = 65.0
@@ -28,17 +29,17 @@ _LAST_LINES = 25
 
 
 class Printer:
-    """Prints what is new in some files, in whole lines when there are several."""
+    """Prints what is new in some files, in whole lines, and labelled when there are several."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
         self._followers: dict[Path, Follower] = {}
         self._partial: dict[Path, bytes] = {}
 
-    def print_new(self, files: dict[str, Path], labelled: bool, final: bool = False) -> None:
+    def print_new(self, files: dict[str, Path], final: bool = False) -> None:
         for label, path in files.items():
             follower = self._followers.setdefault(path, Follower(path))
-            prefix = f"{label}: ".encode() if labelled else b""
+            prefix = f"{label}: ".encode() if len(files) > 1 else b""
             while data := follower.read():
                 *lines, rest = (self._partial.get(path, b"") + data).split(b"\n")
                 if len(rest) > 1 << 20:
@@ -55,7 +56,7 @@ def until_ended(folder: RunFolder) -> Iterator[Record]:
     submission = Submission.read(folder)
     next_query, pause, stale_since = 0.0, 0.5, None
     while True:
-        recorded_end = read_record(folder)["state"] in ENDED
+        recorded_end = is_final(read_record(folder))
         if recorded_end or time.monotonic() >= next_query:
             status = statuses([folder])[0]
             pause = min(pause * 1.5, _SLOWEST_SLURM_POLL_S) if submission.job_id else pause
@@ -68,15 +69,13 @@ def until_ended(folder: RunFolder) -> Iterator[Record]:
                 yield status
                 return
         yield status
-        time.sleep(_FILE_POLL_S)
+        time.sleep(_SHARED_FILE_POLL_S if submission.job_id else _LOCAL_POLL_S)
 
 
 def follow_logs(folder: RunFolder, files: Callable[[], dict[str, Path]]) -> None:
     printer = Printer(sys.stdout.buffer)
-    for _ in until_ended(folder):
-        current = files()
-        printer.print_new(current, labelled=len(current) > 1)
-    printer.print_new(current := files(), labelled=len(current) > 1, final=True)
+    for status in until_ended(folder):
+        printer.print_new(files(), final=status["state"] in ENDED)
 
 
 def watch(folder: RunFolder, local: bool, show_output: bool, to_stderr: bool) -> Record:
@@ -91,11 +90,10 @@ def watch(folder: RunFolder, local: bool, show_output: bool, to_stderr: bool) ->
         if show_output:
             # Its first lines come after the job log's first, and its last before the job log's last.
             if not final:
-                printer.print_new(log_files(folder, "job"), labelled=False)
-            outputs = log_files(folder, "output")
-            printer.print_new(outputs, labelled=len(outputs) > 1, final=final)
+                printer.print_new(log_files(folder, "job"))
+            printer.print_new(log_files(folder, "output"), final=final)
         if final or not show_output:
-            printer.print_new(log_files(folder, "job"), labelled=False, final=final)
+            printer.print_new(log_files(folder, "job"), final=final)
 
     said = None
     try:
@@ -115,5 +113,6 @@ def watch(folder: RunFolder, local: bool, show_output: bool, to_stderr: bool) ->
 def _explain_failure(folder: RunFolder, status: Record, output_was_shown: bool) -> None:
     for node, path in ({} if output_was_shown else log_files(folder, "output")).items():
         lines = tail(path, 1 << 16).decode(errors="replace").splitlines()[-_LAST_LINES:]
-        click.echo("\n".join([f"--- the last output on {node}", *lines, "---"]), err=True)
+        if lines:
+            click.echo("\n".join([f"--- the last output on {node}", *lines, "---"]), err=True)
     click.echo(f"error: {status['reason']}" + (f"\n  fix: {status['fix']}" if status["fix"] else ""), err=True)

@@ -12,7 +12,8 @@ from pathlib import Path
 from rdma_launch.errors import Problem
 from rdma_launch.fabric.gpus import read_gpus
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.resolve import Target, guessed_python, stated_python
+from rdma_launch.job.python import job_python
+from rdma_launch.job.resolve import Target
 from rdma_launch.job.verl import ROLLOUT_KEY, count_of, on_cpu, text_of
 from rdma_launch.verl_plugin import ROLLOUT_NAME
 
@@ -57,7 +58,7 @@ def _setup_syntax(loaded: LoadedJob) -> Iterator[Problem]:
 
 def _python(loaded: LoadedJob, target: Target, severity: str) -> Iterator[Problem]:
     job = loaded.job
-    python = stated_python(loaded, target.site) or guessed_python(loaded)
+    python = job_python(loaded, target.site).path
     place = loaded.place("python")
     if job.setup:
         return  # It may load, activate or build the environment.

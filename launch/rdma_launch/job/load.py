@@ -15,8 +15,9 @@ from pydantic_core import ErrorDetails
 
 from rdma_launch.errors import InputError, Problem, suggest
 from rdma_launch.job import hydra
-from rdma_launch.job.model import Container, Job, Section, Timeouts
+from rdma_launch.job.model import OPTIONAL_OWN_OPTIONS, Container, Job, Section, Timeouts
 from rdma_launch.job.source import Place, Value, parse, read_file
+from rdma_launch.slurm.shapes import gpus_in_gres
 
 _SECTIONS: dict[tuple[str | int, ...], type[Section]] = {(): Job, ("container",): Container, ("timeouts",): Timeouts}
 _AS_TYPED = ("env", "command", "setup")
@@ -159,8 +160,11 @@ def _contradictions(loaded: LoadedJob) -> Iterator[Problem]:
         yield place("env", "VERL_FILE_LOGGER_PATH").problem("the launcher sets VERL_FILE_LOGGER_PATH", fix)
     if job.gpu_type and not job.gpus_per_node:
         yield place("gpu_type").problem("`gpu_type` is given, but no GPUs", "Set `gpus_per_node`.")
-    if re.search(r"(^|,)(gres/)?gpu\b", job.sbatch.get("gres", "")):
-        yield place("sbatch", "gres").problem("GPUs are asked for in `gres`", "Use `gpus_per_node` and `gpu_type`.")
+    if gpus_in_gres(job.sbatch.get("gres", "")) not in (0, job.gpus_per_node):
+        yield place("sbatch", "gres").problem("`gres` has another number of GPUs", "Give it in `gpus_per_node` too.")
+    for option, fix in OPTIONAL_OWN_OPTIONS.items():
+        if job.sbatch.get(option, "false").lower() != "false":
+            yield place("sbatch", option).problem(f"`sbatch.{option}` can only be false, to leave it out", fix)
     if job.container:
         yield place("container").problem("this release cannot run containers", "Give an environment with `python`.")
     if job.runner == "torchrun":

@@ -13,16 +13,21 @@ from rdma_launch.slurm.units import parse_memory, parse_time
 
 # Linux's limit for one argument or variable is 128 KiB.
 _LONGEST_ARGUMENT_BYTES = 120_000
+# Some sites forbid one of these, so `false` leaves it out.
+OPTIONAL_OWN_OPTIONS = {
+    "mem": "Use `memory`.",
+    "cpus-per-task": "Use `cpus_per_node`.",
+    "gpus-per-node": "Use `gpus_per_node`.",
+}
 _OWN_OPTIONS = {
+    **OPTIONAL_OWN_OPTIONS,
     "job-name": "Use `name`.",
     "nodes": "Use `nodes`.",
     "time": "Use `time`.",
     "partition": "Use `partition`.",
     "account": "Use `account`.",
     "qos": "Use `qos`.",
-    "mem": "Use `memory`.",
-    "cpus-per-task": "Use `cpus_per_node`.",
-    **dict.fromkeys(["gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"], "Use `gpus_per_node`."),
+    **dict.fromkeys(["gpus", "gpus-per-task", "gpus-per-socket"], "Use `gpus_per_node`."),
     **dict.fromkeys(
         ["ntasks", "ntasks-per-node", "ntasks-per-gpu", "tasks-per-node"], "Remove it: each node runs one agent."
     ),
@@ -60,7 +65,8 @@ def _sbatch_option(name: str) -> str:
     if not re.fullmatch(r"[a-z][a-z0-9-]+", option):
         raise ValueError("Give the option's long name, as in `constraint: a100`.")
     # sbatch also takes any unambiguous start of a name.
-    if owned := [own for own in _OWN_OPTIONS if own.startswith(option)]:
+    owned = [own for own in _OWN_OPTIONS if own.startswith(option)]
+    if owned and option not in OPTIONAL_OWN_OPTIONS:
         raise ValueError(_OWN_OPTIONS[min(owned, key=len)])
     return option
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
@@ -13,6 +11,7 @@ from pathlib import Path
 
 from rdma_launch.errors import InputError
 from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.python import job_python
 from rdma_launch.job.resources import sbatch_options
 from rdma_launch.job.script import render_script
 from rdma_launch.job.verl import ENTRY_MODULE, ray_cpus_for_verl, verl_launch
@@ -50,19 +49,6 @@ def run_folder_for(name: str, chosen: Path | None) -> RunFolder:
     return RunFolder(path)
 
 
-def stated_python(loaded: LoadedJob, site: Site) -> str | None:
-    python = loaded.job.python or site.python
-    if python is None or "/" not in python:
-        return python
-    # Links are not followed: a virtual environment's Python is one.
-    return os.path.abspath(loaded.folder / os.path.expanduser(python))
-
-
-def guessed_python(loaded: LoadedJob) -> str:
-    """The launcher's own, unless it was installed apart from Ray."""
-    return sys.executable if loaded.job.runner != "ray" or importlib.util.find_spec("ray") else "python3"
-
-
 def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
     job = loaded.job
     verl = verl_launch(loaded, folder) if job.verl is not None else None
@@ -96,6 +82,5 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
         ray_min_cpus=verl.ray_min_cpus if verl else own_verl * ray_cpus_for_verl(job.gpus_per_node),
     )
     options = sbatch_options(job, folder, target.site, target.shapes)
-    python = stated_python(loaded, target.site) or guessed_python(loaded)
-    script = render_script(options, folder, plan.workdir, python, job.python is None, job.setup)
+    script = render_script(options, folder, plan.workdir, job_python(loaded, target.site), job.setup)
     return Resolved(plan, options, script)

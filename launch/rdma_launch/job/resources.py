@@ -8,7 +8,7 @@ from rdma_launch.job.model import Job
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site
 from rdma_launch.slurm.directives import Options, file_pattern
-from rdma_launch.slurm.shapes import NodeShape
+from rdma_launch.slurm.shapes import NodeShape, gpus_in_gres
 from rdma_launch.slurm.units import parse_memory
 
 CPUS_PER_GPU = 8
@@ -18,10 +18,11 @@ _WITHOUT_GPUS = {"verl": (4, 16 * 1024), "ray": (2, 4 * 1024), "none": (1, 2 * 1
 
 
 def sbatch_options(job: Job, folder: RunFolder, site: Site, shapes: Sequence[NodeShape] = ()) -> Options:
+    left_out = {name for name, value in job.sbatch.items() if value.lower() == "false"}
+    if gpus_in_gres(job.sbatch.get("gres", "")):
+        left_out.add("gpus-per-node")  # Slurm refuses the two together.
     extra = {
-        name: None if value.lower() == "true" else value
-        for name, value in job.sbatch.items()
-        if value.lower() != "false"
+        name: None if text.lower() == "true" else text for name, text in job.sbatch.items() if name not in left_out
     }
     cpus, memory_mib = default_share(job, site, shapes)
     whole_node = "exclusive" in extra and extra["exclusive"] is None
@@ -47,13 +48,16 @@ def sbatch_options(job: Job, folder: RunFolder, site: Site, shapes: Sequence[Nod
         "output": file_pattern(str(folder.job_log)),
         "open-mode": "append",
     }
-    return {**{name: str(value) for name, value in wanted.items() if value is not None}, **extra}
+    ours = {name: str(value) for name, value in wanted.items() if value is not None and name not in left_out}
+    return {**ours, **extra}
 
 
 def default_share(job: Job, site: Site, shapes: Sequence[NodeShape]) -> tuple[int | None, int | None]:
     """CPUs and MiB: the same share of a node as the job has of its GPUs, so that the other GPUs stay usable."""
     gpus = job.gpus_per_node
     fitting = [shape for shape in shapes if shape.gpus >= gpus and shape.cpus]
+    if gpus and shapes and not fitting:
+        return None, None  # So that Slurm's refusal is about the GPUs, and not about a guess of ours.
     if not gpus:
         cpus, memory = _WITHOUT_GPUS["verl" if job.verl is not None else job.runner]
         cpus = min([cpus, *(shape.cpus for shape in fitting)])

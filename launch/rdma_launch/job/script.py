@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
+from rdma_launch.job.python import JobPython
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.slurm.directives import Options, directives
 
@@ -15,7 +16,7 @@ _TEMPLATE = """\
 # Written by rdma-launch. The program and its environment are in the run folder that `submit` makes.
 rdma_launch_run={run}
 export RDMA_LAUNCH_PYTHON={python}
-
+{fall_back}
 # NFS can show a new file a minute late.
 until [[ -e $rdma_launch_run/{kit} && -e $rdma_launch_run/{plan} && -e $rdma_launch_run/{record} ]]; do
     if ((SECONDS > 120)); then
@@ -27,17 +28,17 @@ done
 
 rdma_launch_supervise() {{
     if ! command -v -- "$RDMA_LAUNCH_PYTHON" >/dev/null; then
-        echo "$HOSTNAME has no $RDMA_LAUNCH_PYTHON. Set 'python' in the job file." >&2
-        exec python3 "$rdma_launch_run/{kit}" "$rdma_launch_run" --no-python "$RDMA_LAUNCH_PYTHON"
+        set -- "$1" --no-python "$RDMA_LAUNCH_PYTHON"
+        RDMA_LAUNCH_PYTHON=python3
     fi
-    exec "$RDMA_LAUNCH_PYTHON" -X utf8 "$rdma_launch_run/{kit}" "$rdma_launch_run" "$@"
+    exec "$RDMA_LAUNCH_PYTHON" -X utf8 "$1/{kit}" "$@"
 }}
 {setup}
-rdma_launch_supervise
+rdma_launch_supervise "$rdma_launch_run"
 """
 
 _SETUP = """
-trap 'rdma_launch_supervise --setup-failed "$?"' EXIT
+trap 'rdma_launch_supervise "$rdma_launch_run" --setup-failed "$?"' EXIT
 trap 'exit 143' TERM
 set -e
 cd -- {workdir}
@@ -46,6 +47,7 @@ set +eu
 trap - EXIT
 {after}"""
 
+_FALL_BACK = 'command -v -- "$RDMA_LAUNCH_PYTHON" >/dev/null || RDMA_LAUNCH_PYTHON=python3\n'
 _REMEMBER_PYTHON = "rdma_launch_python3=$(command -v python3 || true)\n"
 _FOLLOW_PYTHON = """\
 # An environment that the set-up activated is the job's.
@@ -53,20 +55,19 @@ _FOLLOW_PYTHON = """\
 """
 
 
-def render_script(
-    options: Options, folder: RunFolder, workdir: str, python: str, python_is_a_guess: bool, setup: Sequence[str]
-) -> str:
+def render_script(options: Options, folder: RunFolder, workdir: str, python: JobPython, setup: Sequence[str]) -> str:
     setup_text = _SETUP.format(
         workdir=shlex.quote(workdir),
-        before=_REMEMBER_PYTHON if python_is_a_guess else "",
+        before=_REMEMBER_PYTHON if python.source != "job" else "",
         # Through eval, an open quote is that line's error, and no line can pass for a directive.
         lines="\n".join(f"eval {_one_line(line)}" for line in setup),
-        after=_FOLLOW_PYTHON if python_is_a_guess else "",
+        after=_FOLLOW_PYTHON if python.source != "job" else "",
     )
     return _TEMPLATE.format(
         directives="\n".join(directives(options)),
         run=shlex.quote(str(folder.path)),
-        python=shlex.quote(python),
+        python=shlex.quote(python.path),
+        fall_back=_FALL_BACK if python.source == "guess" else "",
         kit=folder.kit.name,
         plan=folder.plan.name,
         record=folder.record.name,

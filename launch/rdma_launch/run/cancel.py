@@ -37,10 +37,14 @@ def cancel(folder: RunFolder) -> Record:
         time.sleep(pause)
         pause = min(2 * pause, 2)
     record = read_record(folder)
-    if status["stale"] and status["state"] != "completed" and record["state"] == "pending":
+    if status["stale"] and status["state"] != "completed" and (record["state"] == "pending" or record["interrupted"]):
         # No supervisor has the run, and none ever will, so the record is ours to close.
         record.update(
-            state="cancelled", exit_code=CANCELLED_EXIT_CODE, reason="the job was cancelled before it started"
+            state="cancelled",
+            exit_code=CANCELLED_EXIT_CODE,
+            reason="the job was cancelled in the queue",
+            fix=None,
+            interrupted=False,
         )
         write_json(folder.record, record)
         return statuses([folder])[0]

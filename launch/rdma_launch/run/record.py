@@ -30,9 +30,15 @@ def new_record(name: str, rdma: str) -> Record:
         "fix": None,
         "job_id": None,
         "submitted_at": now(),
+        "interrupted": False,
         "transport": {"requested": rdma, "used": "unknown", "reason": "the job has not started"},
         "attempts": [],
     }
+
+
+def is_final(record: Record) -> bool:
+    """Whether nothing that Slurm could say would change it."""
+    return record["state"] in ENDED and not record["interrupted"]
 
 
 def read_record(folder: RunFolder) -> Record:

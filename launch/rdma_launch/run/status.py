@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.metrics import last_step
-from rdma_launch.run.record import CANCELLED_EXIT_CODE, ENDED, Record, read_record
+from rdma_launch.run.record import CANCELLED_EXIT_CODE, Record, is_final, read_record
 from rdma_launch.run.submission import Submission
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.queue import QueuedJob, look_up
@@ -17,7 +17,7 @@ def statuses(folders: Sequence[RunFolder]) -> list[Record]:
     submissions = [Submission.read(folder) for folder in folders]
     wanted: dict[str | None, set[str]] = {}
     for folder, submission in zip(folders, submissions):
-        if submission.job_id and read_record(folder)["state"] not in ENDED:
+        if submission.job_id and not is_final(read_record(folder)):
             wanted.setdefault(submission.cluster, set()).add(submission.job_id)
     answers: dict[str | None, dict[str, QueuedJob] | str] = {}
     for cluster, job_ids in wanted.items():
@@ -35,7 +35,7 @@ def _status(folder: RunFolder, submission: Submission, answer: dict[str, QueuedJ
     step = last_step(folder) or {}
     status.update(job_id=submission.label or status["job_id"], run_dir=str(folder.path))
     status.update(step=step.get("step"), reward=step.get("reward"), slurm_state=None, stale=False, warning=None)
-    if status["state"] in ENDED:
+    if is_final(status):
         return status
     if gone:
         _end(status, "failed", "the supervisor ended without a result")
@@ -47,14 +47,15 @@ def _status(folder: RunFolder, submission: Submission, answer: dict[str, QueuedJ
 
 
 def _join(status: Record, job: QueuedJob | None) -> None:
-    if job is None:
+    status["slurm_state"] = job.state if job else None
+    if job and job.waiting:
+        status.update(state="pending", reason=job.reason or None, fix=None, exit_code=None)
+    elif job and not job.over:
+        status.update(state="running", reason=None, fix=None, exit_code=None)
+    elif status["interrupted"] and not (job and job.state == "CANCELLED"):
+        pass  # No further attempt came, so the record stands.
+    elif job is None:
         _end(status, "failed", "Slurm no longer knows the job, and it left no result")
-        return
-    status["slurm_state"] = job.state
-    if job.waiting:
-        status.update(state="pending", reason=job.reason or None)
-    elif not job.over:
-        status["state"] = "running"
     elif job.state == "COMPLETED":
         _end(status, "completed", None)
     elif job.state == "CANCELLED":

@@ -13,16 +13,14 @@ def node_names(environ: Mapping[str, str]) -> list[str]:
 
 
 def srun_command(nodes: int, environ: Mapping[str, str]) -> list[str]:
-    # "16(x2),8": srun in 22.05 and 23.02 does not inherit the CPU count.
-    cpus = min(int(group.partition("(")[0]) for group in environ["SLURM_JOB_CPUS_PER_NODE"].split(","))
+    # srun in 22.05 and 23.02 does not inherit the CPU count. A job that gave none gets all that it was granted.
+    cpus = environ.get("SLURM_CPUS_PER_TASK")
     return [
         "srun",
-        "--job-name=rdma-launch-agent",
         f"--nodes={nodes}",
         f"--ntasks={nodes}",
         "--ntasks-per-node=1",
-        f"--cpus-per-task={cpus}",
-        "--cpu-bind=none",
+        *([f"--cpus-per-task={cpus}"] if cpus else ["--whole", "--cpu-bind=none"]),
         "--mpi=none",
         "--export=ALL",
         "--input=all",
@@ -32,12 +30,6 @@ def srun_command(nodes: int, environ: Mapping[str, str]) -> list[str]:
         "--kill-on-bad-exit=0",
         "--wait=0",
     ]
-
-
-def srun_environment(environ: Mapping[str, str]) -> dict[str, str]:
-    """From 23.11, srun refuses a CPU count that these contradict."""
-    stale = ("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_GPU")
-    return {name: value for name, value in environ.items() if name not in stale}
 
 
 def failed_nodes(srun_line: str) -> str | None:

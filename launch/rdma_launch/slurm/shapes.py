@@ -37,7 +37,7 @@ def parse_shapes(partitions: str, nodes: str, wanted: str | None, gpu_type: str 
                 _count(limits, "MaxMemPerNode"),
                 _count(limits, "MaxMemPerCPU") * cpus,
             )
-            shapes.append(NodeShape(cpus, memory, _gpus(node.get("Gres", ""), gpu_type)))
+            shapes.append(NodeShape(cpus, memory, gpus_in_gres(node.get("Gres", ""), gpu_type)))
     return shapes
 
 
@@ -54,7 +54,7 @@ def _least(*amounts: int) -> int:
     return min((amount for amount in amounts if amount > 0), default=0)
 
 
-def _gpus(gres: str, gpu_type: str | None) -> int:
+def gpus_in_gres(gres: str, gpu_type: str | None = None) -> int:
     """From `gpu:a100:8(S:0-1),nic:4`."""
-    found = re.findall(r"(?:^|,)gpu(?::([^:,]+))?:([0-9]{1,6})(?=,|$)", re.sub(r"\([^)]*\)", "", gres))
+    found = re.findall(r"(?:^|,)(?:gres/)?gpu(?::([^:,]+))?:([0-9]{1,6})(?=,|$)", re.sub(r"\([^)]*\)", "", gres))
     return sum(int(count) for kind, count in found if gpu_type in (None, kind))

@@ -24,7 +24,7 @@ class Journal:
         self.attempt = len(self._record["attempts"]) + 1
         self._current: dict[str, Any] = {"number": self.attempt, "job_id": job_id, "started_at": now(), "nodes": {}}
         self._record["attempts"].append(self._current)
-        self._record.update(state="running", job_id=job_id, exit_code=None, reason=None, fix=None)
+        self._record.update(state="running", job_id=job_id, exit_code=None, reason=None, fix=None, interrupted=False)
         self._metrics = MetricsWriter(folder, self.attempt)
         self._say_lock = threading.Lock()
         self._write_failed = False
@@ -60,7 +60,7 @@ class Journal:
         self.say(outcome.state + (f": {outcome.reason}" if outcome.reason else ""))
         ending = {"exit_code": outcome.exit_code, "reason": outcome.reason}
         self._current.update(ending, ended_at=now())
-        self._record.update(ending, state=outcome.state, fix=outcome.fix)
+        self._record.update(ending, state=outcome.state, fix=outcome.fix, interrupted=outcome.interrupted)
         if outcome.state not in ENDED:
             self._record["exit_code"] = None
         self._save()

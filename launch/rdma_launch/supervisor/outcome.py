@@ -14,6 +14,8 @@ class Outcome:
     exit_code: int
     reason: str | None = None
     fix: str | None = None
+    # Slurm may start the job again, by rules that only it knows.
+    interrupted: bool = False
 
     @classmethod
     def failed(cls, reason: str, fix: str, exit_code: int = 1) -> Outcome:
@@ -27,8 +29,10 @@ OUT_OF_TIME = Outcome.failed("the job reached its time limit", "Ask for more wit
 _SLURM_CAUSES = {
     "TIME LIMIT": OUT_OF_TIME,
     "JOB REQUEUE": Outcome("pending", CANCELLED_EXIT_CODE, "Slurm requeued the job"),
-    "PREEMPTION": Outcome.failed("Slurm preempted the job", "Submit it again.", CANCELLED_EXIT_CODE),
-    "NODE FAILURE": Outcome.failed("Slurm lost one of the job's nodes", "Submit it again.", CANCELLED_EXIT_CODE),
+    "PREEMPTION": Outcome("failed", CANCELLED_EXIT_CODE, "Slurm preempted the job", "Submit it again.", True),
+    "NODE FAILURE": Outcome(
+        "failed", CANCELLED_EXIT_CODE, "Slurm lost one of the job's nodes", "Submit it again.", True
+    ),
 }
 
 

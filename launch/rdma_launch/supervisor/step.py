@@ -18,7 +18,7 @@ from rdma_launch.fabric.interfaces import named_interface, ranked, read_interfac
 from rdma_launch.kit import BOOTSTRAP
 from rdma_launch.processes import in_background
 from rdma_launch.run.plan import Briefing, Plan
-from rdma_launch.slurm.allocation import failed_nodes, node_names, srun_command, srun_environment
+from rdma_launch.slurm.allocation import failed_nodes, node_names, srun_command
 from rdma_launch.supervisor.journal import Journal
 
 
@@ -48,12 +48,12 @@ def _own_addresses(plan: Plan) -> list[str]:
 class Step:
     def __init__(self, briefing: Briefing, journal: Journal, events: queue.SimpleQueue[Message]) -> None:
         self._journal, self._events = journal, events
-        command, env = [sys.executable, "-X", "utf8", "-c", BOOTSTRAP], dict(os.environ)
-        if not briefing.plan.local:
-            command, env = [*srun_command(briefing.plan.nodes, env), *command], srun_environment(env)
+        self._complaints: list[str] = []
+        srun = [] if briefing.plan.local else srun_command(briefing.plan.nodes, os.environ)
+        command = [*srun, sys.executable, "-X", "utf8", "-c", BOOTSTRAP]
         kit = journal.folder.kit.read_bytes()
         self._process = subprocess.Popen(
-            command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
         in_background(_feed, self._process.stdin, json.dumps([len(kit), asdict(briefing)]).encode() + b"\n" + kit)
         in_background(self._watch, self._process.stdout)
@@ -62,16 +62,20 @@ class Step:
         """srun answers this by killing its tasks on every node that it can reach."""
         self._process.terminate()
 
+    def complaint(self) -> str:
+        """The last that the agents or Slurm printed. It can arrive after the news of an agent's end."""
+        return " ".join(self._complaints) or "nothing was printed"
+
     def _watch(self, output: IO[bytes]) -> None:
-        said: list[str] = []
         for raw in output:
             line = raw.decode(errors="replace").rstrip()
             self._journal.say(line)
             if nodes := failed_nodes(line):
-                self._events.put({"kind": "agent-ended", "nodes": nodes, "said": [*said] or [line]})
-            else:
-                said = [*said[-3:], line]
-        self._events.put({"kind": "step-ended", "code": self._process.wait(), "said": said})
+                self._events.put({"kind": "agent-ended", "nodes": nodes})
+            elif "error" in line or not line.startswith("srun: "):
+                self._complaints = [*self._complaints[-2:], line.strip()]
+        self._process.wait()
+        self._events.put({"kind": "step-ended"})
 
 
 def _feed(pipe: IO[bytes], data: bytes) -> None:

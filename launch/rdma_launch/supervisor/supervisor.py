@@ -9,11 +9,12 @@ import queue
 import signal
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rdma_launch.agent.grant import raise_soft_limits
 from rdma_launch.channel import Message
 from rdma_launch.processes import STOP_SIGNALS, shell_exit_code
-from rdma_launch.run.folder import tail
+from rdma_launch.run.folder import OUTPUT_LOG, tail
 from rdma_launch.run.plan import Briefing, Plan
 from rdma_launch.run.record import now
 from rdma_launch.supervisor.hub import Hub
@@ -25,6 +26,7 @@ from rdma_launch.supervisor.transport import Transport, decide, name_some
 NEVER = float("inf")
 # Slurm's KillWait is 30 s by default, and run.json must be written before that.
 _TEARDOWN_TIMEOUT_S = 20.0
+_STRAGGLER_GRACE_S = 5.0
 # Slurm's signal may reach a program a moment before it reaches us.
 _SIGNAL_LAG_S = 1.0
 
@@ -46,7 +48,7 @@ class Supervisor:
         self._started = time.monotonic()
         self._time_limit = self._started + plan.time_limit_s if plan.local and plan.time_limit_s else NEVER
         self._log_start = journal.folder.job_log.stat().st_size if journal.folder.job_log.exists() else 0
-        self._signalled = self._step_ended = self._maybe_signalled = False
+        self._signalled = self._step_ended = self._ended_early = self._maybe_signalled = False
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
 
@@ -69,6 +71,8 @@ class Supervisor:
         except Ended as ended:
             outcome = ended.outcome
         self._take_down()
+        if self._ended_early:
+            outcome = replace(outcome, reason=f"{outcome.reason}: {self._step.complaint()}")
         if self._maybe_signalled and not self._signalled and not plan.local:
             time.sleep(_SIGNAL_LAG_S)
         return self.stopped_from_outside() if self._signalled and outcome is not COMPLETED else outcome
@@ -125,6 +129,9 @@ class Supervisor:
 
     def _run_program(self, nodes: list[str]) -> None:
         for node in nodes:
+            # All logs exist before any has text, so that a reader knows whether there are several.
+            self._journal.log(node, OUTPUT_LOG, b"")
+        for node in nodes:
             self._hub.send(node, "run")
         self._journal.note(ready_at=now())
         self._wait_for("exited", nodes, NEVER, "")
@@ -179,27 +186,26 @@ class Supervisor:
         elif kind == "lost":
             outcome = Outcome.failed(f"lost {node}: {event['why']}", "Check that node and its network link.")
         elif kind in ("agent-ended", "step-ended"):
-            said = " ".join(line.strip() for line in event["said"]) or "it printed nothing"
             where = f"the agent on {event['nodes']}" if kind == "agent-ended" else "the agents"
-            outcome = Outcome.failed(f"{where} ended early: {said}", "See `logs --job`.")
-        elif kind == "unplaced" and self._plan.verl:
+            outcome = Outcome.failed(f"{where} ended early", "See `logs --job`.")
+            self._ended_early = True
+        elif kind == "unplaced" and self._plan.verl and not self._heard["metrics"]:
             fix = "Ask for more with `cpus_per_node` or `gpus_per_node`, or give VERL fewer workers."
             outcome = Outcome.failed(event["why"], fix)
         elif kind == "unplaced":
-            # Other programs queue for resources on purpose.
-            self._journal.say(f"warning: {event['why']}")
+            # Other programs, and the reward functions of a job that trains, queue on purpose.
+            self._journal.say(f"warning: {event['why']}. Ask for more with `cpus_per_node` or `gpus_per_node`.")
         if outcome and not (kind == "exited" and 0 < event["code"] < 128 and event["code"] != signal.SIGTERM):
             self._maybe_signalled = True
         return outcome
 
     def _take_down(self) -> None:
-        self._hub.stop_listening()
         self._hub.broadcast("stop")
         deadline = time.monotonic() + _TEARDOWN_TIMEOUT_S
         while self._still_connected() or not self._step_ended:
             if not self._still_connected() and (self._heard["lost"] or len(self._heard["hello"]) < self._plan.nodes):
-                # srun would wait for the node that we cannot hear. The others only have to exit.
-                deadline = min(deadline, time.monotonic() + 2)
+                # srun would wait for ever for a node that we cannot hear.
+                deadline = min(deadline, time.monotonic() + _STRAGGLER_GRACE_S)
             event = self._next_event(deadline)
             if event is None:
                 self._step.terminate()
