@@ -13,7 +13,7 @@ if sys.version_info < (3, 9):
 from rdma_launch.supervisor.main import main
 sys.exit(main(sys.argv[1:]))
 """
-_LAUNCHER_ONLY = ("cli", "job", "recipes")
+_NOT_FOR_JOBS = ("cli", "host", "job", "recipes")
 
 # The agent's code arrives on standard input, so no node waits for a shared file to show.
 BOOTSTRAP = (
@@ -32,6 +32,6 @@ def build_kit() -> bytes:
         archive.writestr("__main__.py", _MAIN)
         for source in sorted(package.rglob("*.py")):
             inside = source.relative_to(package)
-            if inside.parts[0] not in _LAUNCHER_ONLY:
+            if inside.parts[0] not in _NOT_FOR_JOBS:
                 archive.writestr(f"rdma_launch/{inside}", source.read_bytes())
     return buffer.getvalue()

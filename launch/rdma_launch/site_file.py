@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.errors import InputError, suggest
+from .errors import InputError, suggest
 
 SITE_PATH = "etc/rdma-launch/site.yaml"
 SITE_VARIABLE = "RDMA_LAUNCH_SITE"
@@ -32,6 +32,7 @@ class Site:
     memory_per_gpu_mib: int | None = None
     # A newer operator's kit may add keys, so these are reported and not refused.
     unknown_keys: list[str] = field(default_factory=list)
+    rdma: str = "on"
 
 
 def named_site_file(given: Path | None = None) -> Path | None:
@@ -127,6 +128,13 @@ def _fabric(value: object) -> str:
     return name
 
 
+def _switch(value: object) -> str:
+    word = {True: "on", False: "off"}[value] if isinstance(value, bool) else str(value).lower()
+    if word not in ("on", "off"):
+        raise ValueError('Write "on" or "off".')
+    return word
+
+
 def _hcas(value: object) -> list[str]:
     names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
     pattern = r"[\w.-]+(:[0-9]+)?"
@@ -144,6 +152,7 @@ def _env(value: object) -> dict[str, str]:
 SITE_KEYS: dict[str, Callable[[object], Any]] = {
     "format": _format,
     "fabric": _fabric,
+    "rdma": _switch,
     "hcas": _hcas,
     "dscp": _whole(0, 63),
     "min_rate_gbps": _rate,

@@ -51,7 +51,8 @@ def test_verl_that_waits_for_cpus_fails_with_the_cause(offline):
     units = "verl.transfer_queue.backend.SimpleStorage.num_data_storage_units=${data.max_prompt_length}"
     sets = [units, "cpus_per_node=1", "timeouts.placement=10"]
     run = offline.submit("--local", *(f"--set={it}" for it in sets), expect=1)
-    assert "waits for room for 4 actor(s)" in run.record["reason"] and "cpus_per_node" in run.record["fix"]
+    assert "waits for room for" in run.record["reason"] and "Ray has 0 CPUs" in run.record["reason"]
+    assert "cpus_per_node" in run.record["fix"]
 
 
 def test_a_dead_raylet_ends_the_job(offline):

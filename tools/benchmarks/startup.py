@@ -16,7 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from labkit.lab import Lab, LabError
+from labkit.enclosure import LabError
+from labkit.lab import Lab
 
 CPUS = 2
 _BIN = Path(sys.executable).parent

@@ -12,9 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from labkit.enclosure import UNSHARE, ip, run
 from labkit.layout import LOGIN, NODE_DISK, Layout
 
-UNSHARE = ["unshare", "--mount", "--uts", "--pid", "--fork", "--mount-proc"]
 _BASIC_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _HCA_FILES = {
     "state": "4: ACTIVE",
@@ -29,7 +29,7 @@ def main(folder: str, host: str) -> None:
     socket.sethostname(host)
     _private_folders("/run", "/dev/shm")
     # A fresh sysfs shows this namespace's interfaces.
-    _run("mount", "-t", "sysfs", "sysfs", "/sys")
+    run("mount", "-t", "sysfs", "sysfs", "/sys")
     if host == LOGIN:
         _start_login(layout)
     else:
@@ -40,7 +40,7 @@ def main(folder: str, host: str) -> None:
 
 def _start_login(layout: Layout) -> None:
     for name in ("hosts", "nsswitch.conf"):
-        _run("mount", "--bind", str(layout.folder / name), f"/etc/{name}")
+        run("mount", "--bind", str(layout.folder / name), f"/etc/{name}")
     commands = ["link set lo up"]
     for network in (0, 1):
         bridge = f"net{network}"
@@ -51,14 +51,14 @@ def _start_login(layout: Layout) -> None:
         for network in (0, 1):
             commands += [f"link add {node}-eth{network} type veth peer name eth{network} netns {node}"]
             commands += [f"link set {node}-eth{network} master net{network} up"]
-    _ip(commands)
+    ip(commands)
     key = layout.folder / "munge.key"
     key.touch(0o600)
     key.write_bytes(os.urandom(128))
     munge_files = {"key-file": key, "socket": layout.munge_socket, "log-file": layout.folder / "log/munged.log"}
     munge_files.update({"pid-file": Path("/run/munged.pid"), "seed-file": Path("/run/munged.seed")})
-    _run("munged", "--force", *(f"--{name}={path}" for name, path in munge_files.items()))
-    _run("slurmctld", "-c")
+    run("munged", "--force", *(f"--{name}={path}" for name, path in munge_files.items()))
+    run("slurmctld", "-c")
     for node in layout.node_names:
         init = [sys.executable, "-m", "labkit.hosts", str(layout.folder), node]
         subprocess.Popen(["nsenter", f"--net=/run/netns/{node}", *UNSHARE, *init])
@@ -73,7 +73,7 @@ def _start_node(layout: Layout, host: str) -> None:
     commands += ["link set veth1 up", "link set docker0 up"]
     for network in (0, 1):
         commands += [f"addr add {layout.address(host, network)}/16 dev eth{network}", f"link set eth{network} up"]
-    _ip(commands)
+    ip(commands)
     _make_devices(layout)
     _make_hcas(layout.hcas)
     subprocess.Popen(["slurmd", "-D", "-N", host])
@@ -91,11 +91,11 @@ def _make_devices(layout: Layout) -> None:
         (dev / name).chmod(0o666)
     for name in ("pts", "shm"):
         (dev / name).mkdir()
-        _run("mount", "--bind", f"/dev/{name}", str(dev / name))
+        run("mount", "--bind", f"/dev/{name}", str(dev / name))
     links = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
     for name, target in links.items():
         (dev / name).symlink_to(target)
-    _run("mount", "--move", str(dev), "/dev")
+    run("mount", "--move", str(dev), "/dev")
 
 
 def _make_hcas(count: int) -> None:
@@ -114,15 +114,7 @@ def _make_hcas(count: int) -> None:
 
 def _private_folders(*folders: str) -> None:
     for folder in folders:
-        _run("mount", "-t", "tmpfs", "tmpfs", folder)
-
-
-def _ip(commands: list[str]) -> None:
-    subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
-
-
-def _run(*command: str) -> None:
-    subprocess.run(command, check=True)
+        run("mount", "-t", "tmpfs", "tmpfs", folder)
 
 
 if __name__ == "__main__":

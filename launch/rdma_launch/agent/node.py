@@ -48,6 +48,7 @@ class Node:
             "fabric": found.fabric,
             "ports": len(self._facts.ports),
             "switched_to_tcp": switched_to_tcp({**os.environ, **found.env}),
+            "site_rdma_off": self._site.rdma == "off",
             "findings": [asdict(finding) for finding in found.findings],
             "gcs_port": self._ports.of("gcs"),
             "rendezvous_port": self._ports.of("rendezvous"),
@@ -80,6 +81,8 @@ class Node:
         else:
             derived.update(MASTER_ADDR=head_address, MASTER_PORT=str(decision["rendezvous_port"]))
         self.env = job_environment(plan, self._scratch, os.environ, derived, {**self._site.env, **plan.env})
+        if self.ray:
+            self.env = self.ray.without_proxy(self.env)
         summary = {
             "address": address,
             "interface": interface.name,

@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from rdma_launch.fabric.facts import EFA, INFINIBAND, ROCE, Gid, Port
-from rdma_launch.fabric.files import entries, pci_place, read
+from .facts import EFA, INFINIBAND, ROCE, Gid, Port
+from .files import entries, pci_place, read
 
 _AMAZON = "0x1d0f"
 _KIND_OF_LINK_LAYER = {"InfiniBand": INFINIBAND, "Ethernet": ROCE}

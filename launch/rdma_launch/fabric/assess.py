@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rdma_launch.fabric.facts import EFA, Finding, NodeFacts
-from rdma_launch.fabric.findings import host_findings, port_findings, site_findings
-from rdma_launch.fabric.interfaces import ranked
-from rdma_launch.fabric.rails import choose_rails
-from rdma_launch.fabric.settings import Settings, efa_settings, layered, socket_settings, tcp_settings, verbs_settings
-from rdma_launch.site_file import Site
+from ..site_file import Site
+from .facts import EFA, Finding, NodeFacts
+from .findings import host_findings, port_findings, site_findings
+from .interfaces import ranked
+from .rails import choose_rails
+from .settings import Settings, efa_settings, layered, socket_settings, tcp_settings, verbs_settings
 
 NO_FABRIC = "none"
 
@@ -64,9 +64,13 @@ def assess(facts: NodeFacts, site: Site, wishes: Wishes | None = None) -> Assess
         result.findings.append(_no_fabric(facts, site))
     elif wishes.tcp_because:
         result.settings = tcp_settings(wishes.tcp_because)
+    elif site.rdma == "off":
+        result.settings = tcp_settings("the site has turned RDMA off")
+        message = "The site has turned RDMA off: traffic between nodes will use TCP."
+        result.findings.append(Finding("site-rdma-off", "warning", message, "Run `ansible-playbook site.yml`."))
     _choose_interface(result, facts, site, wishes)
     result.settings = layered(result.settings, site.env, wishes.env)
-    if not wishes.tcp_because:
+    if not wishes.tcp_because and site.rdma != "off":
         result.findings += _conflicts(result, wishes.inherited)
     return result
 

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from rdma_launch.fabric.facts import PciPlace
+from .facts import PciPlace
 
 PCI_FUNCTION = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _PCI_ROOT = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")

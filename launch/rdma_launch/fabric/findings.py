@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rdma_launch.errors import suggest
-from rdma_launch.fabric.facts import ROCE, Finding, NodeFacts, Port
-from rdma_launch.fabric.rails import Rails, is_named, top_rate
-from rdma_launch.site_file import SITE_KEYS, Site
+from ..errors import suggest
+from ..site_file import SITE_KEYS, Site
+from .facts import ROCE, Finding, NodeFacts, Port
+from .rails import Rails, is_named, top_rate
 
 _ENOUGH_LOCKED_MEMORY = 1 << 30
 

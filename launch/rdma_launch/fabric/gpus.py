@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from rdma_launch.fabric.facts import Gpu
-from rdma_launch.fabric.files import PCI_FUNCTION, entries, pci_place, read
+from .facts import Gpu
+from .files import PCI_FUNCTION, entries, pci_place, read
 
 _NVIDIA = "0x10de"
 _DISPLAY_CLASS = "0x03"

@@ -10,9 +10,9 @@ import struct
 from collections.abc import Iterable
 from pathlib import Path
 
-from rdma_launch.errors import LaunchError
-from rdma_launch.fabric.facts import Interface
-from rdma_launch.fabric.files import entries, read, read_count
+from ..errors import LaunchError
+from .facts import Interface
+from .files import entries, read, read_count
 
 LOOPBACK = Interface("lo", up=True, address="127.0.0.1", host_only=True)
 

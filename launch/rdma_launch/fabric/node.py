@@ -8,11 +8,11 @@ import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from rdma_launch.fabric.adapters import read_ports
-from rdma_launch.fabric.facts import NodeFacts
-from rdma_launch.fabric.files import entries, read
-from rdma_launch.fabric.gpus import read_gpudirect, read_gpus
-from rdma_launch.fabric.interfaces import read_interfaces
+from .adapters import read_ports
+from .facts import NodeFacts
+from .files import entries, read
+from .gpus import read_gpudirect, read_gpus
+from .interfaces import read_interfaces
 
 _LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64", "usr/local/lib")
 _NCCL_FILE = re.compile(r"(?:nvidia_nccl_cu[0-9]+-|libnccl\.so\.)([0-9]+)\.([0-9]+)\.([0-9]+)")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from rdma_launch.fabric.facts import INFINIBAND, ROCE, Gpu, PciPlace, Port
-from rdma_launch.site_file import Site
+from ..site_file import Site
+from .facts import INFINIBAND, ROCE, Gpu, PciPlace, Port
 
 
 class Distance(IntEnum):

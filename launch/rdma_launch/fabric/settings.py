@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rdma_launch.fabric.facts import ROCE, Finding, NodeFacts, Port
-from rdma_launch.site_file import Site
+from ..site_file import Site
+from .facts import ROCE, Finding, NodeFacts, Port
 
 _FIRST_NCCL_TO_PICK_A_GID = (2, 21)
 _ECN_CAPABLE = 2

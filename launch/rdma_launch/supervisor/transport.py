@@ -47,6 +47,8 @@ def name_some(nodes: list[str]) -> str:
 
 
 def _fault(offer: Message) -> tuple[str, str] | None:
+    if offer.get("site_rdma_off"):
+        return "the site has turned RDMA off", "Ask the operator: `ansible-playbook site.yml` turns it on again."
     if offer["fabric"] == NO_FABRIC:
         # The probe lists causes before their effect.
         first = next(f for f in offer["findings"] if f["severity"] != "info" and f["id"] != "site-unknown-key")

@@ -1,0 +1,1 @@
+"""Bare Debian machines for the playbooks: QEMU guests, or containers that run systemd."""
