@@ -23,7 +23,8 @@ def job_python(loaded: LoadedJob, site: Site) -> JobPython:
     if stated is None:
         # The launcher's own, unless it was installed apart from Ray.
         suffices = loaded.job.runner != "ray" or importlib.util.find_spec("ray")
-        return JobPython(sys.executable if suffices else "python3", "guess")
+        # site.yml installs the launcher in isolated mode, with a Python that only login hosts have.
+        return JobPython(sys.executable if suffices and not sys.flags.isolated else "python3", "guess")
     # Links are not followed: a virtual environment's Python is one.
     path = os.path.abspath(loaded.folder / os.path.expanduser(stated)) if "/" in stated else stated
     return JobPython(path, "job" if loaded.job.python else "site")

@@ -26,6 +26,10 @@ _CPU_DEFAULTS = {
     "critic.model.use_remove_padding": "false",
     "++actor_rollout_ref.model.override_config.attn_implementation": "sdpa",
     "++critic.model.override_config.attn_implementation": "sdpa",
+    # Most CPUs only emulate bfloat16, many times slower.
+    "++actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype": "fp32",
+    "++actor_rollout_ref.ref.fsdp_config.mixed_precision.param_dtype": "fp32",
+    "++critic.fsdp.mixed_precision.param_dtype": "fp32",
     # VERL starts eight of each, and every one imports torch.
     "actor_rollout_ref.rollout.agent.num_workers": "1",
     "reward.num_workers": "1",

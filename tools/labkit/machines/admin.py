@@ -48,7 +48,7 @@ def _guest(plan: Plan, name: str) -> list[str]:
     run("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", boot / "disk.raw", plan.folder / f"{name}.qcow2")
     options = f"console=ttyS0 quiet net.ifnames=0 mitigations=off no_timer_check systemd.hostname={name}"
     command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-serial", "stdio", "-m", "2048"]
-    command += ["-accel", "kvm", "-accel", "tcg", "-device", "virtio-rng-pci"]
+    command += ["-accel", "tcg", "-device", "virtio-rng-pci"]
     command += ["-kernel", f"{boot}/kernel", "-initrd", f"{boot}/initrd", "-append", options]
     command += ["-drive", f"file={name}.qcow2,if=virtio,cache=unsafe"]
     for index, nic in enumerate(INTERFACES):

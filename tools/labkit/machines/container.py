@@ -53,7 +53,7 @@ def _boot_for_ever(plan: Plan, name: str) -> None:
 
 def _become_systemd(plan: Plan, name: str) -> None:
     os.chdir(plan.folder / name)
-    layers = f"lowerdir={plan.image}/root,upperdir=upper,workdir=work"
+    layers = f"lowerdir=../stand_ins:{plan.image}/root,upperdir=upper,workdir=work"
     run("mount", "-t", "overlay", "-o", layers, "overlay", "root")
     os.chdir("root")
     socket.sethostname(name)

@@ -59,6 +59,8 @@ class Machines:
             (self.folder / "log").mkdir()
             if kind == "containers":
                 (self.folder / "cgroup").write_text(str(cgroup_of(plan)))
+                shutil.copytree(Path(__file__).parent / "stand_ins", self.folder / "stand_ins", symlinks=True)
+                enclosure.run("chmod", "-R", "go=rX", self.folder / "stand_ins")
             self._write_access(plan)
             enclosure.start(self._first_process, self.folder / "log/admin.log", {})
             for name in plan.names:
@@ -124,7 +126,7 @@ class Machines:
             "ansible_timeout": 60,
             "rdma_fabric": "roce",
             "roce_soft": plan.kind == "guests",
-            "package_sources_pip_options": [
+            "rdma_pip_options": [
                 "--no-index",
                 f"--find-links={MIRROR_URL}/wheels/",
                 "--trusted-host=10.77.0.1",
@@ -132,6 +134,9 @@ class Machines:
         }
         if plan.kind == "guests":
             settings.update(verify_min_bandwidth_gbps=0.001, verify_timeout_s=30)
+        else:
+            # A container may have neither the cgroup controllers nor the right to raise a hard limit.
+            settings.update(slurm_cgroups=False, verify_ignore=["memlock-limit"])
         groups = {"controller": {"hosts": {"m1": None}}, "login": {"hosts": {"m1": None}}, "compute": {"hosts": hosts}}
         self.inventory.write_text(json.dumps({"all": {"vars": settings, "children": groups}}, indent=2) + "\n")
 

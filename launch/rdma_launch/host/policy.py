@@ -1,0 +1,95 @@
+"""What the inventory wants of a node's rails, and which ports those are."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..fabric.adapters import read_ports
+from ..fabric.facts import EFA, Port
+from ..fabric.files import entries, read, read_count
+from ..fabric.gpus import read_gpus
+from ..fabric.rails import choose_rails, is_named
+from ..site_file import Site
+
+_LONGEST_INTERFACE_NAME = 15
+
+
+@dataclass(frozen=True)
+class Rail:
+    interface: str | None = None
+    hca: str | None = None
+    address: str | None = None  # with its prefix length
+    vlan: int | None = None
+    gateway: str | None = None
+
+    @property
+    def carrier(self) -> str:
+        """The interface that has the address."""
+        suffix = f".{self.vlan}" if self.vlan else ""
+        return (self.interface or "")[len(suffix) - _LONGEST_INTERFACE_NAME :] + suffix
+
+
+@dataclass(frozen=True)
+class Qos:
+    priority: int
+    dscp: int
+    cnp_priority: int
+    cnp_dscp: int
+    pfc: bool = True
+
+    @property
+    def tos(self) -> int:
+        """The low bits mark packets as able to carry ECN."""
+        return self.dscp * 4 + 2
+
+
+@dataclass(frozen=True)
+class Policy:
+    fabric: str
+    rails: tuple[Rail, ...] = ()
+    mtu: int | None = None
+    qos: Qos | None = None
+    tool: str = "auto"
+    soft: bool = False
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Policy:
+        rails = tuple(Rail(**rail) for rail in data.get("rails") or ())
+        return cls(**{**data, "rails": rails, "qos": Qos(**data["qos"]) if data.get("qos") else None})
+
+    def resolved(self, management: Collection[str], root: Path = Path("/")) -> Policy:
+        """With each rail's interface where it has one, and with the probe's choice where no rail is named."""
+        ports = read_ports(root)
+        rails = self.rails
+        if not rails:
+            chosen = [p for p in ports if p.kind == EFA] if self.fabric == EFA else self._discover(ports, management, root)
+            rails = tuple(Rail(hca=port.name) for port in chosen)
+        named = []
+        for rail in rails:
+            port = port_of(rail, ports, root)
+            named.append(replace(rail, interface=rail.interface or (interface_of(port, root) if port else None)))
+        return replace(self, rails=tuple(named))
+
+    def _discover(self, ports: list[Port], management: Collection[str], root: Path) -> list[Port]:
+        # IPoIB on a port takes nothing from its native traffic.
+        free = [port for port in ports if self.fabric != "roce" or interface_of(port, root) not in management]
+        return choose_rails(free, read_gpus(root, {}), Site(fabric=self.fabric)).ports
+
+
+def port_of(rail: Rail, ports: list[Port], root: Path = Path("/")) -> Port | None:
+    if rail.hca:
+        return next((port for port in ports if is_named(port, [rail.hca])), None)
+    return next((port for port in ports if interface_of(port, root) == rail.interface), None)
+
+
+def interface_of(port: Port, root: Path = Path("/")) -> str | None:
+    device = root / "sys/class/infiniband" / port.device
+    # A bond shows only in the GID table, and a Soft-RoCE device has no PCI function.
+    if name := read(device / f"ports/{port.number}/gid_attrs/ndevs/0") or read(device / "parent"):
+        return name
+    # The shortest name is the parent of any IPoIB partitions.
+    candidates = sorted(entries(device / "device/net"), key=lambda path: len(path.name))
+    return next((path.name for path in candidates if (read_count(path / "dev_port") or 0) == port.number - 1), None)

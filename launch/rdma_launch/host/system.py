@@ -1,0 +1,127 @@
+"""Running programs and keeping state, as root on a node."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import LaunchError
+
+STATE = Path("/var/lib/rdma-launch")
+TIMED_OUT = 124
+NOT_FOUND = 127
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class Change:
+    """One difference from the policy, and how to remove it."""
+
+    what: str
+    found: str
+    wanted: str
+    apply: Callable[[], object]
+    # It may bounce a link or cut a connection.
+    disruptive: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.what} is {self.found}, not {self.wanted}"
+
+
+@dataclass(frozen=True)
+class Result:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def ending(self) -> str:
+        return "\n".join([*self.stdout.strip().splitlines()[-10:], *self.stderr.strip().splitlines()[-10:]])
+
+
+def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    return {**os.environ, "PATH": f"{os.environ.get('PATH') or '/usr/bin'}:{_SYSTEM_PATH}", "LC_ALL": "C", **(extra or {})}
+
+
+def has(program: str) -> bool:
+    return shutil.which(program, path=environment()["PATH"]) is not None
+
+
+def attempt(
+    command: Sequence[str],
+    timeout_s: float = 120,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    stdin: str = "",
+) -> Result:
+    try:
+        done = subprocess.run(
+            command, env=environment(env), cwd=cwd, input=stdin.encode(), capture_output=True, timeout=timeout_s
+        )
+    except FileNotFoundError:
+        return Result(NOT_FOUND, "", f"{command[0]} is not installed")
+    except subprocess.TimeoutExpired as late:
+        return Result(TIMED_OUT, (late.stdout or b"").decode(errors="replace"), f"no answer in {timeout_s:g} s")
+    return Result(done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace"))
+
+
+def run(*command: str, fix: str = "", shown_as: str = "", **options: Any) -> str:
+    result = attempt(command, **options)
+    if result.code:
+        raise LaunchError.of(f"`{shown_as or shlex.join(command)}` exited with {result.code}:\n{result.ending}", fix)
+    return result.stdout
+
+
+def replace_file(path: Path, data: bytes, mode: int = 0o644, owner: tuple[int, int] | None = None) -> None:
+    make_folder(path.parent)
+    partial = path.with_name(f".{path.name}.rdma-launch")
+    partial.unlink(missing_ok=True)
+    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(data)
+        if owner:
+            os.fchown(file.fileno(), *owner)
+        os.fchmod(file.fileno(), mode)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def make_folder(path: Path) -> None:
+    """Readable by all, whatever root's umask."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        path.chmod(0o755)
+
+
+def load_state(name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads((STATE / f"{name}.json").read_text()))
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise LaunchError.of(f"{STATE / name}.json is damaged: {error}", "Mend or remove it.") from None
+
+
+def save_state(name: str, state: Mapping[str, Any]) -> None:
+    """An empty state leaves no file."""
+    if state:
+        replace_file(STATE / f"{name}.json", json.dumps(state, indent=2, sort_keys=True).encode() + b"\n")
+    else:
+        (STATE / f"{name}.json").unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(name: str) -> Iterator[None]:
+    with open(os.open(f"/run/rdma-launch-{name}.lock", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,10 @@
+---
+- name: Check the inventory and the hosts
+  ansible.builtin.import_playbook: survey.yml
+
+- name: Verify the cluster
+  hosts: compute:subnet_manager
+  gather_facts: false
+  become: true
+  roles:
+    - role: rdma_launch.cluster.verify

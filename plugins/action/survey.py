@@ -1,0 +1,61 @@
+"""Checks one host's variables, then the host itself. Problems are returned, for `roster` to report together."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from ansible.errors import AnsibleError
+from ansible.plugins.action import ActionBase
+
+from ..module_utils.rdma_launch.errors import Problem
+from ..plugin_utils.host import Host, is_address
+from ..plugin_utils.host_rules import host_problems
+from ..plugin_utils.inventory_rules import bundle_problems, group_problems, variable_problems
+from ..plugin_utils.variables import misspellings, options, read_settings, without_secrets
+
+
+class ActionModule(ActionBase):
+    def run(self, tmp: None = None, task_vars: Any = None) -> dict[str, Any]:
+        super().run(tmp, task_vars)
+        given, problems = self._variables(task_vars)
+        settings, wrong_types = read_settings(given)
+        problems += [*wrong_types, *misspellings(task_vars)]
+        groups = task_vars["groups"]
+        host = Host(task_vars["inventory_hostname"], settings, task_vars["group_names"], bool(groups.get("login")))
+        if not problems:
+            problems += variable_problems(host)
+            problems += [] if self._task.args.get("for_bundle") else [*group_problems(groups, settings), *bundle_problems(settings)]
+        if problems:
+            return {"problems": [asdict(problem) for problem in problems]}
+        reached_at = str(self._templar.template(task_vars.get("ansible_host", host.name)))
+        arguments = {"policy": host.policy, "accounts": host.accounts, "address": reached_at if is_address(reached_at) else None}
+        result: dict[str, Any] = self._execute_module("rdma_launch.cluster.host_survey", _plain(arguments), task_vars=task_vars)
+        self._remove_tmp_path(self._connection._shell.tmpdir)
+        if result.get("failed"):
+            return result
+        facts = result["facts"]
+        found = {
+            **host.member(facts),
+            "member": host.member(facts),
+            "settings": without_secrets(settings),
+            "facts": facts,
+            "gpu_driver": host.installs_gpu_driver(facts),
+            "problems": [asdict(problem) for problem in host_problems(host, facts)],
+        }
+        # The interpreter that Ansible found, or it would look again for each task.
+        return {**_plain(found), "ansible_facts": result.get("ansible_facts", {})}
+
+    def _variables(self, task_vars: Any) -> tuple[dict[str, Any], list[Problem]]:
+        given, problems = {}, []
+        for name in options().keys() & task_vars.keys():
+            try:
+                given[name] = _plain(self._templar.template(task_vars[name]))
+            except AnsibleError as error:
+                problems.append(Problem(f"`{name}` cannot be worked out: {error}", "Correct its template"))
+        return given, problems
+
+
+def _plain(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))

@@ -1,0 +1,1 @@
+"""NVIDIA's network and GPU drivers."""

@@ -1,0 +1,93 @@
+"""NVIDIA's GPU driver, Fabric Manager and GPUDirect."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from ..operating_system import System
+from ..outcome import Params
+from ..packages.manager import Manager, has_version, missing
+from ..packages.sources import INSTALL_TIMEOUT_S, Request
+from ..rdma_launch.fabric.files import entries, read
+from ..rdma_launch.host.system import Change, load_state, run, save_state
+from .catalogue import fabric_manager_package, gpu_repository, with_own_key
+from .ofed import ofed_version
+
+_DRIVER_PACKAGES = ("*nvidia*", "libnv*", "libcuda*", "cuda-drivers*", "libxnvctrl*")
+_DRIVER_PACKAGE = re.compile(r"nvidia|^libnv|^libcuda|^cuda-drivers|^libxnvctrl")
+# On Debian and Ubuntu, the packages that pull a newer kernel in.
+_KERNEL_PACKAGE = re.compile(r"linux-(image-|headers-)?(generic|virtual|(cloud-)?(amd|arm)64|aws|azure|gcp|oracle|nvidia)[\w.-]*|kernel(-core|-modules|-devel)?")
+_HELD = "gpu-held"
+_PEER_MEMORY = "gpu-peer-memory"
+
+
+def has_nvswitch(root: Path = Path("/")) -> bool:
+    devices = entries(root / "sys/bus/pci/devices")
+    return any(read(it / "vendor") == "0x10de" and (read(it / "class") or "").startswith("0x0680") for it in devices)
+
+
+def loaded_version(root: Path = Path("/")) -> str | None:
+    return read(root / "sys/module/nvidia/version")
+
+
+class GpuDriver:
+    def __init__(self, params: Params, manager: Manager) -> None:
+        self._params, self._manager, self._system = params, manager, System.here()
+        self.fabric_manager = has_nvswitch() if params["fabric_manager"] is None else params["fabric_manager"]
+
+    @property
+    def request(self) -> Request:
+        params, version = self._params, self._params["version"]
+        packages: dict[str, str | None] = dict.fromkeys([self._system.kernel_headers, *params["extra_packages"]])
+        packages["nvidia-open" if params["modules"] == "open" else "cuda-drivers"] = version
+        if self.fabric_manager:
+            packages[fabric_manager_package(version, self._system)] = version
+        if self._system.family == "redhat":
+            packages["python3-dnf-plugin-versionlock"] = None
+        repository = with_own_key(gpu_repository(self._system, params["repository"]), params["key"], params["fingerprints"])
+        return Request(packages, [repository], pins={" ".join(_DRIVER_PACKAGES): version})
+
+    def missing_packages(self) -> list[str]:
+        return list(missing(self.request, self._manager.installed()))
+
+    def needs_reboot(self) -> bool:
+        """A GPU driver that is in use cannot be swapped."""
+        loaded = loaded_version()
+        return Path("/sys/module/nouveau").exists() or (loaded is not None and loaded != self._params["version"])
+
+    def peer_memory_is_stale(self) -> bool:
+        """nvidia-peermem is compiled against the OFED that was there at the time."""
+        return self._params["gpudirect"] == "peermem" and load_state(_PEER_MEMORY).get("ofed") != ofed_version()
+
+    def release_holds(self) -> None:
+        if ours := sorted(set(load_state(_HELD).get("names", [])) & self._manager.held()):
+            self._manager.release(ours)
+        save_state(_HELD, {})
+
+    def install(self) -> None:
+        fresh = not any(has_version(it, self._params["version"]) for it in self._installed_driver().values())
+        if self.missing_packages():
+            self._manager.install(self.request)
+        if self.peer_memory_is_stale():
+            if not fresh:
+                for step in ("build", "install"):
+                    run("dkms", step, "--force", f"nvidia/{self._params['version']}", timeout_s=INSTALL_TIMEOUT_S)
+            save_state(_PEER_MEMORY, {"ofed": ofed_version()})
+
+    def hold_changes(self) -> Iterator[Change]:
+        """An unattended upgrade of either would part the driver from Fabric Manager, or from the kernel."""
+        driver = [name for name, it in self._installed_driver().items() if has_version(it, self._params["version"])]
+        kernel = [name for name in self._manager.installed() if _KERNEL_PACKAGE.fullmatch(name)]
+        if loose := sorted({*driver, *kernel} - self._manager.held()):
+            yield Change("held packages", "", "\n".join(loose), partial(self._hold, loose))
+
+    def _installed_driver(self) -> dict[str, str]:
+        installed = self._manager.installed().items()
+        return {name: version for name, version in installed if _DRIVER_PACKAGE.search(name) and version not in name}
+
+    def _hold(self, names: list[str]) -> None:
+        save_state(_HELD, {"names": sorted({*load_state(_HELD).get("names", []), *names})})
+        self._manager.hold(names)

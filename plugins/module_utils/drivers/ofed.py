@@ -1,0 +1,142 @@
+"""Installing MLNX_OFED or DOCA-OFED, from a repository or a tarball."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ..operating_system import System
+from ..outcome import Params
+from ..packages.manager import Manager, has_version, missing
+from ..packages.sources import BUNDLE, INSTALL_TIMEOUT_S, Request, check_sha256, sha256_of
+from ..rdma_launch.errors import LaunchError
+from ..rdma_launch.host.system import STATE, attempt, has, make_folder, run
+from .catalogue import FIRMWARE_UPDATER, network_repository, with_own_key
+
+TARBALL = STATE / "MLNX_OFED.tgz"
+_DEFAULT_PACKAGE = {"mlnx_ofed": "mlnx-ofed-hpc", "doca": "doca-ofed"}
+_NO_FIRMWARE_FOR_THE_CARD = 2
+_INSTALLER_FAULTS = {
+    22: ("it refused an argument", "Check `rdma_driver_installer_options`."),
+    28: ("the disk is full", "Free some GB in /var/lib and /tmp."),
+    171: ("it is not for this system or kernel", "Use the tarball for this OS release, with `rdma_driver_rebuild`."),
+    172: ("prerequisites are missing", "Add those that it names to `rdma_driver_extra_packages`."),
+    173: ("the mst service did not start", "Turn Secure Boot off, or enrol NVIDIA's key."),
+}
+_BUILD_TOOLS = {
+    "debian": ["dkms", "gcc", "make", "perl", "pciutils", "lsof", "ethtool"],
+    "redhat": ["gcc", "make", "perl", "rpm-build", "kernel-rpm-macros", "python3-devel", "pciutils", "lsof", "tcl", "tk"],
+}
+
+
+def ofed_version() -> str | None:
+    found = re.search(r"-([0-9]+\.[0-9]+-[0-9.]+[0-9])", attempt(["ofed_info", "-s"]).stdout)
+    return found[1] if found else None
+
+
+def installed_version(kind: str, package: str | None, installed: Mapping[str, str]) -> str | None:
+    """DOCA's `ofed_info` gives the version of the OFED inside it, not its own."""
+    return installed.get(package or _DEFAULT_PACKAGE[kind]) if kind == "doca" else ofed_version()
+
+
+class Ofed:
+    def __init__(self, params: Params, manager: Manager) -> None:
+        self._params, self._manager, self._system = params, manager, System.here()
+        self._rebuild = self._system.family == "redhat" if params["rebuild"] is None else params["rebuild"]
+
+    def found_version(self) -> str | None:
+        return installed_version(self._params["kind"], self._params["package"], self._manager.installed())
+
+    def prepare(self) -> None:
+        """Fetches and verifies everything, and installs nothing."""
+        if self._params["tarball"]:
+            self._fetch_tarball()
+        self._manager.download(self._request())
+
+    def collect(self, folder: Path) -> None:
+        if self._params["tarball"]:
+            shutil.copy(self._fetch_tarball(), folder / TARBALL.name)
+        self._manager.collect(self._request(), folder / "packages")
+
+    def install(self) -> None:
+        params = self._params
+        if params["tarball"]:
+            self._install_tarball()
+        else:
+            if params["kind"] == "doca" and self._rebuild:
+                self._rebuild_doca()
+            self._manager.install(self._request())
+        if not has_version(found := self.found_version(), params["version"]):
+            raise LaunchError.of(
+                f"the install left version {found}, not {params['version']}", "Check what the repository or tarball holds."
+            )
+        # Or the next boot would load the old modules from it.
+        for command in (["dracut", "--force"], ["update-initramfs", "-u"]):
+            if has(command[0]):
+                run(*command, timeout_s=INSTALL_TIMEOUT_S)
+                break
+
+    def _request(self) -> Request:
+        params, system = self._params, self._system
+        packages: dict[str, str | None] = dict.fromkeys([system.kernel_headers, *params["extra_packages"]])
+        if params["tarball"]:
+            return Request({**packages, **dict.fromkeys(_BUILD_TOOLS[system.family])})
+        packages[params["package"] or _DEFAULT_PACKAGE[params["kind"]]] = params["version"]
+        packages.update({"doca-extra": None} if params["kind"] == "doca" and self._rebuild else {})
+        repository = network_repository(params["kind"], params["version"], system, params["repository"])
+        request = Request(packages, [with_own_key(repository, params["key"], params["fingerprints"])])
+        if params["update_firmware"]:
+            return replace(request, packages={**packages, FIRMWARE_UPDATER: None})
+        # Installing that package is what flashes the cards.
+        return replace(request, forbidden=[FIRMWARE_UPDATER], env={"RUN_FW_UPDATER": "no"})
+
+    def _fetch_tarball(self) -> Path:
+        given, wanted = self._params["tarball"], self._params["sha256"]
+        path = BUNDLE / TARBALL.name if self._manager.sources.bundle else TARBALL if "://" in given else Path(given)
+        if path == TARBALL and "://" in given and not (path.exists() and sha256_of(path) == wanted.lower()):
+            make_folder(path.parent)
+            self._manager.sources.download(given, path)
+        check_sha256(path, wanted, "rdma_driver_tarball_sha256")
+        names = run("tar", "--list", f"--file={path}", timeout_s=900).split("\n", 1)[0]
+        if self._params["version"] not in names:
+            raise LaunchError.of(f"the tarball holds {names}, not {self._params['version']}", "Correct `rdma_driver_version`.")
+        return path
+
+    def _install_tarball(self) -> None:
+        tarball, request = self._fetch_tarball(), self._request()
+        if absent := missing(request, self._manager.installed()):
+            self._manager.install(replace(request, packages=absent))
+        options = ["--force", "--force-fw-update" if self._params["update_firmware"] else "--without-fw-update"]
+        options += ["--add-kernel-support", "--skip-repo"] if self._rebuild else []
+        options += ["--distro", f"rhel{self._system.version}"] if self._system.family == "redhat" else []
+        with tempfile.TemporaryDirectory(dir=STATE) as folder:
+            run("tar", "--extract", "--no-same-owner", "--strip-components=1", f"--file={tarball}", cwd=Path(folder), timeout_s=900)
+            command = [f"{folder}/mlnxofedinstall", *options, *self._params["installer_options"]]
+            result = attempt(command, INSTALL_TIMEOUT_S, self._manager.sources.env)
+        if result.code not in (0, _NO_FIRMWARE_FOR_THE_CARD):
+            cause, fix = _INSTALLER_FAULTS.get(result.code, ("it failed", "See its logs, in /tmp/MLNX_OFED_LINUX.*.logs."))
+            raise LaunchError.of(f"mlnxofedinstall exited with {result.code}: {cause}\n{result.ending}", fix)
+        TARBALL.unlink(missing_ok=True)
+
+    def _rebuild_doca(self) -> None:
+        """DOCA's modules are built for one kernel of each release. This builds a repository of them for ours."""
+        self._manager.install(replace(self._request(), packages=dict.fromkeys(["doca-extra", self._system.kernel_headers])))
+        output = run("/opt/mellanox/doca/tools/doca-kernel-support", timeout_s=INSTALL_TIMEOUT_S)
+        built = [path for path in re.findall(r"/\S*doca-kernel-repo\S*\.(?:rpm|deb)", output) if os.path.exists(path)]
+        if not built:
+            raise LaunchError.of(f"doca-kernel-support named no package:\n{output[-1000:]}", "See its log in /tmp/DOCA.*.")
+        run(*(["rpm", "--upgrade", "--force"] if self._system.family == "redhat" else ["dpkg", "--install"]), built[-1])
+
+
+def restart_driver() -> str | None:
+    """Why the driver could not be loaded without a reboot, if so."""
+    # It holds the old driver in place. The GPU role rebuilds and loads it.
+    if Path("/sys/module/nvidia_peermem").exists():
+        attempt(["modprobe", "--remove", "nvidia_peermem"])
+    result = attempt(["/etc/init.d/openibd", "restart"], 600)
+    return (result.ending or f"exit code {result.code}") if result.code else None

@@ -1,0 +1,136 @@
+"""Debian and Ubuntu."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..rdma_launch.fabric.files import entries, read
+from ..rdma_launch.host.system import attempt, replace_file, run
+from .signing_keys import write_key
+from .sources import BUNDLE, INSTALL_TIMEOUT_S, Request, Sources
+
+_QUIET = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1", "RDMA_LAUNCH_INSTALLING": "1"}
+_OPTIONS = ["DPkg::Lock::Timeout=600", "APT::Get::List-Cleanup=false", "APT::Install-Recommends=false"]
+_OPTIONS += ["Dpkg::Options::=--force-confold", "Dpkg::Options::=--force-confdef", "Acquire::Retries=3"]
+_UPDATED = Path("/run/rdma-launch-apt-updated")
+_FRESH_S = 600
+_POLICY_FILE = Path("/usr/sbin/policy-rc.d")
+# It binds our own installs only, so it does no harm if a run that is cut off leaves it.
+_START_NOTHING = b'#!/bin/sh\n[ -z "$RDMA_LAUNCH_INSTALLING" ] || exit 101\n'
+_NO_SOURCE = "Check the repository's URL and key. On a closed site, set `rdma_proxy`, `rdma_mirrors` or `bundle_file`."
+
+
+class Apt:
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+
+    def installed(self) -> dict[str, str]:
+        rows = (line.split() for line in run("dpkg-query", "-W", "-f=${db:Status-Status} ${Package} ${Version}\n").splitlines())
+        return {row[1]: row[2].rpartition(":")[2] for row in rows if row[0] == "installed"}
+
+    def download(self, request: Request) -> None:
+        """Proves that the signatures hold and that everything can be had."""
+        with self._prepared(request) as options:
+            self._install(request, options, "--download-only")
+
+    def install(self, request: Request) -> None:
+        with self._prepared(request) as options, _no_daemon_starts():
+            # Mends what a run that was cut off left half done.
+            attempt(["dpkg", "--configure", "--pending"], INSTALL_TIMEOUT_S, {**_QUIET, **request.env})
+            self._install(request, options, "--fix-broken")
+
+    def collect(self, request: Request, folder: Path) -> None:
+        """For a host that has nothing, and for one like this, whose own packages may need an upgrade."""
+        (folder / "partial").mkdir(parents=True, exist_ok=True)
+        with self._prepared(request) as options:
+            options = [*options, f"-oDir::Cache::archives={folder}", "-oAPT::Sandbox::User=root"]
+            self._install(request, options, "--download-only")
+            self._install(request, [*options, "-oDir::State::status=/dev/null"], "--download-only")
+
+    def index(self, folder: Path) -> None:
+        self.install(Request({"apt-utils": None}))
+        (folder / "Packages").write_text(run("apt-ftparchive", "packages", ".", cwd=folder, timeout_s=INSTALL_TIMEOUT_S))
+
+    def held(self) -> set[str]:
+        return set(run("apt-mark", "showhold").split())
+
+    def hold(self, names: Sequence[str]) -> None:
+        run("apt-mark", "hold", *names)
+
+    def release(self, names: Sequence[str]) -> None:
+        run("apt-mark", "unhold", *names)
+
+    def _install(self, request: Request, options: list[str], *flags: str) -> None:
+        wanted = [f"{name}={version}*" if version else name for name, version in request.packages.items()]
+        flags += ("--allow-downgrades", "--allow-change-held-packages") if any(request.packages.values()) else ()
+        env = {**_QUIET, **self.sources.env, **request.env}
+        command = ["apt-get", "--yes", "--quiet", *options, *flags, "install", "--", *wanted]
+        run(*command, env=env, timeout_s=INSTALL_TIMEOUT_S, fix=_NO_SOURCE, shown_as=f"apt-get install {' '.join(wanted)}")
+
+    @contextlib.contextmanager
+    def _prepared(self, request: Request) -> Iterator[list[str]]:
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            folder.chmod(0o755)
+            for name in ("sources", "preferences"):
+                (folder / name).mkdir()
+            options = [*_OPTIONS, f"Dir::Etc::sourceparts={folder}/sources", f"Dir::Etc::preferencesparts={folder}/preferences"]
+            options = [f"-o{option}" for option in options]
+            alone = [*options, "-oDir::Etc::sourcelist=/dev/null"]
+            self._write_preferences(request, folder / "preferences")
+            if ours := self._source_lines(request, folder):
+                (folder / "sources/rdma-launch.list").write_text("".join(ours))
+                update = ["apt-get", "--quiet", *alone, "-oAPT::Update::Error-Mode=any", "update"]
+                run(*update, env=self.sources.env, timeout_s=900, fix=_NO_SOURCE, shown_as="apt-get update")
+            if self.sources.bundle or self.sources.only_mirrors:
+                yield alone
+                return
+            urls = [repository.url.rstrip("/") for repository in [*self.sources.mirrors, *request.repositories]]
+            for path in entries(Path("/etc/apt/sources.list.d")):
+                # apt refuses one repository under two keys.
+                if not any(url in (read(path) or "") for url in urls):
+                    (folder / "sources" / path.name).symlink_to(path)
+            if not _UPDATED.exists() or time.time() - _UPDATED.stat().st_mtime > _FRESH_S:
+                # A broken source of the site's matters only if we need it, and then the install says so.
+                update = ["apt-get", "--quiet", *options, "-oAPT::Update::Error-Mode=any", "update"]
+                if not attempt(update, 900, self.sources.env).code:
+                    _UPDATED.touch()
+            yield options
+
+    def _source_lines(self, request: Request, folder: Path) -> list[str]:
+        if self.sources.bundle:
+            # Signatures were verified when it was made, and its checksum when it arrived.
+            return [f"deb [trusted=yes] file:{BUNDLE}/packages ./\n"]
+        lines = []
+        for number, repository in enumerate([*self.sources.mirrors, *request.repositories]):
+            signed_by = ""
+            if repository.key:
+                write_key(repository, self.sources, folder / f"{number}.asc")
+                signed_by = f"[signed-by={folder}/{number}.asc] "
+            lines.append(f"deb {signed_by}{repository.url} {repository.suite} {repository.components}\n")
+        return lines
+
+    def _write_preferences(self, request: Request, folder: Path) -> None:
+        rules = [(name, "version *", -1) for name in request.forbidden]
+        rules += [(pattern, f"version {version}*", 1001) for pattern, version in request.pins.items()]
+        # The first rule that matches a package counts.
+        (folder / "00-rdma-launch").write_text("".join(f"Package: {n}\nPin: {p}\nPin-Priority: {w}\n\n" for n, p, w in rules))
+        for path in entries(Path("/etc/apt/preferences.d")):
+            (folder / path.name).symlink_to(path)
+
+
+@contextlib.contextmanager
+def _no_daemon_starts() -> Iterator[None]:
+    """Debian starts a daemon as it is installed, before it has its settings."""
+    if not os.path.lexists(_POLICY_FILE):
+        replace_file(_POLICY_FILE, _START_NOTHING, 0o755)
+    try:
+        yield
+    finally:
+        if _POLICY_FILE.is_file() and _POLICY_FILE.read_bytes() == _START_NOTHING:
+            _POLICY_FILE.unlink()

@@ -1,0 +1,77 @@
+"""RHEL and its rebuilds."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..rdma_launch.fabric.files import read
+from ..rdma_launch.host.system import run
+from .signing_keys import write_key
+from .sources import BUNDLE, INSTALL_TIMEOUT_S, Request, Sources
+
+_LOCKS = Path("/etc/dnf/plugins/versionlock.list")
+_NO_SOURCE = (
+    "Check the repository's URL and key; Slurm needs EPEL. "
+    "On a closed site, set `rdma_proxy`, `rdma_mirrors` or `bundle_file`."
+)
+
+
+class Dnf:
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+
+    def installed(self) -> dict[str, str]:
+        rows = [line.split() for line in run("rpm", "-qa", "--qf", "%{NAME} %{VERSION}-%{RELEASE} %{ARCH}\n").splitlines()]
+        # Packages of one kernel are asked for by their whole name.
+        return {key: version for name, version, arch in rows for key in (name, f"{name}-{version}.{arch}")}
+
+    def download(self, request: Request) -> None:
+        """Proves that the signatures hold and that everything can be had."""
+        self._dnf(request, "install", "--allowerasing", "--setopt=tsflags=test", "--setopt=keepcache=1")
+
+    def install(self, request: Request) -> None:
+        self._dnf(request, "install", *(["--allowerasing"] if any(request.packages.values()) else []))
+
+    def collect(self, request: Request, folder: Path) -> None:
+        self.download(request)
+        self._dnf(request, "download", "--resolve", "--alldeps", f"--destdir={folder}")
+
+    def index(self, folder: Path) -> None:
+        self.install(Request({"createrepo_c": None}))
+        run("createrepo_c", str(folder), timeout_s=INSTALL_TIMEOUT_S)
+
+    def held(self) -> set[str]:
+        return set(re.findall(r"^([\w.+-]+)-[0-9]+:", read(_LOCKS) or "", re.MULTILINE))
+
+    def hold(self, names: Sequence[str]) -> None:
+        run("dnf", "--disablerepo=*", "versionlock", "add", *names)
+
+    def release(self, names: Sequence[str]) -> None:
+        run("dnf", "--disablerepo=*", "versionlock", "delete", *names)
+
+    def _dnf(self, request: Request, *words: str) -> None:
+        wanted = [f"{name}-{version}*" if version else name for name, version in request.packages.items()]
+        # Hot fixes, so that no module stream hides the version that is asked for.
+        common = "enabled=1\nmodule_hotfixes=1\nskip_if_unavailable=0\nmetadata_expire=0\n"
+        with tempfile.TemporaryDirectory() as temporary:
+            sections = [f"[rdma-launch-bundle]\nbaseurl=file://{BUNDLE}/packages\ngpgcheck=0\n{common}"]
+            if not self.sources.bundle:
+                sections = []
+                for number, repository in enumerate([*self.sources.mirrors, *request.repositories]):
+                    key = Path(temporary, f"{number}.asc")
+                    if repository.key:
+                        write_key(repository, self.sources, key)
+                    signed_by = f"gpgkey=file://{key}\n" if repository.key else ""
+                    sections.append(f"[rdma-launch-{number}]\nbaseurl={repository.url}\ngpgcheck=1\n{signed_by}{common}")
+            Path(temporary, "rdma-launch.repo").write_text("\n".join(sections))
+            folders = temporary if self.sources.bundle or self.sources.only_mirrors else f"/etc/yum.repos.d,{temporary}"
+            # EPEL's packages need some of CRB's.
+            options = [f"--setopt=reposdir={folders}", "--setopt=install_weak_deps=0", "--setopt=crb.enabled=1"]
+            options += [f"--exclude={name}" for name in request.forbidden]
+            env = {**self.sources.env, **request.env}
+            shown_as = f"dnf {words[0]} {' '.join(wanted)}"
+            command = ["dnf", "--assumeyes", *options, *words, *wanted]
+            run(*command, env=env, timeout_s=INSTALL_TIMEOUT_S, fix=_NO_SOURCE, shown_as=shown_as)

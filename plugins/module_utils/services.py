@@ -1,0 +1,61 @@
+"""systemd units, and kernel modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from .outcome import Params
+from .rdma_launch.errors import LaunchError
+from .rdma_launch.fabric.files import read
+from .rdma_launch.host.system import Change, attempt, run
+
+SERVICE_OPTIONS = {
+    "name": {"required": True},
+    # `enabled` starts at boot, but not now. `unchanged` only follows on_change, if the unit runs.
+    "state": {"choices": ["started", "enabled", "stopped", "unchanged"], "default": "started"},
+    "on_change": {"choices": ["restart", "reload", "nothing"], "default": "restart"},
+    "when": {"type": "bool", "default": True},
+}
+_START_TIMEOUT_S = 600
+
+
+def show(names: Sequence[str]) -> list[dict[str, str]]:
+    if not names:
+        return []
+    shown = run("systemctl", "show", "--property=LoadState,ActiveState,UnitFileState,MainPID", "--", *names)
+    return [dict(line.split("=", 1) for line in unit.splitlines()) for unit in shown.strip().split("\n\n")]
+
+
+def service_changes(specs: list[Params], configuration_changed: bool) -> Iterator[Change]:
+    specs = [spec for spec in specs if spec["when"]]
+    for spec, unit in zip(specs, show([spec["name"] for spec in specs])):
+        name, state, active = spec["name"], spec["state"], unit["ActiveState"] == "active"
+        enabled = unit.get("UnitFileState") in ("enabled", "static", "alias", "generated")
+        if state == "stopped":
+            if active or unit.get("UnitFileState") == "enabled":
+                yield Change(name, "in use", "stopped", partial(systemctl, name, "disable", "--now"))
+            continue
+        if state != "unchanged" and not enabled:
+            yield Change(f"{name} at boot", "disabled", "enabled", partial(systemctl, name, "enable"))
+        if state == "started" and not active:
+            yield Change(name, unit["ActiveState"], "active", partial(systemctl, name, "restart"))
+        elif active and configuration_changed and spec["on_change"] != "nothing":
+            yield Change(name, "running", f"given a {spec['on_change']}", partial(systemctl, name, spec["on_change"]))
+
+
+def systemctl(unit: str, *words: str) -> None:
+    attempt(["systemctl", "reset-failed", "--", unit])
+    result = attempt(["systemctl", *words, "--", unit], _START_TIMEOUT_S)
+    if result.code:
+        log = attempt(["journalctl", "--no-pager", "--output=cat", "--lines=12", f"--unit={unit}"]).stdout
+        raise LaunchError.of(f"cannot {words[0]} {unit}: {result.ending}\n{log}")
+
+
+def kernel_module_changes(names: Sequence[str]) -> Iterator[Change]:
+    built_in = read(Path("/lib/modules", read(Path("/proc/sys/kernel/osrelease")) or "", "modules.builtin")) or ""
+    for name in names:
+        if not Path("/sys/module", name).exists() and f"/{name}.ko" not in built_in:
+            fix = "Install this kernel's modules: on Ubuntu, linux-modules-extra."
+            yield Change(f"kernel module {name}", "not loaded", "loaded", partial(run, "modprobe", name, fix=fix))

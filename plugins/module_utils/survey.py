@@ -1,0 +1,105 @@
+"""What the playbooks need to know of a host before they change it."""
+
+from __future__ import annotations
+
+import contextlib
+import grp
+import json
+import os
+import pwd
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+from .managed_files import BEGIN, DISABLED, END
+from .rdma_launch.fabric.files import entries, read
+from .rdma_launch.host.system import run
+
+MELLANOX = "0x15b3"
+_NET = Path("/sys/class/net")
+
+
+def interfaces() -> dict[str, dict[str, Any]]:
+    return {
+        link["ifname"]: {
+            "addresses": [f"{it['local']}/{it['prefixlen']}" for it in link["addr_info"] if it["family"] == "inet"],
+            "lower": _lower(link["ifname"]),
+            "mellanox": read(_NET / link["ifname"] / "device/vendor") == MELLANOX,
+        }
+        for link in json.loads(run("ip", "-json", "address", "show"))
+    }
+
+
+def _lower(name: str) -> list[str]:
+    """The interfaces below a bond, a bridge or a VLAN."""
+    below = [path.name.removeprefix("lower_") for path in entries(_NET / name) if path.name.startswith("lower_")]
+    return [*below, *(lower for each in below for lower in _lower(each))]
+
+
+def default_interface() -> str | None:
+    routes = json.loads(run("ip", "-json", "-4", "route", "show", "default") or "[]")
+    return min(routes, key=lambda route: route.get("metric", 0), default={}).get("dev")
+
+
+def ssh_address() -> str | None:
+    """The address that we came in on. sudo drops the variable, so look among our ancestors."""
+    pid = os.getpid()
+    while pid > 1:
+        if found := re.search(r"SSH_CONNECTION=\S+ \S+ (\S+)", read(Path(f"/proc/{pid}/environ")) or ""):
+            return found[1]
+        parent = re.search(r"PPid:\s*([0-9]+)", read(Path(f"/proc/{pid}/status")) or "")
+        pid = int(parent[1]) if parent else 0
+    return None
+
+
+def host_names() -> list[str]:
+    """The short name first, then those under which the hosts file knew it before we wrote there."""
+    name = socket.gethostname()
+    short = name.partition(".")[0]
+    text = re.sub(f"(?s){BEGIN}.*?{END}", "", read(Path("/etc/hosts")) or "").replace(DISABLED, "")
+    words = [word for line in text.splitlines() for word in line.partition("#")[0].split()[1:]]
+    return list(dict.fromkeys([short, name, *(word for word in words if word.startswith(f"{short}."))]))
+
+
+def hardware() -> dict[str, int]:
+    folders = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology")
+    cpus = [(read(it / "physical_package_id"), read(it / "thread_siblings_list")) for it in folders]
+    sockets, cores = len({cpu[0] for cpu in cpus}) or 1, len(set(cpus)) or 1
+    regular = len(cpus) % cores == 0 and cores % sockets == 0
+    total = re.search(r"MemTotal:\s*([0-9]+)", read(Path("/proc/meminfo")) or "")
+    return {
+        "sockets": sockets if regular else 1,
+        "cores_per_socket": cores // sockets if regular else len(cpus),
+        "threads_per_core": max(len(cpus) // cores, 1) if regular else 1,
+        "memory_mib": int(total[1]) // 1024 if total else 0,
+    }
+
+
+def cards_without_interface() -> int:
+    """Their interfaces appear only with the driver."""
+    cards = [it for it in entries(Path("/sys/bus/pci/devices")) if read(it / "vendor") == MELLANOX]
+    return sum((read(it / "class") or "").startswith("0x02") and not entries(it / "net") for it in cards)
+
+
+def devices_have_kernel_names() -> bool:
+    """rdma-core's udev rule would rename mlx5_0 to rocep…s0 at the next boot."""
+    names = [it.name for it in entries(Path("/sys/class/infiniband")) if (it / "device").exists()]
+    return bool(names) and not any(re.match(r"(ib|roce|rdma|iw|opa)[opPsx][0-9]", name) for name in names)
+
+
+def account_conflict(name: str, uid: int, gid: int) -> str | None:
+    with contextlib.suppress(KeyError):
+        if (found := pwd.getpwnam(name).pw_uid) != uid:
+            return f"user {name} has the id {found}, not {uid}"
+        return None
+    with contextlib.suppress(KeyError):
+        return f"the id {uid} is user {pwd.getpwuid(uid).pw_name}'s, not {name}'s"
+    with contextlib.suppress(KeyError):
+        if (found := grp.getgrnam(name).gr_gid) != gid:
+            return f"group {name} has the id {found}, not {gid}"
+    return None
+
+
+def first_local_port() -> int:
+    return int((read(Path("/proc/sys/net/ipv4/ip_local_port_range")) or "32768").split()[0])

@@ -1,0 +1,63 @@
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from ..module_utils.managed_files import FILE_OPTIONS, file_changes
+from ..module_utils.outcome import Outcome, Params, run_module
+from ..module_utils.packages.manager import package_changes, package_manager
+from ..module_utils.packages.sources import SOURCES_OPTION, Request, Sources
+from ..module_utils.rdma_launch.host.system import Change, load_state, run, save_state
+from ..module_utils.services import SERVICE_OPTIONS, kernel_module_changes, service_changes
+
+DOCUMENTATION = """
+module: component
+short_description: Give a host one part's packages, files, kernel modules and services, in one run
+description:
+  - Internal to the roles. Check mode is truthful on a bare host, where the packages and accounts are still missing.
+  - A restart that a change calls for is noted on the host first. So, unlike a handler, it survives a run that is cut off.
+author: rdma-launch
+"""
+OPTIONS = {
+    "name": {"required": True},
+    "packages": {"type": "list", "elements": "str", "default": []},
+    "sources": SOURCES_OPTION,
+    "files": {"type": "list", "elements": "dict", "options": FILE_OPTIONS, "default": []},
+    "kernel_modules": {"type": "list", "elements": "str", "default": []},
+    "services": {"type": "list", "elements": "dict", "options": SERVICE_OPTIONS, "default": []},
+    # Each a list of words, run after the services when anything has changed.
+    "commands": {"type": "list", "elements": "list", "default": []},
+}
+
+
+def work(params: Params, outcome: Outcome) -> None:
+    pinned = (package.partition("=") for package in params["packages"])
+    sources, request = Sources.of(params), Request({name: version or None for name, _, version in pinned})
+    manager, note = package_manager(sources), f"{params['name']}-restart-due"
+    if sources.collect_into:
+        collect = partial(manager.collect, request, sources.collect_into / "packages")
+        outcome.apply([Change("bundle", "", " ".join(request.packages), collect)] if request.packages else [])
+        return
+
+    def noted(changes: Iterable[Change]) -> Iterator[Change]:
+        for change in changes:
+            if not outcome.check_mode:
+                save_state(note, {"because": change.what})
+            yield change
+
+    outcome.apply(noted(package_changes(manager, request)))
+    outcome.apply(noted(change for spec in params["files"] for change in file_changes(spec)))
+    due = bool(outcome.changes or load_state(note))
+    if due and not outcome.check_mode and any("/systemd/system/" in spec["path"] for spec in params["files"]):
+        run("systemctl", "daemon-reload")
+    outcome.apply(kernel_module_changes(params["kernel_modules"]))
+    outcome.apply(service_changes(params["services"], due))
+    if due:
+        outcome.apply(Change("command", "", shlex.join(words), partial(run, *words)) for words in params["commands"])
+    if not outcome.check_mode:
+        save_state(note, {})
+
+
+if __name__ == "__main__":
+    run_module(OPTIONS, work)

@@ -1,0 +1,65 @@
+from __future__ import annotations
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+from ..module_utils import survey
+from ..module_utils.drivers.gpu import has_nvswitch, loaded_version
+from ..module_utils.operating_system import System
+from ..module_utils.outcome import Outcome, Params, run_module
+from ..module_utils.rdma_launch.fabric.files import read
+from ..module_utils.rdma_launch.fabric.gpus import read_gpus
+from ..module_utils.rdma_launch.host.policy import Policy
+from ..module_utils.rdma_launch.host.system import STATE, has, load_state
+
+DOCUMENTATION = """
+module: host_survey
+short_description: Read what the roles need to know of a host
+description: Internal to the roles. It changes nothing.
+author: rdma-launch
+"""
+OPTIONS = {
+    "policy": {"type": "dict"},
+    "accounts": {"type": "list", "elements": "dict", "default": []},
+    "address": {},
+}
+
+
+def work(params: Params, outcome: Outcome) -> None:
+    interfaces, ssh_address, default = survey.interfaces(), survey.ssh_address(), survey.default_interface()
+    owner = {it.partition("/")[0]: name for name, interface in interfaces.items() for it in interface["addresses"]}
+    by_default = [address for address, name in owner.items() if name == default]
+    # A tunnel or a local connection comes in on loopback, which no other node can reach.
+    usable = [it for it in [params["address"], ssh_address, *by_default, *owner] if it in owner and owner[it] != "lo"]
+    top = [name for name in (owner.get(ssh_address or ""), default) if name in interfaces and name != "lo"]
+    management = sorted({name for each in top for name in (each, *interfaces[each]["lower"])})
+    slurm_conf = read(Path("/etc/slurm/slurm.conf"))
+    policy = Policy.from_json(params["policy"]).resolved(management) if params["policy"] else None
+    conflicts = {it["name"]: survey.account_conflict(it["name"], it["uid"], it.get("gid") or it["uid"]) for it in params["accounts"]}
+    outcome.result["facts"] = {
+        "system": asdict(System.here()),
+        "names": survey.host_names(),
+        "address": next(iter(usable), None),
+        "interfaces": interfaces,
+        "management": management,
+        "rail_interfaces": [rail.interface for rail in policy.rails if rail.interface] if policy else [],
+        "cards_without_interface": survey.cards_without_interface(),
+        "kernel_device_names": survey.devices_have_kernel_names(),
+        "hardware": survey.hardware(),
+        "gpus": len(read_gpus(Path("/"), {})),
+        "gpu_driver": loaded_version(),
+        "nvswitch": has_nvswitch(),
+        "ofed": has("ofed_info"),
+        "network_manager": os.path.isdir("/etc/NetworkManager"),
+        "account_conflicts": {name: conflict for name, conflict in conflicts.items() if conflict},
+        # EPEL ships an example that names localhost.
+        "foreign_slurm": bool(slurm_conf) and not any(it in (slurm_conf or "") for it in ("rdma-launch", "=localhost")),
+        "bundle_sha256": read(STATE / "bundle/sha256"),
+        "in_maintenance": bool(load_state("maintenance")),
+        "roster": load_state("roster"),
+    }
+
+
+if __name__ == "__main__":
+    run_module(OPTIONS, work)

@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+import json
+import time
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from ..module_utils.outcome import Outcome, Params, run_module
+from ..module_utils.rdma_launch.errors import LaunchError
+from ..module_utils.rdma_launch.fabric.adapters import read_ports
+from ..module_utils.rdma_launch.host.policy import Policy, port_of
+from ..module_utils.rdma_launch.host.rails import POLICY, converge, differences
+from ..module_utils.rdma_launch.host.system import Change, load_state, locked, save_state
+
+DOCUMENTATION = """
+module: rails
+short_description: Set each rail's QoS, MTU and addressing, now and for the next boot
+description:
+  - Internal to the roles. It reads, compares, and changes only what differs, through mlnx_qos or dcb.
+  - The stage C(plan) only reports, so that the node can be drained first.
+author: rdma-launch
+"""
+OPTIONS = {
+    "policy": {"type": "dict", "required": True},
+    "management": {"type": "list", "elements": "str", "default": []},
+    "stage": {"choices": ["plan", "apply"], "required": True},
+    "rollback": {"type": "bool", "default": False},
+    # The driver is about to change, and with it the tools and the devices.
+    "driver_pending": {"type": "bool", "default": False},
+    # A driver that has just started brings its cards up one after another.
+    "patience_s": {"type": "int", "default": 0},
+}
+
+
+def work(params: Params, outcome: Outcome) -> None:
+    stored = load_state(POLICY)
+    policy = _with_ports(params)
+    if params["rollback"]:
+        if not stored:
+            outcome.defer([])
+            return
+        policy = replace(Policy.from_json(stored), qos=None)
+    wanted = json.loads(json.dumps(asdict(policy)))
+    texts = [json.dumps(it, indent=2, sort_keys=True) if it else "" for it in (stored, wanted)]
+    at_boot = [Change("the rails' settings at boot", *texts, partial(save_state, POLICY, wanted))] if stored != wanted else []
+    if params["stage"] == "plan" or outcome.check_mode:
+        outcome.defer([*_differences(policy, params["driver_pending"] or (outcome.check_mode and not stored)), *at_boot])
+    else:
+        # First, or a driver event in between would bring the old settings back.
+        outcome.apply(at_boot)
+        outcome.changes += converge(policy)
+    ports = read_ports(Path("/"))
+    # A rail whose card is dead stays listed, so that jobs are told of it.
+    found = [(rail, port_of(rail, ports)) for rail in policy.rails]
+    outcome.result["hcas"] = [port.name if port else rail.hca or rail.interface for rail, port in found]
+
+
+def _with_ports(params: Params) -> Policy:
+    deadline = time.monotonic() + params["patience_s"]
+    while True:
+        policy = Policy.from_json(params["policy"]).resolved(params["management"])
+        ports = read_ports(Path("/"))
+        there = policy.soft or (policy.rails and all(port_of(rail, ports) for rail in policy.rails))
+        if there or time.monotonic() >= deadline:
+            return policy
+        time.sleep(2)
+
+
+def _differences(policy: Policy, tools_may_be_missing: bool) -> list[Change]:
+    try:
+        with locked("rails"):
+            return differences(policy)
+    except LaunchError as error:
+        if not tools_may_be_missing:
+            raise
+        return [Change("the rails' settings", f"unknown: {error.problems[0].message}", "the policy's", tuple, True)]
+
+
+if __name__ == "__main__":
+    run_module(OPTIONS, work)

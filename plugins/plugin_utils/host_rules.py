@@ -1,0 +1,67 @@
+"""Where a host is not what its variables suppose. Found before any host is changed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ..module_utils.drivers.catalogue import NAMES, unsupported_kernel, unsupported_system
+from ..module_utils.operating_system import STOCK_KERNELS, System
+from ..module_utils.rdma_launch.errors import Problem, suggest
+from .host import Facts, Host
+from .inventory_rules import NAME
+
+
+def host_problems(host: Host, facts: Facts) -> Iterator[Problem]:
+    it, system, member = host.settings, System(**facts["system"]), host.member(facts)
+    if system.name not in STOCK_KERNELS:
+        yield Problem(f"{system.distribution} {system.version} is not supported", f"Use {', '.join(STOCK_KERNELS)}.")
+        return
+    own = [address.partition("/")[0] for each in facts["interfaces"].values() for address in each["addresses"]]
+    if member["address"] not in own:
+        message = f"`rdma_address` is {member['address'] or 'unset'}, but the host has {', '.join(own)}"
+        yield Problem(message, "Give an address that other nodes reach.")
+    if not all(re.fullmatch(NAME, name) for name in member["names"]) or "localhost" in member["names"]:
+        yield Problem(f"its names are {', '.join(member['names'])}", "Give it a host name of its own (hostnamectl).")
+    for name, conflict in facts["account_conflicts"].items():
+        variable = "slurm_uid" if name == "slurm" else "accounts_users"
+        yield Problem(conflict, f"Ids must match on all hosts: correct `{variable}`, or renumber the account by hand.")
+    if it["slurm_enabled"] and facts["foreign_slurm"] and not it["slurm_replace_existing"]:
+        fix = "Set `slurm_enabled: false` to keep it, or `slurm_replace_existing: true`."
+        yield Problem("it has a slurm.conf that these roles did not write", fix)
+    if it["runtime_verl"] and system.name == "debian13" and not it["runtime_verl_python"]:
+        yield Problem("`runtime_verl` needs Python 3.10 to 3.12, and Debian 13 has 3.13", "Set `runtime_verl_python`.")
+    if "fabric" in host.parts:
+        yield from _rails(host, facts)
+        yield from _drivers(host, facts, system)
+
+
+def _rails(host: Host, facts: Facts) -> Iterator[Problem]:
+    it, interfaces = host.settings, facts["interfaces"]
+    roce = it["rdma_fabric"] == "roce"
+    # IPoIB's interfaces, and those of a card with no driver yet, come later.
+    may_appear = facts["cards_without_interface"] or not roce
+    for rail in host.rails:
+        if rail.interface and rail.interface not in interfaces and not may_appear:
+            yield Problem(f"`rdma_rails` names the interface {rail.interface}, which it lacks", suggest(rail.interface, interfaces))
+        elif rail.interface in facts["management"] and (rail.address or rail.vlan):
+            message = f"`rdma_rails` gives an address or a VLAN to {rail.interface}, the management interface"
+            yield Problem(message, "Remove them: that interface keeps the settings it has.")
+    if roce and not it["rdma_allow_management_rail"]:
+        for name in sorted(set(facts["rail_interfaces"]) & set(facts["management"])):
+            fix = "Take it out, or accept a short cut of SSH with `rdma_allow_management_rail: true`."
+            yield Problem(f"`rdma_rails` names {name}, the management interface", fix)
+    if it["runtime_interface"] and it["runtime_interface"] not in [*interfaces, *(rail.carrier for rail in host.rails)]:
+        message = f"`runtime_interface` names {it['runtime_interface']}, which it lacks"
+        yield Problem(message, suggest(it["runtime_interface"], interfaces))
+
+
+def _drivers(host: Host, facts: Facts, system: System) -> Iterator[Problem]:
+    it, kind = host.settings, host.settings["rdma_driver_kind"]
+    if kind == "inbox" and facts["ofed"]:
+        yield Problem("`rdma_driver_kind` is inbox, but it has an OFED", "Say `existing`, `mlnx_ofed` or `doca`.")
+    if kind in NAMES and (why := unsupported_system(kind, it["rdma_driver_version"], system)):
+        yield Problem(why, "Change `rdma_driver_kind` or `rdma_driver_version`.")
+    if (kind in NAMES or host.installs_gpu_driver(facts)) and (why := unsupported_kernel(system, it["rdma_driver_kernels"])):
+        fix = "Boot the system's own kernel. If NVIDIA's release notes list this series, add it to `rdma_driver_kernels`."
+        yield Problem(why, fix)

@@ -1,0 +1,81 @@
+"""The whole cluster, also when a run is limited to part of it.
+
+Every host stores the roster. A host that a run leaves out keeps its entry, for as long as the inventory lists it.
+"""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import ipaddress
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..module_utils.rdma_launch.errors import Problem
+from .host import GROUPS
+from .variables import Settings
+
+Member = dict[str, Any]
+_SHARED = ("slurm_", "rdma_networks", "time_sync_", "shared_folder_")
+_OWN_TO_A_HOST = ("slurm_node_options", "slurm_replace_existing")
+_HOSTS_NAMED = 4
+
+
+def shared_settings(settings: Settings) -> Settings:
+    return {name: it for name, it in settings.items() if name.startswith(_SHARED) and name not in _OWN_TO_A_HOST}
+
+
+def merged_roster(
+    fresh: Mapping[str, Member], stored: Iterable[Mapping[str, Any]], groups: Mapping[str, Sequence[str]], settings: Settings
+) -> dict[str, Any]:
+    newest = max(stored, key=lambda roster: roster.get("generation", 0), default={})
+    known = {**newest.get("members", {}), **fresh}
+    members = {host: known[host] for host in sorted({it for group in GROUPS for it in groups.get(group, [])}) if host in known}
+    partitions = {it["name"]: sorted(groups.get(it["group"], [])) for it in settings["slurm_partitions"]}
+    digest = hashlib.sha256(json.dumps([members, shared_settings(settings), partitions], sort_keys=True).encode()).hexdigest()
+    generation = newest.get("generation", 0) + (digest != newest.get("digest"))
+    return {"format": 1, "generation": generation, "digest": digest, "members": members}
+
+
+def networks(members: Mapping[str, Member], stated: Sequence[str]) -> list[str]:
+    """A public subnet holds strangers too, so there only the members' own addresses count."""
+    addresses = [ipaddress.IPv4Interface(it) for member in members.values() for it in member["addresses"]]
+    found = [it.network if it.is_private else ipaddress.IPv4Network(it.ip) for it in addresses]
+    return [str(it) for it in ipaddress.collapse_addresses([*map(ipaddress.IPv4Network, stated)] or found)]
+
+
+def cluster_problems(members: Mapping[str, Member], settings: Mapping[str, Settings]) -> Iterator[tuple[str, Problem]]:
+    claims = collections.defaultdict(list)
+    for host, member in members.items():
+        rails = [rail["address"].partition("/")[0] for rail in (member["policy"] or {}).get("rails", []) if rail["address"]]
+        claims[f"the host name {member['hostname']}", "Give each its own (hostnamectl)."].append(host)
+        claims[f"the Slurm name {member['name']}", "Set `rdma_node_name`."].append(host)
+        for address in {member["address"], *rails}:
+            claims[f"the address {address}", "Correct `rdma_rails` or `rdma_address`."].append(host)
+    for (what, fix), hosts in claims.items():
+        yield from ((host, Problem(f"more than one host has {what}", fix)) for host in hosts if len(hosts) > 1)
+    first, reference = next(iter(settings.items()))
+    for host, own in settings.items():
+        same_fabric = own["rdma_fabric"] == reference["rdma_fabric"] == "roce"
+        for name in [*shared_settings(own), *(["roce_dscp", "roce_cnp_dscp"] if same_fabric else [])]:
+            if own[name] != reference[name]:
+                yield host, Problem(f"`{name}` differs from that of {first}", "Set it once, for all hosts.")
+    stated = [ipaddress.IPv4Network(it) for it in reference["rdma_networks"]]
+    for host, member in members.items():
+        for address in (ipaddress.IPv4Interface(it) for it in member["addresses"] if stated):
+            if not any(address.ip in network for network in stated):
+                yield host, Problem(f"`rdma_networks` leaves out {address.network}, which it uses", "Add that network.")
+
+
+def describe(problems: Iterable[tuple[str, Problem]]) -> list[str]:
+    """Each problem once, however many hosts have it."""
+    hosts_with = collections.defaultdict(list)
+    for host, problem in problems:
+        hosts_with[problem].append(host)
+    return [f"{name_some(hosts)}: {problem.message}.\n  fix: {problem.fix}" for problem, hosts in hosts_with.items()]
+
+
+def name_some(hosts: Sequence[str]) -> str:
+    more = f" and {len(hosts) - _HOSTS_NAMED} more" if len(hosts) > _HOSTS_NAMED else ""
+    return ", ".join(hosts[:_HOSTS_NAMED]) + more

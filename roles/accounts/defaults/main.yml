@@ -1,0 +1,2 @@
+---
+accounts_users: []

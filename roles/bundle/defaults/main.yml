@@ -1,0 +1,3 @@
+---
+bundle_file: null
+bundle_sha256: null

@@ -1,0 +1,3 @@
+---
+container_runtime_kind: none
+container_runtime_packages: []

@@ -1,0 +1,4 @@
+---
+_container_runtime_packages:
+  apptainer: [apptainer]
+  pyxis: [enroot, nvslurm-plugin-pyxis]

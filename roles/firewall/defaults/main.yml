@@ -1,0 +1,3 @@
+---
+firewall_enabled: true
+firewall_extra_ports: []

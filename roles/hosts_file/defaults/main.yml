@@ -1,0 +1,2 @@
+---
+hosts_file_enabled: null

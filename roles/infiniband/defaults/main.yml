@@ -1,0 +1,2 @@
+---
+infiniband_ipoib: false

@@ -1,0 +1,9 @@
+---
+- name: Run opensm
+  rdma_launch.cluster.component:
+    name: opensm
+    packages: "{{ _rdma_packages.opensm if _rdma_host.settings.rdma_driver_kind == 'inbox' else [] }}"
+    sources: "{{ _rdma_sources }}"
+    services:
+      - name: "{{ 'opensmd' if _rdma_host.facts.ofed or _rdma_host.settings.rdma_driver_kind in ['mlnx_ofed', 'doca'] else 'opensm' }}"
+  when: "'subnet_manager' in _rdma_host.parts"

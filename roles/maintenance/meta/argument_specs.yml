@@ -1,0 +1,5 @@
+---
+argument_specs:
+  main:
+    short_description: Drains a node for a disruptive change, and resumes it afterwards
+    options: {}

@@ -1,0 +1,6 @@
+---
+_maintenance_plans:
+  - "{{ _rdma_driver_plan | default({}) }}"
+  - "{{ _gpu_driver_plan | default({}) }}"
+  - "{{ _rails_state | default({}) }}"
+_maintenance_disruptive: "{{ _maintenance_plans | map(attribute='disruptive', default=false) is any }}"

@@ -1,0 +1,5 @@
+---
+argument_specs:
+  main:
+    short_description: Each rail's QoS, MTU and addressing, now and after every boot or driver restart
+    options: {}

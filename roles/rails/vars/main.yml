@@ -1,0 +1,2 @@
+---
+_rails_addressed: "{{ _rdma_host.policy.rails | selectattr('address') | map(attribute='interface') | select | list }}"

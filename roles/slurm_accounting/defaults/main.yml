@@ -1,0 +1,2 @@
+---
+slurm_accounting_enabled: false

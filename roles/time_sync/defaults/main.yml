@@ -1,0 +1,3 @@
+---
+time_sync_enabled: null
+time_sync_servers: []

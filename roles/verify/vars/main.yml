@@ -1,0 +1,2 @@
+---
+_verify_partner: "{{ _verify_partners[inventory_hostname] | default(inventory_hostname) }}"

@@ -1,0 +1,3 @@
+---
+- name: From bare machines to a verified cluster
+  ansible.builtin.import_playbook: playbooks/site.yml
