@@ -24,9 +24,8 @@ test-fast: .venv/.dev
 test-verl test-slurm: test-%: setup
 	$(PYTEST) -m '$* and not soak' --junitxml=build/junit/$*.xml
 
-# This tier has no tests yet, which pytest reports with exit code 5.
 test-guests: .venv/.dev
-	$(PYTEST) -q -m 'guests and not soak' --junitxml=build/junit/guests.xml || test $$? = 5
+	$(PYTEST) -m 'guests and not soak' --junitxml=build/junit/guests.xml
 
 soak: setup
 	$(PYTEST) -m soak --junitxml=build/junit/soak.xml
@@ -35,7 +34,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	shellcheck .ci/run
+	$(BIN)/mypy --package plugins
+	PATH="$(CURDIR)/$(BIN):$$PATH" ansible-lint </dev/null
+	shellcheck .ci/run tools/labkit/machines/stand_ins/usr/local/sbin/modprobe
 	for job in examples/*/job.yaml; do $(BIN)/rdma-launch render $$job | shellcheck --exclude=SC2016 - || exit; done
 
 .venv/.dev: pyproject.toml

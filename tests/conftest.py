@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from labkit.lab import why_unavailable
+from labkit.machines.lab import why_unavailable as why_no_machines
 from support.launcher import local_launcher
 from support.places import ROOT, unavailable
 
@@ -23,6 +24,8 @@ def pytest_runtest_setup(item):
         if trial.returncode:
             unavailable(trial.stderr)
     if "slurm" in marks and (reason := why_unavailable()):
+        unavailable(reason)
+    if "guests" in marks and (reason := why_no_machines()):
         unavailable(reason)
 
 

@@ -31,10 +31,14 @@ class ActionModule(ActionBase):
         problems += cluster_problems(members, settings)
         left_out = [host for host in groups["all"] if host not in task_vars["ansible_play_hosts_all"]]
         if controller and controller not in members:
-            problems.append((controller, Problem("the controller was never set up, and is not in this run", "Run without --limit.")))
+            problems.append(
+                (controller, Problem("the controller was never set up, and is not in this run", "Run without --limit."))
+            )
         elif self._task.args["left_out"] and not elsewhere and not any(stored):
             fix = "Bring one of them up, or run without --limit."
-            problems.append((left_out[0], Problem("no host outside --limit answers, so the cluster's members are unknown", fix)))
+            problems.append(
+                (left_out[0], Problem("no host outside --limit answers, so the cluster's members are unknown", fix))
+            )
         if problems:
             return self._refuse(problems)
         # The rosters are written last, so a run that was cut off still shows as a change.

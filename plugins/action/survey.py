@@ -26,12 +26,22 @@ class ActionModule(ActionBase):
         host = Host(task_vars["inventory_hostname"], settings, task_vars["group_names"], bool(groups.get("login")))
         if not problems:
             problems += variable_problems(host)
-            problems += [] if self._task.args.get("for_bundle") else [*group_problems(groups, settings), *bundle_problems(settings)]
+            problems += (
+                []
+                if self._task.args.get("for_bundle")
+                else [*group_problems(groups, settings), *bundle_problems(settings)]
+            )
         if problems:
             return {"problems": [asdict(problem) for problem in problems]}
         reached_at = str(self._templar.template(task_vars.get("ansible_host", host.name)))
-        arguments = {"policy": host.policy, "accounts": host.accounts, "address": reached_at if is_address(reached_at) else None}
-        result: dict[str, Any] = self._execute_module("rdma_launch.cluster.host_survey", _plain(arguments), task_vars=task_vars)
+        arguments = {
+            "policy": host.policy,
+            "accounts": host.accounts,
+            "address": reached_at if is_address(reached_at) else None,
+        }
+        result: dict[str, Any] = self._execute_module(
+            "rdma_launch.cluster.host_survey", _plain(arguments), task_vars=task_vars
+        )
         self._remove_tmp_path(self._connection._shell.tmpdir)
         if result.get("failed"):
             return result

@@ -41,4 +41,4 @@ def traffic_partners(hosts: list[str], members: Mapping[str, Any], spare: list[s
 
 class FilterModule:
     def filters(self) -> dict[str, Callable[..., Any]]:
-        return {it.__name__: it for it in (slurm_pairs, mount_unit, stated, with_part, traffic_partners)}  # type: ignore[misc]
+        return {it.__name__: it for it in (slurm_pairs, mount_unit, stated, with_part, traffic_partners)}

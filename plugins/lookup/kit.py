@@ -32,12 +32,16 @@ def _archive() -> str:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path in sorted([*code, *recipes]):
-            archive.writestr(zipfile.ZipInfo(str(path.relative_to(package.parent))), path.read_bytes(), zipfile.ZIP_DEFLATED)
+            archive.writestr(
+                zipfile.ZipInfo(str(path.relative_to(package.parent))), path.read_bytes(), zipfile.ZIP_DEFLATED
+            )
     return base64.b64encode(buffer.getvalue()).decode()
 
 
 def _requirements(name: str) -> list[str]:
     # Python 3.10 has no tomllib.
-    array = re.search(rf'^{name} = \[((?:\s*"[^"]*",?)*)\s*\]', (COLLECTION / "pyproject.toml").read_text("utf-8"), re.MULTILINE)
+    array = re.search(
+        rf'^{name} = \[((?:\s*"[^"]*",?)*)\s*\]', (COLLECTION / "pyproject.toml").read_text("utf-8"), re.MULTILINE
+    )
     assert array
     return re.findall(r'"([^"]*)"', array[1])

@@ -25,7 +25,8 @@ def ufw_runs() -> bool:
 def firewalld_changes(openings: Sequence[Opening]) -> Iterator[Change]:
     """Rich rules in the zones there are: a zone of our own for these sources would take SSH away from them."""
     wanted = {
-        f'rule {_PRIORITY} family="ipv4" source address="{it.network}" port port="{it.ports}" protocol="{it.protocol}" accept'
+        f'rule {_PRIORITY} family="ipv4" source address="{it.network}" '
+        f'port port="{it.ports}" protocol="{it.protocol}" accept'
         for it in openings
     }
     active = re.findall(r"^(\S+)", run("firewall-cmd", "--get-active-zones"), re.MULTILINE)
@@ -56,7 +57,9 @@ def ufw_changes(openings: Sequence[Opening]) -> Iterator[Change]:
         if shadowed or key not in wanted:
             yield Change("ufw", _ufw_words(*key), "", partial(run, "ufw", "delete", *_ufw_words(*key).split()))
     for key in wanted:
-        same_as_the_sites = any(rule.partition(" comment")[0] == _as_listed(*key) for rule in rules) and key not in found
+        same_as_the_sites = (
+            any(rule.partition(" comment")[0] == _as_listed(*key) for rule in rules) and key not in found
+        )
         if found.get(key, True) and not same_as_the_sites:
             add = partial(run, "ufw", "prepend", *_ufw_words(*key).split(), "comment", COMMENT)
             yield Change("ufw", "", _ufw_words(*key), add)

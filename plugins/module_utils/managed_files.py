@@ -62,7 +62,9 @@ def file_changes(spec: Params) -> Iterator[Change]:
     elif path.exists():
         found, wanted = _permissions(path, {}), _permissions(path, spec)
         if found != wanted:
-            yield Change(f"{path} mode and owner", " ".join(found), " ".join(wanted), partial(_set_permissions, path, spec))
+            yield Change(
+                f"{path} mode and owner", " ".join(found), " ".join(wanted), partial(_set_permissions, path, spec)
+            )
 
 
 def _content_change(path: Path, spec: Params) -> Change | None:
@@ -76,7 +78,8 @@ def _content_change(path: Path, spec: Params) -> Change | None:
     if wanted == text and (found is not None or spec["block"] is not None):
         return None
     data = wanted.encode(errors="surrogateescape")
-    return Change(str(path), *(it.decode(errors="replace") for it in (found or b"", data)), partial(_write, path, data, spec))
+    before, after = (it.decode(errors="replace") for it in (found or b"", data))
+    return Change(str(path), before, after, partial(_write, path, data, spec))
 
 
 def _permissions(path: Path, spec: Params) -> tuple[str, str, str]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
 from .rdma_launch.errors import LaunchError
-from .rdma_launch.host.system import Change
+from .rdma_launch.host.system import Change, load_state, save_state
 
 Params = dict[str, Any]
 
@@ -38,6 +40,13 @@ class Outcome:
             for it in self.changes
         ]
         return {"changed": bool(diff), "changes": [it.what for it in self.changes], "diff": diff, **self.result}
+
+
+def state_changes(what: str, name: str, wanted: Params) -> list[Change]:
+    """For what a unit reads at boot."""
+    stored, wanted = load_state(name), json.loads(json.dumps(wanted))
+    before, after = (json.dumps(it, indent=2, sort_keys=True) if it else "" for it in (stored, wanted))
+    return [Change(what, before, after, partial(save_state, name, wanted))] if before != after else []
 
 
 def run_module(options: Params, work: Callable[[Params, Outcome], None]) -> None:

@@ -48,7 +48,8 @@ def service_changes(specs: list[Params], configuration_changed: bool) -> Iterato
 def systemctl(unit: str, *words: str) -> None:
     attempt(["systemctl", "reset-failed", "--", unit])
     result = attempt(["systemctl", *words, "--", unit], _START_TIMEOUT_S)
-    if result.code:
+    # systemd counts a unit that a condition has kept from starting as a success.
+    if result.code or (words[0] == "restart" and show([unit])[0]["ActiveState"] != "active"):
         log = attempt(["journalctl", "--no-pager", "--output=cat", "--lines=12", f"--unit={unit}"]).stdout
         raise LaunchError.of(f"cannot {words[0]} {unit}: {result.ending}\n{log}")
 

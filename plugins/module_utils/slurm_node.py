@@ -44,7 +44,9 @@ class NodeState:
 
 
 def steps_run_here() -> bool:
-    return any(read(Path("/proc", pid, "comm")) == "slurmstepd" for pid in os.listdir("/proc") if pid.isdigit())
+    """With cgroup v2 there is always one slurmstepd, which has no job id in its title."""
+    titles = (read(Path("/proc", pid, "cmdline")) or "" for pid in os.listdir("/proc") if pid.isdigit())
+    return any(re.match(r"slurmstepd: \[[0-9]", title) for title in titles)
 
 
 def runs_slurmd() -> bool:

@@ -39,7 +39,8 @@ def _lower(name: str) -> list[str]:
 
 def default_interface() -> str | None:
     routes = json.loads(run("ip", "-json", "-4", "route", "show", "default") or "[]")
-    return min(routes, key=lambda route: route.get("metric", 0), default={}).get("dev")
+    routes.sort(key=lambda route: route.get("metric", 0))
+    return str(routes[0].get("dev")) if routes else None
 
 
 def ssh_address() -> str | None:

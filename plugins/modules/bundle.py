@@ -44,7 +44,15 @@ def _unpack(archive: Path, sha256: str) -> None:
     check_sha256(archive, sha256, "bundle_sha256")
     shutil.rmtree(BUNDLE, ignore_errors=True)
     make_folder(BUNDLE)
-    run("tar", "--extract", "--no-same-owner", "--no-overwrite-dir", f"--file={archive}", cwd=BUNDLE, timeout_s=INSTALL_TIMEOUT_S)
+    run(
+        "tar",
+        "--extract",
+        "--no-same-owner",
+        "--no-overwrite-dir",
+        f"--file={archive}",
+        cwd=BUNDLE,
+        timeout_s=INSTALL_TIMEOUT_S,
+    )
     if (system := read(BUNDLE / "system")) != _made_for():
         raise LaunchError.of(f"the bundle is for {system}, not {_made_for()}", "Make one on a machine like this one.")
     (BUNDLE / "sha256").write_text(sha256.lower())
@@ -55,7 +63,13 @@ def work(params: Params, outcome: Outcome) -> None:
     if params["state"] == "packed":
         outcome.apply([Change(params["archive"], "", "a bundle", partial(_pack, params, outcome))])
     elif (found := read(BUNDLE / "sha256")) != params["sha256"].lower():
-        outcome.apply([Change("bundle", found or "", params["sha256"], partial(_unpack, Path(params["archive"]), params["sha256"]))])
+        outcome.apply(
+            [
+                Change(
+                    "bundle", found or "", params["sha256"], partial(_unpack, Path(params["archive"]), params["sha256"])
+                )
+            ]
+        )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ module: component
 short_description: Give a host one part's packages, files, kernel modules and services, in one run
 description:
   - Internal to the roles. Check mode is truthful on a bare host, where the packages and accounts are still missing.
-  - A restart that a change calls for is noted on the host first. So, unlike a handler, it survives a run that is cut off.
+  - A restart that a change calls for is noted on the host first. Unlike a handler, it survives a cut-off run.
 author: rdma-launch
 """
 OPTIONS = {

@@ -1,13 +1,9 @@
 from __future__ import annotations
 
-import json
-from dataclasses import astuple
-from functools import partial
-
 from ..module_utils.firewalls import firewalld_changes, firewalld_runs, ufw_changes, ufw_runs
-from ..module_utils.outcome import Outcome, Params, run_module
+from ..module_utils.outcome import Outcome, Params, run_module, state_changes
 from ..module_utils.rdma_launch.host.nftables import RULES, Opening, nftables_changes
-from ..module_utils.rdma_launch.host.system import Change, load_state, locked, save_state
+from ..module_utils.rdma_launch.host.system import locked
 from ..module_utils.survey import first_local_port
 
 DOCUMENTATION = """
@@ -29,15 +25,13 @@ def work(params: Params, outcome: Outcome) -> None:
     ports = [port.replace("jobs", jobs).split("/") for port in params["ports"]]
     openings = sorted({Opening(network, *port) for network in params["networks"] for port in ports})
     ufw = ufw_runs()
-    stored = load_state(RULES)
-    wanted = {"openings": [list(astuple(it)) for it in openings], "others_tables": ["ip filter"] if ufw else []}
+    ufws_tables = ["ip filter"] if ufw else []
+    at_boot = {"openings": list(map(str, openings)), "others_tables": ufws_tables}
     with locked("firewall"):
-        if stored != wanted:
-            texts = ["\n".join(json.dumps(row) for rows in it.values() for row in rows) for it in (stored, wanted)]
-            outcome.apply([Change("the openings at boot", *texts, partial(save_state, RULES, wanted))])
+        outcome.apply(state_changes("the openings at boot", RULES, at_boot))
         outcome.apply(firewalld_changes(openings) if firewalld_runs() else [])
         outcome.apply(ufw_changes(openings) if ufw else [])
-        outcome.apply(nftables_changes(openings, ["ip filter"] if ufw else []))
+        outcome.apply(nftables_changes(openings, ufws_tables))
 
 
 if __name__ == "__main__":

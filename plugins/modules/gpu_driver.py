@@ -53,7 +53,9 @@ def work(params: Params, outcome: Outcome) -> None:
             yield Change("GPU driver", "", "\n".join([params["version"], *absent]), install, True)
         yield from driver.hold_changes()
         if reboot:
-            yield Change("the loaded GPU driver", "another", params["version"], partial(outcome.result.update, reboot=True), True)
+            yield Change(
+                "the loaded GPU driver", "another", params["version"], partial(outcome.result.update, reboot=True), True
+            )
             return
         peer_memory = ["nvidia_peermem"] if params["gpudirect"] == "peermem" else []
         yield from kernel_module_changes(["nvidia", "nvidia_uvm", *peer_memory])

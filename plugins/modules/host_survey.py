@@ -36,7 +36,10 @@ def work(params: Params, outcome: Outcome) -> None:
     management = sorted({name for each in top for name in (each, *interfaces[each]["lower"])})
     slurm_conf = read(Path("/etc/slurm/slurm.conf"))
     policy = Policy.from_json(params["policy"]).resolved(management) if params["policy"] else None
-    conflicts = {it["name"]: survey.account_conflict(it["name"], it["uid"], it.get("gid") or it["uid"]) for it in params["accounts"]}
+    conflicts = {
+        it["name"]: survey.account_conflict(it["name"], it["uid"], it.get("gid") or it["uid"])
+        for it in params["accounts"]
+    }
     outcome.result["facts"] = {
         "system": asdict(System.here()),
         "names": survey.host_names(),

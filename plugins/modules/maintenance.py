@@ -44,7 +44,9 @@ def _begin(params: Params, outcome: Outcome) -> None:
         time.sleep(2)
     outcome.result.update(in_slurm=state is not None, idle=not (state and state.busy))
     if state and state.busy:
-        outcome.result["msg"] = f"{name} still has jobs. It stays drained: run again later, or raise `rdma_drain_timeout_s`."
+        outcome.result["msg"] = (
+            f"{name} still has jobs. It stays drained: run again later, or raise `rdma_drain_timeout_s`."
+        )
 
 
 def _end(params: Params, outcome: Outcome) -> None:

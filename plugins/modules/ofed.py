@@ -64,7 +64,9 @@ def work(params: Params, outcome: Outcome) -> None:
     found, must_reboot = ofed.found_version(), params["management_on_card"] or params["update_firmware"]
     outdated = not has_version(found, params["version"]) or progress.half_installed
     changes = [Change(name, found or "", params["version"], install, True)] if outdated else []
-    changes += [Change(f"{name}'s modules", "not loaded", "loaded", load, True)] if outdated or progress.not_loaded else []
+    changes += (
+        [Change(f"{name}'s modules", "not loaded", "loaded", load, True)] if outdated or progress.not_loaded else []
+    )
     if changes and must_reboot and not params["allow_reboot"] and not outcome.check_mode:
         why = "new firmware" if params["update_firmware"] else "the management interface is on a Mellanox card"
         raise LaunchError.of(f"{name} needs a reboot here ({why}), so nothing was installed", _CONSENT)

@@ -35,7 +35,15 @@ def _pip(params: Params, environment: Path, *words: str) -> None:
         print(*options, *params["requirements"], sep="\n", file=file, flush=True)
         pip = [f"{environment}/bin/python", "-m", "pip", "--disable-pip-version-check", "--no-input", "--no-cache-dir"]
         shown_as = f"pip {words[0]} {' '.join(params['requirements'])}"
-        run(*pip, *words, f"--requirement={file.name}", env=sources.env, timeout_s=INSTALL_TIMEOUT_S, fix=_NO_INDEX, shown_as=shown_as)
+        run(
+            *pip,
+            *words,
+            f"--requirement={file.name}",
+            env=sources.env,
+            timeout_s=INSTALL_TIMEOUT_S,
+            fix=_NO_INDEX,
+            shown_as=shown_as,
+        )
 
 
 def _make(params: Params, stamp: Path, wanted: str) -> None:

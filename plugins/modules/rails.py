@@ -1,17 +1,15 @@
 from __future__ import annotations
 
-import json
 import time
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 
-from ..module_utils.outcome import Outcome, Params, run_module
+from ..module_utils.outcome import Outcome, Params, run_module, state_changes
 from ..module_utils.rdma_launch.errors import LaunchError
 from ..module_utils.rdma_launch.fabric.adapters import read_ports
 from ..module_utils.rdma_launch.host.policy import Policy, port_of
 from ..module_utils.rdma_launch.host.rails import POLICY, converge, differences
-from ..module_utils.rdma_launch.host.system import Change, load_state, locked, save_state
+from ..module_utils.rdma_launch.host.system import Change, load_state, locked
 
 DOCUMENTATION = """
 module: rails
@@ -41,11 +39,11 @@ def work(params: Params, outcome: Outcome) -> None:
             outcome.defer([])
             return
         policy = replace(Policy.from_json(stored), qos=None)
-    wanted = json.loads(json.dumps(asdict(policy)))
-    texts = [json.dumps(it, indent=2, sort_keys=True) if it else "" for it in (stored, wanted)]
-    at_boot = [Change("the rails' settings at boot", *texts, partial(save_state, POLICY, wanted))] if stored != wanted else []
+    at_boot = state_changes("the rails' settings at boot", POLICY, asdict(policy))
     if params["stage"] == "plan" or outcome.check_mode:
-        outcome.defer([*_differences(policy, params["driver_pending"] or (outcome.check_mode and not stored)), *at_boot])
+        outcome.defer(
+            [*_differences(policy, params["driver_pending"] or (outcome.check_mode and not stored)), *at_boot]
+        )
     else:
         # First, or a driver event in between would bring the old settings back.
         outcome.apply(at_boot)

@@ -29,7 +29,9 @@ OPTIONS = {
 def work(params: Params, outcome: Outcome) -> None:
     policy = Policy.from_json(params["policy"]).resolved(params["management"])
     if params["end"] == "far":
-        outcome.result["port"] = start_responder(policy, params["far_address"], [params["near_address"]], params["wait_s"])
+        outcome.result["port"] = start_responder(
+            policy, params["far_address"], [params["near_address"]], params["wait_s"]
+        )
     else:
         caller = Caller(policy, params["far_address"], params["timeout_s"], params["min_gbps"])
         outcome.result["links"] = [asdict(link) for link in caller.test(params["near_address"], params["port"])]

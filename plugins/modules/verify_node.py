@@ -40,13 +40,23 @@ OPTIONS = {
     "settle_s": {"type": "int", "default": 0},
 }
 _ROOT = Path("/")
-_MAY_PASS = {"port-down", "port-no-subnet-manager", "gid-not-routable", "hca-missing", "no-rdma", "qos-drift", "slurm-node"}
+_MAY_PASS = {
+    "port-down",
+    "port-no-subnet-manager",
+    "gid-not-routable",
+    "hca-missing",
+    "no-rdma",
+    "qos-drift",
+    "slurm-node",
+}
 
 
 def _driver(params: Params) -> tuple[str, list[Finding]]:
     installed, kind = package_manager(Sources()).installed(), params["driver"]
     found = installed_version(kind, params["driver_package"], installed) if kind == "doca" else ofed_version()
-    label = f"{'DOCA' if kind == 'doca' else 'OFED'} {found}" if found else f"rdma-core {installed.get('rdma-core', '?')}"
+    label = (
+        f"{'DOCA' if kind == 'doca' else 'OFED'} {found}" if found else f"rdma-core {installed.get('rdma-core', '?')}"
+    )
     found = found if kind != "inbox" else installed.get("rdma-core")
     if not params["driver_version"] or has_version(found, params["driver_version"]):
         return label, []
@@ -70,11 +80,17 @@ def _look(params: Params) -> tuple[list[Finding], dict[str, Any]]:
     rails = [port for _, port in found if port]
     names = [port.name if port else str(rail.hca or rail.interface) for rail, port in found]
     named = bool(params["policy"].get("rails"))
-    site = replace(find_site(), fabric=policy.fabric, hcas=names if named else [], min_rate_gbps=params["min_rate_gbps"])
+    site = replace(
+        find_site(), fabric=policy.fabric, hcas=names if named else [], min_rate_gbps=params["min_rate_gbps"]
+    )
     # A job may get by without an address on the rail. A verified cluster has one.
-    findings = [replace(it, severity="error") if it.id == "gid-not-routable" else it for it in assess(facts, site).findings]
+    findings = [
+        replace(it, severity="error") if it.id == "gid-not-routable" else it for it in assess(facts, site).findings
+    ]
     if policy.fabric == EFA and not rails:
-        findings.append(Finding("no-rdma", "error", "There is no EFA device.", "Attach an EFA interface to the instance."))
+        findings.append(
+            Finding("no-rdma", "error", "There is no EFA device.", "Attach an EFA interface to the instance.")
+        )
     findings += _drift(replace(policy, qos=None) if site.rdma == "off" else policy)
     findings += ports.efa_findings(_ROOT) if policy.fabric == EFA else []
     findings += ports.tool_findings(rails, policy) if rails else []
@@ -86,7 +102,10 @@ def _look(params: Params) -> tuple[list[Finding], dict[str, Any]]:
     summary = {
         "soft": any(port.device.startswith("rxe") for port in rails) or policy.soft,
         "rates_gbps": [port.rate_gbps for port in rails if port.active],
-        "firmware": {port.model or "cards": sorted({it.firmware or "-" for it in rails if it.model == port.model}) for port in rails},
+        "firmware": {
+            port.model or "cards": sorted({it.firmware or "-" for it in rails if it.model == port.model})
+            for port in rails
+        },
         "driver": driver,
         "gpus": len(facts.gpus),
         "gpu_driver": loaded_version(),

@@ -14,8 +14,6 @@ from .variables import Settings
 GROUPS = ("controller", "login", "compute", "subnet_manager")
 Facts = dict[str, Any]
 _MEMORY_FOR_JOBS = 0.95
-# The kernel's own share moves a little with each release, which must not change slurm.conf.
-_MEMORY_STEP_MIB = 256
 
 
 def is_address(text: str) -> bool:
@@ -81,7 +79,7 @@ class Host:
         name = it["rdma_node_name"] or (facts["names"][0] if is_address(self.name) else self.name.partition(".")[0])
         address = it["rdma_address"] or facts["address"]
         hardware = dict(facts["hardware"])
-        hardware["memory_mib"] = int(hardware["memory_mib"] * _MEMORY_FOR_JOBS) // _MEMORY_STEP_MIB * _MEMORY_STEP_MIB
+        hardware["memory_mib"] = int(hardware["memory_mib"] * _MEMORY_FOR_JOBS)
         cpus = hardware["sockets"] * hardware["cores_per_socket"] * hardware["threads_per_core"]
         hardware["memory_per_cpu_mib"] = hardware["memory_mib"] // cpus
         # slurmd does not start without the device files.

@@ -43,7 +43,10 @@ def _rails(host: Host, facts: Facts) -> Iterator[Problem]:
     may_appear = facts["cards_without_interface"] or not roce
     for rail in host.rails:
         if rail.interface and rail.interface not in interfaces and not may_appear:
-            yield Problem(f"`rdma_rails` names the interface {rail.interface}, which it lacks", suggest(rail.interface, interfaces))
+            yield Problem(
+                f"`rdma_rails` names the interface {rail.interface}, which it lacks",
+                suggest(rail.interface, interfaces),
+            )
         elif rail.interface in facts["management"] and (rail.address or rail.vlan):
             message = f"`rdma_rails` gives an address or a VLAN to {rail.interface}, the management interface"
             yield Problem(message, "Remove them: that interface keeps the settings it has.")
@@ -62,6 +65,10 @@ def _drivers(host: Host, facts: Facts, system: System) -> Iterator[Problem]:
         yield Problem("`rdma_driver_kind` is inbox, but it has an OFED", "Say `existing`, `mlnx_ofed` or `doca`.")
     if kind in NAMES and (why := unsupported_system(kind, it["rdma_driver_version"], system)):
         yield Problem(why, "Change `rdma_driver_kind` or `rdma_driver_version`.")
-    if (kind in NAMES or host.installs_gpu_driver(facts)) and (why := unsupported_kernel(system, it["rdma_driver_kernels"])):
-        fix = "Boot the system's own kernel. If NVIDIA's release notes list this series, add it to `rdma_driver_kernels`."
+    if (kind in NAMES or host.installs_gpu_driver(facts)) and (
+        why := unsupported_kernel(system, it["rdma_driver_kernels"])
+    ):
+        fix = (
+            "Boot the system's own kernel. If NVIDIA's release notes list this series, add it to `rdma_driver_kernels`."
+        )
         yield Problem(why, fix)

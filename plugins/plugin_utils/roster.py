@@ -27,15 +27,31 @@ def shared_settings(settings: Settings) -> Settings:
 
 
 def merged_roster(
-    fresh: Mapping[str, Member], stored: Iterable[Mapping[str, Any]], groups: Mapping[str, Sequence[str]], settings: Settings
+    fresh: Mapping[str, Member],
+    stored: Iterable[Mapping[str, Any]],
+    groups: Mapping[str, Sequence[str]],
+    settings: Settings,
 ) -> dict[str, Any]:
     newest = max(stored, key=lambda roster: roster.get("generation", 0), default={})
-    known = {**newest.get("members", {}), **fresh}
-    members = {host: known[host] for host in sorted({it for group in GROUPS for it in groups.get(group, [])}) if host in known}
+    known = dict(newest.get("members", {}))
+    known.update({host: _steadied(member, known.get(host, member)) for host, member in fresh.items()})
+    members = {
+        host: known[host] for host in sorted({it for group in GROUPS for it in groups.get(group, [])}) if host in known
+    }
     partitions = {it["name"]: sorted(groups.get(it["group"], [])) for it in settings["slurm_partitions"]}
-    digest = hashlib.sha256(json.dumps([members, shared_settings(settings), partitions], sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256(
+        json.dumps([members, shared_settings(settings), partitions], sort_keys=True).encode()
+    ).hexdigest()
     generation = newest.get("generation", 0) + (digest != newest.get("digest"))
     return {"format": 1, "generation": generation, "digest": digest, "members": members}
+
+
+def _steadied(member: Member, earlier: Member) -> Member:
+    """The kernel's share of the memory moves a little with each boot, which must not restart Slurm everywhere."""
+    now, then = member["hardware"], earlier["hardware"]
+    same_cpus = all(now[key] == then[key] for key in now if not key.startswith("memory"))
+    steady = same_cpus and abs(now["memory_mib"] - then["memory_mib"]) < then["memory_mib"] / 100
+    return {**member, "hardware": then} if steady else member
 
 
 def networks(members: Mapping[str, Member], stated: Sequence[str]) -> list[str]:
@@ -48,7 +64,9 @@ def networks(members: Mapping[str, Member], stated: Sequence[str]) -> list[str]:
 def cluster_problems(members: Mapping[str, Member], settings: Mapping[str, Settings]) -> Iterator[tuple[str, Problem]]:
     claims = collections.defaultdict(list)
     for host, member in members.items():
-        rails = [rail["address"].partition("/")[0] for rail in (member["policy"] or {}).get("rails", []) if rail["address"]]
+        rails = [
+            rail["address"].partition("/")[0] for rail in (member["policy"] or {}).get("rails", []) if rail["address"]
+        ]
         claims[f"the host name {member['hostname']}", "Give each its own (hostnamectl)."].append(host)
         claims[f"the Slurm name {member['name']}", "Set `rdma_node_name`."].append(host)
         for address in {member["address"], *rails}:

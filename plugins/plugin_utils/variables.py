@@ -23,7 +23,9 @@ _FOLLOW_SLURM = ("hosts_file_enabled", "time_sync_enabled")
 def role_specs() -> dict[str, dict[str, Any]]:
     files = sorted(COLLECTION.glob("roles/*/meta/argument_specs.yml"))
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    return {file.parents[1].name: yaml.load(file.read_text("utf-8"), loader)["argument_specs"]["main"] for file in files}
+    return {
+        file.parents[1].name: yaml.load(file.read_text("utf-8"), loader)["argument_specs"]["main"] for file in files
+    }
 
 
 def options() -> dict[str, dict[str, Any]]:

@@ -31,11 +31,11 @@ def finding(id: str, severity: str, message: str, fix: str) -> Finding:
 
 def partners(hosts: Sequence[str], fabrics: Mapping[str, str], spare: Sequence[str]) -> dict[str, str]:
     """A ring on each fabric, so that each host is tested with two others. A lone host borrows one of `spare`."""
-    chosen = {}
+    chosen: dict[str, str] = {}
     for fabric in {fabrics[host] for host in hosts}:
         ring = [host for host in hosts if fabrics[host] == fabric]
         others = [host for host in spare if fabrics.get(host) == fabric and host not in hosts]
-        chosen.update(zip(ring, [*ring[1:], ring[0]] if len(ring) > 1 else others))
+        chosen.update(zip(ring, [*ring[1:], ring[0]] if len(ring) > 1 else others, strict=False))
     return chosen
 
 
@@ -64,8 +64,14 @@ def _unlike_the_others(reports: Mapping[str, Report]) -> Iterator[tuple[str, Fin
                 values["driver-differs", "", "The GPU driver"][host] = summary["gpu_driver"]
     fixes = {
         "driver-differs": ("error", "Pin one version in the inventory, and run site.yml."),
-        "firmware-differs": ("error", "Flash one version on all cards (mlxfwmanager), or add this id to `verify_ignore`."),
-        "rails-differ": ("error", "Check its cards and cables; or, if it is of another kind, add this id to `verify_ignore`."),
+        "firmware-differs": (
+            "error",
+            "Flash one version on all cards (mlxfwmanager), or add this id to `verify_ignore`.",
+        ),
+        "rails-differ": (
+            "error",
+            "Check its cards and cables; or, if it is of another kind, add this id to `verify_ignore`.",
+        ),
         "gpus-differ": ("warning", "Look in dmesg for Xid 79. `rdma_gpus_per_node` makes this an error."),
     }
     for (id, _, what), by_host in values.items():
@@ -89,7 +95,8 @@ def _link_faults(reports: Mapping[str, Report]) -> Iterator[tuple[str, Finding]]
             named = {"here": [near], "there": [far]}.get(fault["culprit"])
             suspects = named or [end for end in (near, far) if (end, link["rail"]) not in proved] or [near, far]
             where = f"The fault is on {suspects[0]}." if len(suspects) == 1 else "It may be either host, or the path."
-            message = f"{near} to {far}: {fault['message']} {where}"
+            ends = [f"{end} {port}".strip() for end, port in zip((near, far), link["ports"], strict=True)]
+            message = f"From {' to '.join(ends)}, {fault['message']} {where}"
             # A borrowed partner has no row of its own.
             for host in [it for it in suspects if it in reports] or [near]:
                 yield host, finding(fault["id"], "error", message, fault["fix"])
@@ -101,16 +108,16 @@ def _rails(summary: Mapping[str, Any]) -> str:
 
 
 def render(reports: Mapping[str, Report]) -> str:
-    rows = [("HOST", "DRIVER", "FIRMWARE", "ACTIVE RAILS, Gb/s", "GPUS", "SLOWEST ib_write_bw", "VERDICT")]
+    rows = [["HOST", "DRIVER", "FIRMWARE", "ACTIVE RAILS, Gb/s", "GPUS", "SLOWEST ib_write_bw", "VERDICT"]]
     for host, report in reports.items():
         summary = report.summary
         firmware = "/".join(sorted({it for versions in summary.get("firmware", {}).values() for it in versions}))
         warnings = sum(it["severity"] == "warning" for it in report.findings)
         verdict = "FAILED" if report.failed else f"ok, {warnings} warning(s)" if warnings else "ok"
         cells = [summary.get("driver"), firmware, summary and _rails(summary), summary.get("gpus"), _bandwidth(report)]
-        rows.append((host, *(str(cell or "-") for cell in cells), verdict))  # type: ignore[arg-type]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+        rows.append([host, *(str(cell or "-") for cell in cells), verdict])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
     hosts_with = collections.defaultdict(list)
     for host, report in reports.items():
         for it in report.findings:

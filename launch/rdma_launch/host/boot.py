@@ -26,7 +26,9 @@ def restore_rails() -> None:
                 print(f"{change.what}: {change.found} -> {change.wanted}", flush=True)
             ports = read_ports(Path("/"))
             if missing := [rail.hca or rail.interface for rail in policy.rails if not port_of(rail, ports)]:
-                raise LaunchError.of(f"no RDMA port for {', '.join(map(str, missing))}", "Check the card and its driver.")
+                raise LaunchError.of(
+                    f"no RDMA port for {', '.join(map(str, missing))}", "Check the card and its driver."
+                )
             return
         except LaunchError:
             if time.monotonic() > deadline:
@@ -36,7 +38,7 @@ def restore_rails() -> None:
 
 def restore_firewall() -> None:
     stored = load_state(RULES)
-    openings = [Opening(*words) for words in stored.get("openings", [])]
+    openings = [Opening.parse(text) for text in stored.get("openings", [])]
     with locked("firewall"):
         for change in nftables_changes(openings, stored.get("others_tables", [])):
             change.apply()

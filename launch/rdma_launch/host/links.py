@@ -59,7 +59,9 @@ def _addressing(rail: Rail, index: int, address: ipaddress.IPv4Interface) -> Ite
     held = [entry for link in _shown("-4", "address", "show", "dev", name) for entry in link["addr_info"]]
     if str(address) not in [f"{entry['local']}/{entry['prefixlen']}" for entry in held]:
         yield _making(rail, index, f"{name} address {address}", ["address", "add", str(address), "dev", name])
-    routes = {(route["dst"], route.get("dev"), route.get("gateway")) for route in _shown("route", "show", "table", table)}
+    routes = {
+        (route["dst"], route.get("dev"), route.get("gateway")) for route in _shown("route", "show", "table", table)
+    }
     if (str(address.network), name, None) not in routes:
         add = ["route", "replace", str(address.network), "dev", name, "src", str(address.ip), "table", table]
         yield _making(rail, index, f"{name} route to {address.network} in table {table}", add)
@@ -79,7 +81,12 @@ def _removals(rail: Rail, index: int) -> dict[str, list[str]]:
         address = ipaddress.IPv4Interface(rail.address)
         in_table = ["dev", name, "table", table]
         things[f"{name} address {address}"] = ["address", "delete", str(address), "dev", name]
-        things[f"{name} route to {address.network} in table {table}"] = ["route", "delete", str(address.network), *in_table]
+        things[f"{name} route to {address.network} in table {table}"] = [
+            "route",
+            "delete",
+            str(address.network),
+            *in_table,
+        ]
         things[f"rule from {address.ip} to table {table}"] = ["rule", "delete", "from", str(address.ip), "table", table]
         if rail.gateway:
             things[f"{name} route via {rail.gateway} in table {table}"] = ["route", "delete", "default", *in_table]

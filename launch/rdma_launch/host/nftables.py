@@ -25,6 +25,11 @@ class Opening:
     protocol: str
     ports: str  # one port, or FIRST-LAST
 
+    @classmethod
+    def parse(cls, text: str) -> Opening:
+        protocol, ports, network = text.split()
+        return cls(network, protocol, ports)
+
     def __str__(self) -> str:
         return f"{self.protocol} {self.ports} {self.network}"
 
@@ -48,7 +53,9 @@ def nftables_changes(openings: Sequence[Opening], others_tables: Sequence[str] =
         if found != list(map(str, wanted)) or shadowed:
             before = ", ".join(found) + (" (after a rule that may drop)" if shadowed else "")
             rewrite = partial(_rewrite, chain, [rule["handle"] for rule in ours], wanted)
-            yield Change(f"nftables {' '.join(place)}", before or "closed", ", ".join(map(str, wanted)) or "closed", rewrite)
+            yield Change(
+                f"nftables {' '.join(place)}", before or "closed", ", ".join(map(str, wanted)) or "closed", rewrite
+            )
 
 
 def _place(rule: dict[str, Any]) -> tuple[str, str, str]:
@@ -64,7 +71,7 @@ def _may_drop(rule: dict[str, Any]) -> bool:
 
 
 def _rewrite(chain: dict[str, Any], handles: list[int], openings: list[Opening]) -> None:
-    """One transaction: there is no moment without the rules. No sets, so that iptables can still read its own tables."""
+    """One transaction, so there is no moment without the rules. No sets, which iptables could not read."""
     place = {"family": chain["family"], "table": chain["table"], "chain": chain["name"]}
     steps: list[dict[str, Any]] = [{"delete": {"rule": {**place, "handle": handle}}} for handle in handles]
     for opening in reversed(openings):

@@ -65,7 +65,9 @@ class Policy:
         ports = read_ports(root)
         rails = self.rails
         if not rails:
-            chosen = [p for p in ports if p.kind == EFA] if self.fabric == EFA else self._discover(ports, management, root)
+            chosen = (
+                [p for p in ports if p.kind == EFA] if self.fabric == EFA else self._discover(ports, management, root)
+            )
             rails = tuple(Rail(hca=port.name) for port in chosen)
         named = []
         for rail in rails:

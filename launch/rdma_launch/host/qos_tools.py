@@ -111,7 +111,9 @@ class Dcb:
         if "prio-pfc" not in pfc:
             raise LaunchError.of(f"{self._device[1]} has no PFC", _NO_DCB)
         priorities: dict[int, list[str]] = {}
-        for dscp, priority in re.findall(r"([0-9]+):([0-7])", run("dcb", "-N", "app", "show", *self._device, "dscp-prio")):
+        for dscp, priority in re.findall(
+            r"([0-9]+):([0-7])", run("dcb", "-N", "app", "show", *self._device, "dscp-prio")
+        ):
             priorities.setdefault(int(dscp), []).append(priority)
         settings = {"PFC": ",".join(re.findall(r"([0-7]):on", pfc)) or NONE, **_dscp_settings(priorities)}
         dcbx = attempt(["dcb", "dcbx", "show", *self._device])

@@ -49,7 +49,12 @@ class Result:
 
 
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    return {**os.environ, "PATH": f"{os.environ.get('PATH') or '/usr/bin'}:{_SYSTEM_PATH}", "LC_ALL": "C", **(extra or {})}
+    return {
+        **os.environ,
+        "PATH": f"{os.environ.get('PATH') or '/usr/bin'}:{_SYSTEM_PATH}",
+        "LC_ALL": "C",
+        **(extra or {}),
+    }
 
 
 def has(program: str) -> bool:

@@ -19,7 +19,9 @@ from .ofed import ofed_version
 _DRIVER_PACKAGES = ("*nvidia*", "libnv*", "libcuda*", "cuda-drivers*", "libxnvctrl*")
 _DRIVER_PACKAGE = re.compile(r"nvidia|^libnv|^libcuda|^cuda-drivers|^libxnvctrl")
 # On Debian and Ubuntu, the packages that pull a newer kernel in.
-_KERNEL_PACKAGE = re.compile(r"linux-(image-|headers-)?(generic|virtual|(cloud-)?(amd|arm)64|aws|azure|gcp|oracle|nvidia)[\w.-]*|kernel(-core|-modules|-devel)?")
+_KERNEL_PACKAGE = re.compile(
+    r"linux-(image-|headers-)?(generic|virtual|(cloud-)?(amd|arm)64|aws|azure|gcp|oracle|nvidia)[\w.-]*|kernel(-core|-modules|-devel)?"
+)
 _HELD = "gpu-held"
 _PEER_MEMORY = "gpu-peer-memory"
 
@@ -47,7 +49,9 @@ class GpuDriver:
             packages[fabric_manager_package(version, self._system)] = version
         if self._system.family == "redhat":
             packages["python3-dnf-plugin-versionlock"] = None
-        repository = with_own_key(gpu_repository(self._system, params["repository"]), params["key"], params["fingerprints"])
+        repository = with_own_key(
+            gpu_repository(self._system, params["repository"]), params["key"], params["fingerprints"]
+        )
         return Request(packages, [repository], pins={" ".join(_DRIVER_PACKAGES): version})
 
     def missing_packages(self) -> list[str]:

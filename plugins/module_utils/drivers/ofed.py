@@ -30,7 +30,18 @@ _INSTALLER_FAULTS = {
 }
 _BUILD_TOOLS = {
     "debian": ["dkms", "gcc", "make", "perl", "pciutils", "lsof", "ethtool"],
-    "redhat": ["gcc", "make", "perl", "rpm-build", "kernel-rpm-macros", "python3-devel", "pciutils", "lsof", "tcl", "tk"],
+    "redhat": [
+        "gcc",
+        "make",
+        "perl",
+        "rpm-build",
+        "kernel-rpm-macros",
+        "python3-devel",
+        "pciutils",
+        "lsof",
+        "tcl",
+        "tk",
+    ],
 }
 
 
@@ -73,7 +84,8 @@ class Ofed:
             self._manager.install(self._request())
         if not has_version(found := self.found_version(), params["version"]):
             raise LaunchError.of(
-                f"the install left version {found}, not {params['version']}", "Check what the repository or tarball holds."
+                f"the install left version {found}, not {params['version']}",
+                "Check what the repository or tarball holds.",
             )
         # Or the next boot would load the old modules from it.
         for command in (["dracut", "--force"], ["update-initramfs", "-u"]):
@@ -104,7 +116,9 @@ class Ofed:
         check_sha256(path, wanted, "rdma_driver_tarball_sha256")
         names = run("tar", "--list", f"--file={path}", timeout_s=900).split("\n", 1)[0]
         if self._params["version"] not in names:
-            raise LaunchError.of(f"the tarball holds {names}, not {self._params['version']}", "Correct `rdma_driver_version`.")
+            raise LaunchError.of(
+                f"the tarball holds {names}, not {self._params['version']}", "Correct `rdma_driver_version`."
+            )
         return path
 
     def _install_tarball(self) -> None:
@@ -115,21 +129,35 @@ class Ofed:
         options += ["--add-kernel-support", "--skip-repo"] if self._rebuild else []
         options += ["--distro", f"rhel{self._system.version}"] if self._system.family == "redhat" else []
         with tempfile.TemporaryDirectory(dir=STATE) as folder:
-            run("tar", "--extract", "--no-same-owner", "--strip-components=1", f"--file={tarball}", cwd=Path(folder), timeout_s=900)
+            run(
+                "tar",
+                "--extract",
+                "--no-same-owner",
+                "--strip-components=1",
+                f"--file={tarball}",
+                cwd=Path(folder),
+                timeout_s=900,
+            )
             command = [f"{folder}/mlnxofedinstall", *options, *self._params["installer_options"]]
             result = attempt(command, INSTALL_TIMEOUT_S, self._manager.sources.env)
         if result.code not in (0, _NO_FIRMWARE_FOR_THE_CARD):
-            cause, fix = _INSTALLER_FAULTS.get(result.code, ("it failed", "See its logs, in /tmp/MLNX_OFED_LINUX.*.logs."))
+            cause, fix = _INSTALLER_FAULTS.get(
+                result.code, ("it failed", "See its logs, in /tmp/MLNX_OFED_LINUX.*.logs.")
+            )
             raise LaunchError.of(f"mlnxofedinstall exited with {result.code}: {cause}\n{result.ending}", fix)
         TARBALL.unlink(missing_ok=True)
 
     def _rebuild_doca(self) -> None:
         """DOCA's modules are built for one kernel of each release. This builds a repository of them for ours."""
-        self._manager.install(replace(self._request(), packages=dict.fromkeys(["doca-extra", self._system.kernel_headers])))
+        self._manager.install(
+            replace(self._request(), packages=dict.fromkeys(["doca-extra", self._system.kernel_headers]))
+        )
         output = run("/opt/mellanox/doca/tools/doca-kernel-support", timeout_s=INSTALL_TIMEOUT_S)
         built = [path for path in re.findall(r"/\S*doca-kernel-repo\S*\.(?:rpm|deb)", output) if os.path.exists(path)]
         if not built:
-            raise LaunchError.of(f"doca-kernel-support named no package:\n{output[-1000:]}", "See its log in /tmp/DOCA.*.")
+            raise LaunchError.of(
+                f"doca-kernel-support named no package:\n{output[-1000:]}", "See its log in /tmp/DOCA.*."
+            )
         run(*(["rpm", "--upgrade", "--force"] if self._system.family == "redhat" else ["dpkg", "--install"]), built[-1])
 
 

@@ -30,7 +30,10 @@ class Apt:
         self.sources = sources
 
     def installed(self) -> dict[str, str]:
-        rows = (line.split() for line in run("dpkg-query", "-W", "-f=${db:Status-Status} ${Package} ${Version}\n").splitlines())
+        rows = (
+            line.split()
+            for line in run("dpkg-query", "-W", "-f=${db:Status-Status} ${Package} ${Version}\n").splitlines()
+        )
         return {row[1]: row[2].rpartition(":")[2] for row in rows if row[0] == "installed"}
 
     def download(self, request: Request) -> None:
@@ -54,7 +57,9 @@ class Apt:
 
     def index(self, folder: Path) -> None:
         self.install(Request({"apt-utils": None}))
-        (folder / "Packages").write_text(run("apt-ftparchive", "packages", ".", cwd=folder, timeout_s=INSTALL_TIMEOUT_S))
+        (folder / "Packages").write_text(
+            run("apt-ftparchive", "packages", ".", cwd=folder, timeout_s=INSTALL_TIMEOUT_S)
+        )
 
     def held(self) -> set[str]:
         return set(run("apt-mark", "showhold").split())
@@ -70,7 +75,13 @@ class Apt:
         flags += ("--allow-downgrades", "--allow-change-held-packages") if any(request.packages.values()) else ()
         env = {**_QUIET, **self.sources.env, **request.env}
         command = ["apt-get", "--yes", "--quiet", *options, *flags, "install", "--", *wanted]
-        run(*command, env=env, timeout_s=INSTALL_TIMEOUT_S, fix=_NO_SOURCE, shown_as=f"apt-get install {' '.join(wanted)}")
+        run(
+            *command,
+            env=env,
+            timeout_s=INSTALL_TIMEOUT_S,
+            fix=_NO_SOURCE,
+            shown_as=f"apt-get install {' '.join(wanted)}",
+        )
 
     @contextlib.contextmanager
     def _prepared(self, request: Request) -> Iterator[list[str]]:
@@ -79,7 +90,11 @@ class Apt:
             folder.chmod(0o755)
             for name in ("sources", "preferences"):
                 (folder / name).mkdir()
-            options = [*_OPTIONS, f"Dir::Etc::sourceparts={folder}/sources", f"Dir::Etc::preferencesparts={folder}/preferences"]
+            options = [
+                *_OPTIONS,
+                f"Dir::Etc::sourceparts={folder}/sources",
+                f"Dir::Etc::preferencesparts={folder}/preferences",
+            ]
             options = [f"-o{option}" for option in options]
             alone = [*options, "-oDir::Etc::sourcelist=/dev/null"]
             self._write_preferences(request, folder / "preferences")
@@ -119,7 +134,9 @@ class Apt:
         rules = [(name, "version *", -1) for name in request.forbidden]
         rules += [(pattern, f"version {version}*", 1001) for pattern, version in request.pins.items()]
         # The first rule that matches a package counts.
-        (folder / "00-rdma-launch").write_text("".join(f"Package: {n}\nPin: {p}\nPin-Priority: {w}\n\n" for n, p, w in rules))
+        (folder / "00-rdma-launch").write_text(
+            "".join(f"Package: {n}\nPin: {p}\nPin-Priority: {w}\n\n" for n, p, w in rules)
+        )
         for path in entries(Path("/etc/apt/preferences.d")):
             (folder / path.name).symlink_to(path)
 

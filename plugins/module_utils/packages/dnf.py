@@ -24,7 +24,9 @@ class Dnf:
         self.sources = sources
 
     def installed(self) -> dict[str, str]:
-        rows = [line.split() for line in run("rpm", "-qa", "--qf", "%{NAME} %{VERSION}-%{RELEASE} %{ARCH}\n").splitlines()]
+        rows = [
+            line.split() for line in run("rpm", "-qa", "--qf", "%{NAME} %{VERSION}-%{RELEASE} %{ARCH}\n").splitlines()
+        ]
         # Packages of one kernel are asked for by their whole name.
         return {key: version for name, version, arch in rows for key in (name, f"{name}-{version}.{arch}")}
 
@@ -65,7 +67,9 @@ class Dnf:
                     if repository.key:
                         write_key(repository, self.sources, key)
                     signed_by = f"gpgkey=file://{key}\n" if repository.key else ""
-                    sections.append(f"[rdma-launch-{number}]\nbaseurl={repository.url}\ngpgcheck=1\n{signed_by}{common}")
+                    sections.append(
+                        f"[rdma-launch-{number}]\nbaseurl={repository.url}\ngpgcheck=1\n{signed_by}{common}"
+                    )
             Path(temporary, "rdma-launch.repo").write_text("\n".join(sections))
             folders = temporary if self.sources.bundle or self.sources.only_mirrors else f"/etc/yum.repos.d,{temporary}"
             # EPEL's packages need some of CRB's.

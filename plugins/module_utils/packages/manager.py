@@ -27,7 +27,9 @@ def has_version(found: str | None, wanted: str | None) -> bool:
 
 
 def missing(request: Request, installed: Mapping[str, str]) -> dict[str, str | None]:
-    return {name: version for name, version in request.packages.items() if not has_version(installed.get(name), version)}
+    return {
+        name: version for name, version in request.packages.items() if not has_version(installed.get(name), version)
+    }
 
 
 def package_changes(manager: Manager, request: Request) -> Iterator[Change]:

@@ -59,7 +59,9 @@ def split_keys(data: bytes) -> dict[str, bytes]:
 
 def _without_armour(data: bytes) -> bytes:
     blocks = re.findall(f"{_BEGIN}(.*?){_END}".encode(), data, re.DOTALL)
-    bodies = ([line for line in block.splitlines() if b":" not in line and line.strip()[:1] != b"="] for block in blocks)
+    bodies = (
+        [line for line in block.splitlines() if b":" not in line and line.strip()[:1] != b"="] for block in blocks
+    )
     try:
         return b"".join(base64.b64decode(b"".join(lines) + b"==") for lines in bodies) if blocks else data
     except binascii.Error:

@@ -44,6 +44,7 @@ class Link:
     """One rail, from this host to its neighbour."""
 
     rail: int
+    ports: tuple[str, str] = ("", "")
     gbps: float | None = None
     note: str = ""
     fault: dict[str, Any] = field(default_factory=dict)
@@ -79,24 +80,34 @@ class Caller:
         raise OSError(errno.EADDRINUSE, "no source port is free")
 
     def _test_rail(self, rail: int, here: Endpoint, there: Endpoint, busy: bool) -> Link:
-        link = Link(rail)
+        link = Link(rail, (here.name, there.name))
         try:
-            {"roce": self._reach_roce, "infiniband": self._reach_lid, "efa": self._reach_efa}[self._policy.fabric](rail, here, there)
+            {"roce": self._reach_roce, "infiniband": self._reach_lid, "efa": self._reach_efa}[self._policy.fabric](
+                rail, here, there
+            )
             if busy:
                 link.note = "not measured: a job is running"
             elif self._policy.fabric != "efa":
                 self._measure(link, here)
         except Fault as fault:
-            link.fault = {**vars(fault), "message": f"{here.name} to {there.name}: {fault.message}"}
+            link.fault = vars(fault)
         return link
 
     def _reach_roce(self, rail: int, here: Endpoint, there: Endpoint) -> None:
         ping = ["ping", "-c", "1", "-w", "5", "-I", str(here.address), str(there.address)]
         if self._run(ping).code:
-            raise Fault("rail-unreachable", f"{there.address} does not answer ping.", "Check the cable, the VLAN and the routes.")
+            raise Fault(
+                "rail-unreachable",
+                f"{there.address} does not answer ping.",
+                "Check the cable, the VLAN and the routes.",
+            )
         mtu = min(here.mtu or 1500, there.mtu or 1500)
         if self._run([*ping, "-M", "do", "-s", str(mtu - _PING_HEADER_BYTES)]).code:
-            raise Fault("path-mtu", f"small packets pass, but not those of {mtu} bytes.", f"Allow an MTU of {mtu} on the switches.")
+            raise Fault(
+                "path-mtu",
+                f"small packets pass, but not those of {mtu} bytes.",
+                f"Allow an MTU of {mtu} on the switches.",
+            )
         port = self._ask("rping", rail)["port"]
         command = ["rping", "-c", "-I", str(here.address), "-a", str(there.address), "-p", str(port), "-C", "3"]
         if (result := self._until_it_works(command)).code:
@@ -114,12 +125,16 @@ class Caller:
             if not sent[side] or seen[side] == ["arrived"]:
                 way = "incoming" if sent[side] else "outgoing"
                 message = f"ping passes, but the host's firewall drops {way} UDP {ROCE_PORT}."
-                return Fault("udp-4791-blocked", message, f"Run site.yml, whose firewall role opens it. {_SWITCH_ACLS}", side)
+                return Fault(
+                    "udp-4791-blocked", message, f"Run site.yml, whose firewall role opens it. {_SWITCH_ACLS}", side
+                )
         if not all(seen.values()):
             # A card takes such datagrams for itself, so there their absence proves nothing.
             message = f"ping passes but rping does not: most likely UDP {ROCE_PORT} is dropped on the way."
             return Fault("udp-4791-blocked", message, _SWITCH_ACLS)
-        return Fault("rdma-unreachable", f"rping fails: {_last_words(result)}", "See dmesg, and the GID tables, on both hosts.")
+        return Fault(
+            "rdma-unreachable", f"rping fails: {_last_words(result)}", "See dmesg, and the GID tables, on both hosts."
+        )
 
     def _reach_lid(self, rail: int, here: Endpoint, there: Endpoint) -> None:
         self._ask("ibping", rail)
@@ -139,18 +154,21 @@ class Caller:
         """Only a bad result is tried again: other traffic can spoil one, but cannot make one look good."""
         for _ in range(_BANDWIDTH_TRIES):
             port = self._ask("ib_write_bw", link.rail)["port"]
-            command = here.perftest(port, self._policy.qos and self._policy.qos.tos, _BANDWIDTH_TEST_S)
+            command = here.perftest(port, self._policy.qos, _BANDWIDTH_TEST_S)
             result = self._run([*command, self._address], self._limit_s + _BANDWIDTH_TEST_S)
             if (gbps := bandwidth_gbps(result.stdout)) is not None:
                 link.gbps = max(gbps, link.gbps or 0)
             if result.code == TIMED_OUT or (link.gbps is not None and link.gbps >= self._min_gbps):
                 break
         if link.gbps is None:
-            raise Fault("bandwidth-unknown", f"ib_write_bw fails: {_last_words(result)}", "Check PFC and the MTU on the path.")
+            raise Fault(
+                "bandwidth-unknown", f"ib_write_bw fails: {_last_words(result)}", "Check PFC and the MTU on the path."
+            )
         if link.gbps < self._min_gbps:
             fix = "Check the PCIe width, the cable, and the switch's PFC and ECN."
             if here.rate_gbps and here.rate_gbps <= self._min_gbps:
-                fix = f"A {here.rate_gbps:g} Gb/s link cannot carry that: set `verify_min_bandwidth_gbps` to {here.rate_gbps * 0.85:g}."
+                rate = here.rate_gbps
+                fix = f"A {rate:g} Gb/s link cannot carry that: set `verify_min_bandwidth_gbps` to {rate * 0.85:g}."
             raise Fault("bandwidth-low", f"ib_write_bw gives {link.gbps:.4g} Gb/s, expected {self._min_gbps:g}.", fix)
 
     def _until_it_works(self, command: list[str]) -> Result:
@@ -172,12 +190,20 @@ class Caller:
         return result
 
     def _ask(self, verb: str, rail: int = 0, **details: Any) -> dict[str, Any]:
-        request = {"verb": verb, "rail": rail, "seconds": _BANDWIDTH_TEST_S, "limit_s": 3 * self._limit_s + 10, **details}
+        request = {
+            "verb": verb,
+            "rail": rail,
+            "seconds": _BANDWIDTH_TEST_S,
+            "limit_s": 3 * self._limit_s + 10,
+            **details,
+        }
         print(json.dumps(request), file=self._stream, flush=True)
         with contextlib.suppress(ValueError):
             answer: dict[str, Any] = json.loads(self._stream.readline())
             if "error" in answer:
-                raise Fault("tool-missing", f"at the far end, {answer['error']}.", "Run site.yml, or install it.", "there")
+                raise Fault(
+                    "tool-missing", f"at the far end, {answer['error']}.", "Run site.yml, or install it.", "there"
+                )
             return answer
         raise LaunchError.of(f"the far end, {self._address}, hung up", "Check that it is up, and run this again.")
 

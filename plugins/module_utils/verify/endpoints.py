@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..rdma_launch.fabric.adapters import read_ports
 from ..rdma_launch.fabric.files import read, read_count
-from ..rdma_launch.host.policy import Policy, port_of
+from ..rdma_launch.host.policy import Policy, Qos, port_of
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Endpoint:
     def name(self) -> str:
         return f"{self.device}:{self.port}"
 
-    def perftest(self, tcp_port: int, tos: int | None, seconds: int) -> list[str]:
+    def perftest(self, tcp_port: int, qos: Qos | None, seconds: int) -> list[str]:
         command = ["ib_write_bw", "-d", self.device, "-i", str(self.port), "-p", str(tcp_port), "-D", str(seconds)]
         command += ["-x", str(self.gid_index)] if self.gid_index is not None else []
-        return [*command, *([f"--tclass={tos}"] if tos else []), "-F", "--report_gbits"]
+        return [*command, *([f"--tclass={qos.tos}"] if qos else []), "-F", "--report_gbits"]
 
 
 def endpoints(policy: Policy, root: Path = Path("/")) -> list[Endpoint | None]:
@@ -47,8 +47,11 @@ def endpoints(policy: Policy, root: Path = Path("/")) -> list[Endpoint | None]:
             gids = {_ipv4(gid.address): gid for gid in port.gids or () if gid.ipv4 and gid.routable}
             address = rail.address.partition("/")[0] if rail.address else next(iter(gids), "")
             gid = gids.get(address)
-            mtu = read_count(root / f"sys/class/net/{gid.netdev}/mtu") if gid else None
-            found.append(gid and Endpoint(port.device, port.number, port.rate_gbps, None, gid.index, address, gid.netdev, mtu))
+            if gid is None:
+                found.append(None)
+                continue
+            mtu = read_count(root / f"sys/class/net/{gid.netdev}/mtu")
+            found.append(Endpoint(port.device, port.number, port.rate_gbps, None, gid.index, address, gid.netdev, mtu))
     return found
 
 

@@ -27,11 +27,17 @@ def memlock_findings() -> Iterator[Finding]:
     if limit := re.search(r"Max locked memory\s+([0-9]+)", read(Path(f"/proc/{pid}/limits")) or ""):
         fix = "Run site.yml, which sets LimitMEMLOCK=infinity and restarts slurmd."
         yield Finding("memlock-limit", "error", f"slurmd may lock only {int(limit[1]) // 1024} KiB.", fix)
-    settings = dict(re.findall(r"^(Propagate\w+)\s*= (.*)", attempt(["scontrol", "show", "config"]).stdout, re.MULTILINE))
+    settings = dict(
+        re.findall(r"^(Propagate\w+)\s*= (.*)", attempt(["scontrol", "show", "config"]).stdout, re.MULTILINE)
+    )
     passed_on, excepted = settings.get("PropagateResourceLimits", ""), settings.get("PropagateResourceLimitsExcept", "")
-    if re.search("ALL|MEMLOCK", passed_on) or (excepted not in ("", "(null)") and not re.search("ALL|MEMLOCK", excepted)):
+    if re.search("ALL|MEMLOCK", passed_on) or (
+        excepted not in ("", "(null)") and not re.search("ALL|MEMLOCK", excepted)
+    ):
         fix = "Set PropagateResourceLimitsExcept=MEMLOCK in slurm.conf."
-        yield Finding("memlock-propagated", "warning", "Jobs inherit the memlock limit of the shell that submits them.", fix)
+        yield Finding(
+            "memlock-propagated", "warning", "Jobs inherit the memlock limit of the shell that submits them.", fix
+        )
 
 
 def gpu_findings(on_bus: int, expected: int | None, wanted_version: str | None, root: Path) -> Iterator[Finding]:
@@ -69,5 +75,7 @@ def slurm_findings(name: str) -> Iterator[Finding]:
         message = f"Slurm shows {name} as {'+'.join(sorted(state.flags))}. {state.reason}".strip()
         yield Finding("slurm-node", "error", message, "See `journalctl -u slurmd`; check the firewall and the clocks.")
     elif state.out_of_service:
-        fix = "Run site.yml to finish." if state.ours else f"When it is fit: scontrol update NodeName={name} State=RESUME"
+        fix = (
+            "Run site.yml to finish." if state.ours else f"When it is fit: scontrol update NodeName={name} State=RESUME"
+        )
         yield Finding("slurm-drained", "warning", f"Slurm keeps jobs off it: {state.reason}.", fix)

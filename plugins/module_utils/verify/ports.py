@@ -35,15 +35,26 @@ def tool_findings(rails: list[Port], policy: Policy) -> Iterator[Finding]:
         states = parse(result.stdout)
         for port in rails:
             if port.active and states.get(port.name) != "ACTIVE":
-                said = f"shows it {states[port.name]}" if port.name in states else f"does not show it: {result.stderr.strip()[-200:]}"
-                yield Finding("tools-disagree", "error", f"{port.name}: is active, but {tool} {said}", "See dmesg: the link may flap.")
+                said = (
+                    f"shows it {states[port.name]}"
+                    if port.name in states
+                    else f"does not show it: {result.stderr.strip()[-200:]}"
+                )
+                yield Finding(
+                    "tools-disagree",
+                    "error",
+                    f"{port.name}: is active, but {tool} {said}",
+                    "See dmesg: the link may flap.",
+                )
 
 
 def efa_findings(root: Path) -> Iterator[Finding]:
     if (result := attempt(["fi_info", "-p", "efa"], _TOOL_TIMEOUT_S, efa_path())).code:
         message = f"libfabric finds no EFA provider: {result.ending[-200:]}"
         yield Finding("rdma-userspace-missing", "error", message, "Install libfabric with AWS's EFA installer.")
-    if not any(next(root.glob(f"{folder}/{depth}libnccl-net*.so"), None) for folder in _LIBRARY_FOLDERS for depth in ("", "*/")):
+    if not any(
+        next(root.glob(f"{folder}/{depth}libnccl-net*.so"), None) for folder in _LIBRARY_FOLDERS for depth in ("", "*/")
+    ):
         message = "NCCL's plug-in for EFA is not on this host, so NCCL uses TCP unless the job brings it."
         yield Finding("efa-plugin-missing", "warning", message, "Install aws-ofi-nccl, with AWS's EFA installer.")
 

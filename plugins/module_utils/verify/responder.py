@@ -87,7 +87,7 @@ class _Responder:
         commands = {
             "rping": ["rping", "-s", "-a", end.address or "", "-p", str(port), "-C", "3"],
             "ibping": ["ibping", "-S", "-C", end.device, "-P", str(end.port)],
-            "ib_write_bw": end.perftest(port, self._policy.qos and self._policy.qos.tos, seconds),
+            "ib_write_bw": end.perftest(port, self._policy.qos, seconds),
             "fi_pingpong": ["fi_pingpong", "-p", "efa", "-e", "rdm", "-d", f"{end.device}-rdm", "-B", str(port)],
         }
         # Its own limit ends it even if we are killed.

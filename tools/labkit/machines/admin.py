@@ -46,7 +46,8 @@ def _guest(plan: Plan, name: str) -> list[str]:
     boot = Path(plan.image, "boot")
     ip([*(f"tuntap add {name}-{nic} mode tap" for nic in INTERFACES), *_plug(name)])
     run("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", boot / "disk.raw", plan.folder / f"{name}.qcow2")
-    options = f"console=ttyS0 quiet net.ifnames=0 mitigations=off no_timer_check systemd.hostname={name}"
+    # With randomised addresses, QEMU would translate every program anew for each process.
+    options = f"console=ttyS0 quiet net.ifnames=0 mitigations=off norandmaps no_timer_check systemd.hostname={name}"
     command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-serial", "stdio", "-m", "2048"]
     command += ["-accel", "tcg", "-device", "virtio-rng-pci"]
     command += ["-kernel", f"{boot}/kernel", "-initrd", f"{boot}/initrd", "-append", options]

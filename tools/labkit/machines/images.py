@@ -18,11 +18,11 @@ from labkit.machines.plan import MIRROR_URL
 _FILES = Path(__file__).parent / "files"
 _PYTHON_OF = {"bookworm": "3.11", "trixie": "3.13"}
 SUITES = tuple(_PYTHON_OF)
-_PLAIN = "systemd-sysv udev dbus openssh-server sudo python3 iproute2 kmod procps nftables"
+_PLAIN = "systemd-sysv udev dbus openssh-server sudo python3 iproute2 kmod procps nftables tzdata perl ucf"
 _MIRRORED = """
     rdma-core ibverbs-providers ibverbs-utils rdmacm-utils infiniband-diags perftest pciutils iputils-ping opensm
     libfabric-bin munge slurmctld slurmd slurm-client slurmdbd mariadb-server chrony nfs-kernel-server nfs-common
-    python3-venv ufw firewalld apt-utils dnf
+    python3-venv ufw firewalld apt-utils dnf dnf-plugins-core
 """
 _LAUNCHER_NEEDS = ("click", "pydantic<3", "pyyaml", "rich")
 _BOOT_MODULES = ("virtio_pci", "virtio_blk", "ext4", "crc32c_generic")
@@ -31,7 +31,7 @@ _UNUSED_MODULES = ("sound", "drivers/gpu", "drivers/media", "drivers/net/wireles
 
 def build_image(suite: str, bootable: bool) -> Path:
     """A folder with `root` (plain Debian), `mirror`, `key`, and for guests `boot`."""
-    recipe = [Path(__file__), *sorted(path for path in _FILES.rglob("*") if path.is_file())]
+    recipe = [Path(__file__), *sorted(path for path in _FILES.rglob("*") if path.is_file() and path.suffix != ".pyc")]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in recipe) + MIRROR_URL.encode()).hexdigest()[:12]
     cache = Path(os.environ.get("RDMA_LAB_CACHE", "/var/cache/rdma-lab"))
     image = cache / f"{suite}-{digest}"
@@ -68,6 +68,7 @@ def _build_root(suite: str, image: Path, root: Path) -> None:
     _run("chroot", root, "useradd", "--create-home", "--shell", "/bin/bash", "--password", "*", "admin")
     _run("chroot", root, "systemctl", "enable", "lab-network", "nftables")
     _run("chroot", root, "systemctl", "mask", "getty.target", "apt-daily.timer", "apt-daily-upgrade.timer")
+    _run("chroot", root, "py3compile", "/usr/lib/python3/dist-packages")
     shutil.copy(image / "key.pub", root / "etc/ssh/lab_key.pub")
 
 
@@ -104,8 +105,8 @@ def _build_boot(suite: str, image: Path, boot: Path) -> None:
     _run("depmod", "-b", disk, release)
     _build_initrd(boot, builder / "bin/busybox", disk, release)
     _run("mke2fs", "-q", "-t", "ext4", "-d", disk, boot / "disk.raw", "6G")
-    for folder in (builder, disk):
-        shutil.rmtree(folder)
+    for tree in (builder, disk):
+        shutil.rmtree(tree)
 
 
 def _build_initrd(boot: Path, busybox: Path, disk: Path, release: str) -> None:

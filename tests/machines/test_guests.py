@@ -1,0 +1,107 @@
+"""Two QEMU guests with real Soft-RoCE. Each test leaves the cluster as it found it."""
+
+import json
+
+import pytest
+
+from labkit.machines.lab import Machines
+from support.launcher import wait_for
+from support.site import Site, errors
+
+pytestmark = [pytest.mark.guests, pytest.mark.timeout(2400)]
+
+DROP_4791 = """cat > /etc/nftables.conf <<END
+flush ruleset
+table inet site {
+    chain input { type filter hook input priority 0; udp dport 4791 drop; }
+}
+END
+systemctl reload nftables"""
+# The head listens, and the other node writes into its memory, with the job's own settings.
+VERBS = """\
+set -e
+device=$(echo "$NCCL_IB_HCA" | sed -E 's/.*[=,]([^:]+):1$/\\1/')
+echo "settings $NCCL_IB_HCA $NCCL_IB_TC $(ulimit -l) $(grep -o 'job_[0-9]*' /proc/self/cgroup)"
+write() { ib_write_bw -d "$device" -x 1 --tclass="$NCCL_IB_TC" -n 20 -F --report_gbits "$@"; }
+for try in 1 2 3 4 5 6 7 8; do
+    if [ "$RDMA_LAUNCH_NODE_RANK" = 0 ]; then write && exit; else sleep 2; write "$RDMA_LAUNCH_HEAD_ADDRESS" && exit; fi
+done
+exit 1
+"""
+JOB = {
+    "name": "verbs",
+    "nodes": 2,
+    "gpus_per_node": 0,
+    "rdma": "require",
+    "runner": "none",
+    "command": ["sh", "-c", VERBS],
+}
+
+
+@pytest.fixture(scope="module")
+def site():
+    with Machines.temporary("guests", 2) as machines:
+        site = Site(machines)
+        site.variables.update(shared_folder_path="/shared", accounts_users=[{"name": "research", "uid": 2001}])
+        # Set before the kit, for the rollback to put back.
+        site.on("m2", "dcb pfc set dev eth2 prio-pfc 5:on; dcb app add dev eth2 dscp-prio 26:1")
+        site.first_run = site.play("site.yml", rdma_batches=[2])
+        yield site
+
+
+def qos(site, host, interface):
+    return " ".join(
+        site.on(host, f"dcb pfc show dev {interface} prio-pfc; dcb -N app show dev {interface} dscp-prio").split()
+    )
+
+
+def pfc(*on):
+    return "prio-pfc " + " ".join(f"{priority}:{'on' if priority in on else 'off'}" for priority in range(8))
+
+
+def test_site_yml_makes_a_cluster_and_the_second_run_changes_nothing(site):
+    assert site.first_run.output.count("(Soft-RoCE)") == 2
+    writes = site.on("m1", "cat /sys/module/lab_dcb/parameters/pfc_writes")
+    assert site.play("site.yml").changed == {}
+    assert site.on("m1", "cat /sys/module/lab_dcb/parameters/pfc_writes") == writes == "2\n"
+    assert qos(site, "m1", "eth1") == f"{pfc(3)} dscp-prio 26:3 48:6"
+    assert qos(site, "m1", "eth0") == pfc()
+    assert "10.77.0.11" in site.on("m2", "chronyc -n sources")
+
+
+def test_a_job_moves_data_over_verbs(site):
+    sent = "cat /sys/class/infiniband/rxe_eth2/ports/1/hw_counters/sent_pkts"
+    before = int(site.on("m2", sent))
+    script = f"cd /shared; ulimit -l 64; cat > job.yaml <<'END'\n{json.dumps(JOB)}\nEND\n"
+    site.on("m1", script + "rdma-launch submit job.yaml --wait --run-dir /shared/run", user="research")
+    output = site.on("m1", "cat /shared/run/logs/*/m2/output.log", user="research")
+    assert "settings =rxe_eth1:1,rxe_eth2:1 106 unlimited job_" in output and "4096[B]" in output
+    assert int(site.on("m2", sent)) - before >= 20 * 65536 // 4096
+
+
+def test_a_dropped_4791_is_named_and_mended_and_everything_survives_a_reboot(site):
+    site.on("m2", f"systemctl disable --now rdma-launch-firewall; {DROP_4791}")
+    site.on("m1", "dcb pfc set dev eth1 prio-pfc 4:on")
+    hosts = site.verify(fails=True, verify_timeout_s=8)
+    blocked = errors(hosts["m2"])["udp-4791-blocked"]
+    assert "drops incoming UDP 4791" in blocked["message"] and "switch ACLs" in blocked["fix"]
+    assert list(errors(hosts["m2"])) == ["udp-4791-blocked"]
+    assert [it["message"] for it in errors(hosts["m1"]).values()] == ["eth1 PFC is 3,4, not 3."]
+
+    # A driver that restarts takes its devices away and brings them back.
+    site.on("m1", "rdma link delete rxe_eth1; rdma link add rxe_eth1 type rxe netdev eth1")
+    wait_for(lambda: qos(site, "m1", "eth1").startswith(pfc(3)), timeout=180)
+    site.play("site.yml", "--tags=firewall", "--limit=m2")
+    assert "udp dport 4791 drop" in site.on("m2", "nft list ruleset")
+    site.machines.reboot("m2")
+    assert qos(site, "m2", "eth2") == f"{pfc(3)} dscp-prio 26:3 48:6"
+    assert site.on("m2", "ls /shared/") == site.on("m1", "ls /shared/")
+    assert [len(host["links"]) for host in site.verify().values()] == [2, 2]
+
+
+def test_rollback_restores_the_qos_that_was_found(site):
+    site.play("playbooks/rollback.yml", "--limit=m2")
+    assert qos(site, "m2", "eth2") == f"{pfc(5)} dscp-prio 26:1"
+    assert qos(site, "m2", "eth1") == pfc()
+    tos = "cd /sys/kernel/config/rdma_cm; mkdir -p rxe_eth1; cat rxe_eth1/ports/1/default_roce_tos"
+    assert (site.on("m1", tos), site.on("m2", tos)) == ("106\n", "0\n")

@@ -1,0 +1,168 @@
+"""Containers with real systemd, Slurm and firewalls, and stand-in cards."""
+
+import json
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from labkit.enclosure import LabError
+from labkit.machines.lab import Machines
+from labkit.machines.playbooks import playbook_command
+from support.launcher import wait_for
+from support.site import Site, errors, flat
+
+pytestmark = [pytest.mark.guests, pytest.mark.timeout(1200)]
+
+FINGERPRINT = "find /etc /opt /usr/local /var/lib/dpkg/status -type f | sort | xargs cat | md5sum; ip -br address"
+INSTALL = "apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends"
+# Each shuts everything but SSH and a port of the site's own.
+FIREWALLS = {
+    "m1": """echo 'flush ruleset
+        table inet site { chain input { type filter hook input priority 0; policy drop;
+        iif lo accept; ct state established,related accept; ip protocol icmp accept;
+        tcp dport {22, 8443} accept; };}' > /etc/nftables.conf
+        systemctl reload nftables""",
+    "m2": f"{INSTALL} firewalld; systemctl disable --now nftables; systemctl start firewalld\n"
+    "firewall-cmd --add-port=8443/tcp",
+    "m3": f"{INSTALL} ufw; ufw allow 22/tcp; ufw allow 8443/tcp; ufw deny 4791/udp\n"
+    "ufw logging off; ufw --force enable",
+}
+SHOW_RULES = {"m1": "nft list ruleset", "m2": "firewall-cmd --list-all", "m3": "ufw status"}
+JOB = {"name": "env", "nodes": 2, "gpus_per_node": 0, "runner": "none", "command": ["printenv", "NCCL_IB_DISABLE"]}
+
+
+@pytest.fixture(scope="module")
+def bare():
+    with Machines.temporary("containers", 3) as machines:
+        site = Site(machines)
+        site.newcomer = site.compute.pop("m3")
+        site.variables.update(slurm_accounting_enabled=True, runtime_env={"GREETING": "it's $(here) {{ '{{' }}"})
+        for host, script in FIREWALLS.items():
+            site.on(host, script)
+        before = site.on("m2", FINGERPRINT)
+        site.dry_run = site.play("site.yml", "--check", "--diff")
+        rails = [{"interface": "eth7"}, {"interface": "eth0"}]
+        site.refused = site.play("site.yml", rdma_rails=rails, slurm_uid=1000, fails=True)
+        site.untouched = site.on("m2", FINGERPRINT) == before
+        yield site
+
+
+@pytest.fixture(scope="module")
+def two_nodes(bare):
+    cut_off(bare, at="Change what differs on the rails")
+    bare.play("site.yml")
+    return bare
+
+
+@pytest.fixture(scope="module")
+def site(two_nodes):
+    two_nodes.compute["m3"] = two_nodes.newcomer
+    two_nodes.compute["m3"]["rdma_rails"][0]["gateway"] = "10.78.0.254"
+    two_nodes.play("site.yml", "--limit=m3")
+    return two_nodes
+
+
+def cut_off(site, at, **variables):
+    site.save()
+    command = playbook_command(site.machines, "site.yml", **variables)
+    # Its own process 1, so that all of Ansible ends with it.
+    start = command.index("env")
+    command[start:start] = ["unshare", "--pid", "--fork", "--kill-child"]
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as run:
+        assert any(at in line for line in run.stdout)
+        os.killpg(run.pid, signal.SIGKILL)
+
+
+def submit(site, **keys):
+    script = f"cd /tmp; echo '{json.dumps({**JOB, **keys})}' > job.yaml; rdma-launch submit job.yaml --wait 2>&1"
+    return site.on("m1", script, user="admin")
+
+
+def test_a_dry_run_shows_a_bare_hosts_drift_and_a_contradiction_stops_before_any_change(bare):
+    for line in ("+slurmd", "+NodeName=m2", "+* - memlock unlimited", "+tcp 6817-6819", "+++ after: eth1 PFC"):
+        assert line in bare.dry_run.output
+    for words in ("`rdma_rails` names the interface eth7", "eth0, the management interface", "`slurm_uid`"):
+        assert words in bare.refused.output
+    assert bare.untouched and bare.refused.changed == {}
+
+
+def test_limit_adds_a_node_and_then_nothing_is_left_to_change(site):
+    assert sorted(site.on("m2", "srun -N3 hostname").split()) == ["m1", "m2", "m3"]
+    wait_for(lambda: "COMPLETED" in site.on("m1", "sacct -n -X -o State"))
+    assert site.on("m2", "getent hosts m3 m2").split() == ["10.77.0.13", "m3", "10.77.0.12", "m2"]
+    assert "via 10.78.0.254" in site.on("m3", "ip route get 10.99.0.1 from 10.78.0.13")
+    writes = site.on("m2", "cat /run/lab/mlnx_qos.log")
+    again = site.play("site.yml", "--diff", "-v")
+    assert again.changed == {} and site.on("m2", "cat /run/lab/mlnx_qos.log") == writes
+    assert len(again.module_runs) == 3 and max(again.module_runs.values()) <= 40
+    assert site.on("m1", "base64 -w0 /etc/munge/munge.key")[:20] not in again.output + site.on("m2", "journalctl")
+    assert json.loads(site.on("m3", "cat /etc/rdma-launch/site.yaml"))["env"] == {"GREETING": "it's $(here) {{"}
+
+
+def test_each_firewall_keeps_its_rules_and_is_mended_by_a_limited_run(site):
+    for host, command in SHOW_RULES.items():
+        rules = site.on(host, command)
+        assert all(it in rules for it in ("8443", "4791", "10.77.0.0/24", "10.79.0.0/24"))
+    site.on("m1", "systemctl reload nftables")
+    wait_for(lambda: "rdma-launch udp 4791" in site.on("m1", SHOW_RULES["m1"]))
+    site.on("m3", "ufw prepend deny 20000:60999/tcp")
+    hosts = site.verify(fails=True, verify_timeout_s=2)
+    assert [list(errors(host)) for host in hosts.values()] == [[], [], ["tcp-blocked"]]
+    assert site.play("site.yml", "--limit=m3").changed == {"m3": 1}
+    assert "20000:60999" in site.on("m3", "ufw status")
+    assert site.on("m3", "grep -c ^NodeName /etc/slurm/slurm.conf; grep -c ^10.77 /etc/hosts") == "3\n3\n"
+
+
+def test_a_pfc_change_waits_for_jobs_and_resumes_only_what_it_drained(site):
+    site.on("m1", "scontrol update NodeName=m3 State=DRAIN Reason='bad fan'")
+    site.on(
+        "m2",
+        "mlnx_qos -i eth1 --pfc 0,0,0,0,1,0,0,0; sbatch -w m2 -D /tmp --wrap 'until [ -e go ]; do sleep 0.2; done'",
+    )
+    site.on("m3", "mlnx_qos -i eth2 -d fw --trust=pcp")
+    wait_for(lambda: site.node("m2") in ("mixed", "allocated"))
+    drift = site.play("site.yml", "--tags=fabric", "--check", "--diff")
+    assert "after: eth1 PFC\n@@ -1 +1 @@\n-4\n+3" in drift.output and sorted(drift.changed) == ["m2", "m3"]
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(site.play, "site.yml", "--tags=fabric")
+        try:
+            wait_for(lambda: site.node("m2") == "draining rdma-launch maintenance", timeout=120)
+            assert site.on("m2", "tail -n 1 /run/lab/mlnx_qos.log").endswith("0,0,0,0,1,0,0,0\n")
+        finally:
+            site.on("m2", "touch /tmp/go")
+        run.result()
+    assert site.on("m2", "tail -n 1 /run/lab/mlnx_qos.log").endswith("0,0,0,1,0,0,0,0\n")
+    wait_for(lambda: site.node("m2") == "idle")
+    assert site.node("m3") == "drained bad fan"
+    site.on("m1", "scontrol update NodeName=m3 State=RESUME")
+
+
+def test_a_batch_that_fails_stops_the_roll_out_and_the_next_run_finishes_it(site):
+    site.cards("m1", state="1: DOWN")
+    options = {"roce_mtu": 9000, "rdma_batches": [2], "verify_settle_s": 0}
+    failed = site.play("site.yml", "--tags=fabric", fails=True, **options)
+    assert "[port-down]" in failed.output and "Stopped, because m1 failed" in flat(failed.output)
+    assert site.node("m1") == "drained rdma-launch maintenance" and site.node("m2").startswith("idle")
+    assert site.on("m3", "cat /sys/class/net/eth1/mtu") == "4200\n"
+    site.cards("m1")
+    site.play("site.yml", "--tags=fabric", **options)
+    site.variables["roce_mtu"] = 9000
+    wait_for(lambda: {site.node(name) for name in site.compute} == {"idle"})
+
+
+def test_rollback_moves_jobs_to_tcp_and_site_yml_brings_rdma_back(site):
+    site.play("playbooks/rollback.yml", rdma_batches=[3])
+    shown = site.on("m2", "mlnx_qos -i eth1")
+    assert "trust state: pcp" in shown and "enabled     0   0   0   0   0" in shown
+    # The containers share no folder, so the job's head must be where it is submitted.
+    assert "the site has turned RDMA off" in submit(site, sbatch={"nodelist": "m1,m2"})
+    with pytest.raises(LabError, match="requires RDMA, but m1, m2: the site has turned RDMA off"):
+        submit(site, rdma="require", sbatch={"nodelist": "m1,m2"})
+    site.play("site.yml", rdma_batches=[3])
+    assert "TCP" not in submit(site, rdma="require", sbatch={"nodelist": "m1,m2"})
+    assert site.on("m2", "cat /etc/nccl.conf") == ""

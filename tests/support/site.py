@@ -1,0 +1,50 @@
+"""An operator, at the lab's admin host."""
+
+import json
+
+from labkit.machines.playbooks import run_playbook
+
+
+class Site:
+    def __init__(self, machines):
+        self.machines = machines
+        self.on = machines.shell
+        self.inventory = json.loads(machines.inventory.read_text())
+        self.variables = self.inventory["all"]["vars"]
+        self.groups = self.inventory["all"]["children"]
+        self.compute = self.groups["compute"]["hosts"]
+
+    def save(self):
+        self.machines.inventory.write_text(json.dumps(self.inventory))
+
+    def play(self, *arguments, fails=False, **variables):
+        self.save()
+        done = run_playbook(self.machines, *arguments, **variables)
+        assert bool(done.code) == fails, done.output[-6000:]
+        return done
+
+    def verify(self, *arguments, fails=False, **variables):
+        """Each host's report."""
+        file = self.machines.folder / "verdict.json"
+        done = self.play("playbooks/verify.yml", *arguments, fails=fails, verify_report_file=str(file), **variables)
+        assert done.changed == {}
+        return json.loads(file.read_text())["hosts"]
+
+    def packages(self, host):
+        return self.on(host, "dpkg-query --show")
+
+    def node(self, name):
+        """Its state and reason in Slurm."""
+        return self.on("m1", f"sinfo -h -N -n {name} -o '%T %E' | head -n 1").strip().removesuffix(" none")
+
+    def cards(self, host, **settings):
+        self.on(host, f"echo '{json.dumps(settings)}' > /etc/lab.json; lab-cards")
+
+
+def errors(report):
+    return {finding["id"]: finding for finding in report["findings"] if finding["severity"] == "error"}
+
+
+def flat(output):
+    """Ansible folds long messages."""
+    return " ".join(output.split()).replace("''", "'")
