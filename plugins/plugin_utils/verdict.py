@@ -87,16 +87,15 @@ def _unlike_the_others(reports: Mapping[str, Report]) -> Iterator[tuple[str, Fin
 
 def _link_faults(reports: Mapping[str, Report]) -> Iterator[tuple[str, Finding]]:
     links = [(host, report.partner or "", link) for host, report in reports.items() for link in report.links]
-    # A rail of -1 stands for the TCP connection, which any tested rail has proved.
     proved = {(end, link["rail"]) for *ends, link in links for end in ends if not link["fault"]}
-    proved |= {(end, -1) for *ends, link in links for end in ends if link["rail"] >= 0}
     for near, far, link in links:
         if fault := link["fault"]:
             named = {"here": [near], "there": [far]}.get(fault["culprit"])
             suspects = named or [end for end in (near, far) if (end, link["rail"]) not in proved] or [near, far]
             where = f"The fault is on {suspects[0]}." if len(suspects) == 1 else "It may be either host, or the path."
             ends = [f"{end} {port}".strip() for end, port in zip((near, far), link["ports"], strict=True)]
-            message = f"From {' to '.join(ends)}, {fault['message']} {where}"
+            # A rail of -1 stands for the TCP connection, whose message says what is known.
+            message = f"From {' to '.join(ends)}, {fault['message']} {where if link['rail'] >= 0 else ''}".strip()
             # A borrowed partner has no row of its own.
             for host in [it for it in suspects if it in reports] or [near]:
                 yield host, finding(fault["id"], "error", message, fault["fix"])

@@ -153,9 +153,9 @@ def test_doca_and_the_gpu_driver_with_dnf(site, signer, published):
         vendor.sign_rpms(forged, forger, "D42D0685.pub", published_by=signer)
     built = "doca-kernel-repo-25.10.rpm"
     fetch = f"import urllib.request as r; r.urlretrieve('{url('rpms/built')}/{built}', '/tmp/{built}')"
-    site.on("m1", f'apt-get install -y -qq --no-install-recommends dnf dnf-plugins-core; python3 -c "{fetch}"')
+    site.on("m1", f'apt-get install -y -qq --no-install-recommends rpm dnf dnf-plugins-core; python3 -c "{fetch}"')
     site.on("m1", "rm /etc/os-release; printf 'ID=rocky\\nVERSION_ID=9.4\\n' > /etc/os-release")
-    site.on("m1", "mkdir -p /etc/dnf/vars; echo 9 > /etc/dnf/vars/releasever")
+    site.on("m1", "mkdir -p /etc/dnf/vars; echo 9 > /etc/dnf/vars/releasever; rm /etc/dnf/plugins/local.conf")
     site.cards("m1", gpus=1, kernel=vendor.RHEL_KERNEL)
     key = {"key": url("rpms/D42D0685.pub"), "fingerprints": [signer.fingerprint]}
     site.variables.update(
@@ -167,7 +167,8 @@ def test_doca_and_the_gpu_driver_with_dnf(site, signer, published):
         gpu_driver_version=GPU, gpu_driver_repository=url("rpms"), gpu_driver_extra_packages=["kernel-core"]
     )
     forgery = fabric(site, rdma_driver_repository=url("forged-rpms"), rdma_driver_version="3.2.4", fails=True)
-    assert "GPG check FAILED" in flat(forgery.output) and "doca" not in site.on("m1", "rpm -qa")
+    assert "GPG check FAILED" in flat(forgery.output), forgery.output
+    assert "doca" not in site.on("m1", "rpm -qa")
     fabric(site)
     assert fabric(site).changed == {}
     installed = site.on("m1", "rpm -qa")

@@ -68,13 +68,14 @@ def site(two_nodes):
 def cut_off(site, at, **variables):
     site.save()
     command = playbook_command(site.machines, "site.yml", **variables)
-    # Its own process 1, so that all of Ansible ends with it.
-    start = command.index("env")
-    command[start:start] = ["unshare", "--pid", "--fork", "--kill-child"]
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, start_new_session=True
     ) as run:
-        assert any(at in line for line in run.stdout)
+        seen = ""
+        while at not in seen:
+            line = run.stdout.readline()
+            assert line, seen[-5000:]
+            seen += line
         os.killpg(run.pid, signal.SIGKILL)
 
 
@@ -84,7 +85,7 @@ def submit(site, **keys):
 
 
 def test_a_dry_run_shows_a_bare_hosts_drift_and_a_contradiction_stops_before_any_change(bare):
-    for line in ("+slurmd", "+NodeName=m2", "+* - memlock unlimited", "+tcp 6817-6819", "+++ after: eth1 PFC"):
+    for line in ("+slurmd", "+NodeName=m2", "+* - memlock unlimited", "udp 4791 10.78.0.0/24", "+++ after: eth1 PFC"):
         assert line in bare.dry_run.output
     for words in ("`rdma_rails` names the interface eth7", "eth0, the management interface", "`slurm_uid`"):
         assert words in bare.refused.output

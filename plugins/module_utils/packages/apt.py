@@ -72,7 +72,8 @@ class Apt:
 
     def _install(self, request: Request, options: list[str], *flags: str) -> None:
         wanted = [f"{name}={version}*" if version else name for name, version in request.packages.items()]
-        flags += ("--allow-downgrades", "--allow-change-held-packages") if any(request.packages.values()) else ()
+        flags += ("--allow-downgrades",) if any(request.packages.values()) else ()
+        flags += ("--ignore-hold", "--allow-change-held-packages") if request.pins else ()
         env = {**_QUIET, **self.sources.env, **request.env}
         command = ["apt-get", "--yes", "--quiet", *options, *flags, "install", "--", *wanted]
         run(

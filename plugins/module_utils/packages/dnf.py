@@ -57,7 +57,7 @@ class Dnf:
     def _dnf(self, request: Request, *words: str) -> None:
         wanted = [f"{name}-{version}*" if version else name for name, version in request.packages.items()]
         # Hot fixes, so that no module stream hides the version that is asked for.
-        common = "enabled=1\nmodule_hotfixes=1\nskip_if_unavailable=0\nmetadata_expire=0\n"
+        common = "name=rdma-launch\nenabled=1\nmodule_hotfixes=1\nskip_if_unavailable=0\nmetadata_expire=0\n"
         with tempfile.TemporaryDirectory() as temporary:
             sections = [f"[rdma-launch-bundle]\nbaseurl=file://{BUNDLE}/packages\ngpgcheck=0\n{common}"]
             if not self.sources.bundle:
@@ -74,6 +74,7 @@ class Dnf:
             folders = temporary if self.sources.bundle or self.sources.only_mirrors else f"/etc/yum.repos.d,{temporary}"
             # EPEL's packages need some of CRB's.
             options = [f"--setopt=reposdir={folders}", "--setopt=install_weak_deps=0", "--setopt=crb.enabled=1"]
+            options += ["--disableplugin=versionlock"] if request.pins else []
             options += [f"--exclude={name}" for name in request.forbidden]
             env = {**self.sources.env, **request.env}
             shown_as = f"dnf {words[0]} {' '.join(wanted)}"

@@ -59,7 +59,8 @@ class Caller:
             connection = self._connect(own_address, port)
         except OSError as error:
             fix = "Ray and NCCL need these ports too: run site.yml, or open TCP 11000-65535 between the nodes."
-            yield Link(-1, fault=vars(Fault("tcp-blocked", f"cannot reach TCP port {port}: {error}.", fix)))
+            message = f"TCP port {port} is shut, most likely by the far host's firewall: {error}."
+            yield Link(-1, fault=vars(Fault("tcp-blocked", message, fix, "there")))
             return
         with connection, connection.makefile("rw") as self._stream:
             far = self._ask("describe")

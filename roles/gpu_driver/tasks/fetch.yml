@@ -1,3 +1,5 @@
 ---
 - name: Download and verify the GPU driver
-  rdma_launch.cluster.gpu_driver: "{{ _gpu_driver_options | combine({'stage': 'fetch'}) }}" # noqa: args[module]
+  rdma_launch.cluster.gpu_driver: {stage: fetch}
+  module_defaults:
+    rdma_launch.cluster.gpu_driver: "{{ _gpu_driver_options }}"

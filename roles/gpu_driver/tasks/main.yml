@@ -3,7 +3,9 @@
   when: _rdma_host.gpu_driver
   block:
     - name: Compare the GPU driver with the pinned version
-      rdma_launch.cluster.gpu_driver: "{{ _gpu_driver_options | combine({'stage': 'plan'}) }}" # noqa: args[module]
+      rdma_launch.cluster.gpu_driver: {stage: plan}
+      module_defaults:
+        rdma_launch.cluster.gpu_driver: "{{ _gpu_driver_options }}"
       register: _gpu_driver_plan
 
     - name: Fetch the GPU driver, while jobs still run

@@ -8,5 +8,7 @@
   when: _rdma_driver_tarball_is_here
 
 - name: Download and verify the driver
-  rdma_launch.cluster.ofed: "{{ _rdma_driver_ofed | combine({'stage': 'fetch'}) }}" # noqa: args[module]
+  rdma_launch.cluster.ofed: {stage: fetch}
+  module_defaults:
+    rdma_launch.cluster.ofed: "{{ _rdma_driver_ofed }}"
   when: _rdma_driver_is_nvidias

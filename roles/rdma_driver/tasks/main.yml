@@ -23,7 +23,9 @@
           - {name: slurmd, state: unchanged}
 
     - name: Compare NVIDIA's driver with the pinned version
-      rdma_launch.cluster.ofed: "{{ _rdma_driver_ofed | combine({'stage': 'plan'}) }}" # noqa: args[module]
+      rdma_launch.cluster.ofed: {stage: plan}
+      module_defaults:
+        rdma_launch.cluster.ofed: "{{ _rdma_driver_ofed }}"
       when: _rdma_driver_is_nvidias
       register: _rdma_driver_plan
 

@@ -18,11 +18,11 @@ from labkit.machines.plan import MIRROR_URL
 _FILES = Path(__file__).parent / "files"
 _PYTHON_OF = {"bookworm": "3.11", "trixie": "3.13"}
 SUITES = tuple(_PYTHON_OF)
-_PLAIN = "systemd-sysv udev dbus openssh-server sudo python3 iproute2 kmod procps nftables tzdata perl ucf"
+_PLAIN = "systemd-sysv udev dbus openssh-server sudo python3 iproute2 kmod procps nftables netbase tzdata perl ucf"
 _MIRRORED = """
     rdma-core ibverbs-providers ibverbs-utils rdmacm-utils infiniband-diags perftest pciutils iputils-ping opensm
     libfabric-bin munge slurmctld slurmd slurm-client slurmdbd mariadb-server chrony nfs-kernel-server nfs-common
-    python3-venv ufw firewalld apt-utils dnf dnf-plugins-core
+    python3-venv ufw firewalld apt-utils rpm dnf dnf-plugins-core
 """
 _LAUNCHER_NEEDS = ("click", "pydantic<3", "pyyaml", "rich")
 _BOOT_MODULES = ("virtio_pci", "virtio_blk", "ext4", "crc32c_generic")
@@ -60,7 +60,8 @@ def _build_root(suite: str, image: Path, root: Path) -> None:
     (image / "debs/partial").mkdir(parents=True, exist_ok=True)
     archives = shlex.quote(f"Dir::Cache::archives={image}/debs")
     download = f"APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get -y -d -o {archives} install {' '.join(_MIRRORED.split())}"
-    _bootstrap(suite, root, _PLAIN, download)
+    # Then as for a host that has nothing: a mirror also holds what is installed already.
+    _bootstrap(suite, root, _PLAIN, f"{download} && {download} {_PLAIN} -o Dir::State::status=/dev/null")
     shutil.copytree(_FILES / "root", root, dirs_exist_ok=True)
     for stale in ["etc/hostname", "etc/resolv.conf", "etc/apt/sources.list"]:
         (root / stale).unlink(missing_ok=True)
