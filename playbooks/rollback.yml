@@ -1,6 +1,8 @@
 ---
 - name: Check the inventory and the hosts
   ansible.builtin.import_playbook: survey.yml
+  vars:
+    _rdma_installing: false
 
 # First, so that no new job starts on a fabric that has lost its QoS.
 - name: Move the site's jobs to TCP

@@ -1,6 +1,8 @@
 ---
 - name: Check the inventory and the hosts
   ansible.builtin.import_playbook: survey.yml
+  vars:
+    _rdma_installing: false
 
 - name: Verify the cluster
   hosts: compute:subnet_manager

@@ -52,7 +52,7 @@ class ActionModule(ActionBase):
             "settings": without_secrets(settings),
             "facts": facts,
             "gpu_driver": host.installs_gpu_driver(facts),
-            "problems": [asdict(problem) for problem in host_problems(host, facts)],
+            "problems": [asdict(problem) for problem in host_problems(host, facts, self._task.args["installing"])],
         }
         # The interpreter that Ansible found, or it would look again for each task.
         return {**_plain(found), "ansible_facts": result.get("ansible_facts", {})}

@@ -15,8 +15,8 @@ from ..module_utils.rdma_launch.fabric.assess import assess
 from ..module_utils.rdma_launch.fabric.facts import EFA, Finding
 from ..module_utils.rdma_launch.fabric.node import read_node
 from ..module_utils.rdma_launch.host.policy import Policy, port_of
-from ..module_utils.rdma_launch.host.rails import differences
-from ..module_utils.rdma_launch.host.system import locked
+from ..module_utils.rdma_launch.host.rails import POLICY, differences
+from ..module_utils.rdma_launch.host.system import load_state, locked
 from ..module_utils.rdma_launch.site_file import find_site
 from ..module_utils.verify import host, ports
 
@@ -91,7 +91,8 @@ def _look(params: Params) -> tuple[list[Finding], dict[str, Any]]:
         findings.append(
             Finding("no-rdma", "error", "There is no EFA device.", "Attach an EFA interface to the instance.")
         )
-    findings += _drift(replace(policy, qos=None) if site.rdma == "off" else policy)
+    rolled_back = load_state(POLICY).get("qos", True) is None
+    findings += _drift(replace(policy, qos=None) if rolled_back else policy)
     findings += ports.efa_findings(_ROOT) if policy.fabric == EFA else []
     findings += ports.tool_findings(rails, policy) if rails else []
     findings += [*ports.pcie_findings(rails, facts.gpus, _ROOT), *ports.acs_findings(rails, facts.gpus, _ROOT)]

@@ -12,7 +12,8 @@ from .host import Facts, Host
 from .inventory_rules import NAME
 
 
-def host_problems(host: Host, facts: Facts) -> Iterator[Problem]:
+def host_problems(host: Host, facts: Facts, installing: bool = True) -> Iterator[Problem]:
+    """Verification and rollback are for a cluster with faults, so a dead card must not stop them."""
     it, system, member = host.settings, System(**facts["system"]), host.member(facts)
     if system.name not in STOCK_KERNELS:
         yield Problem(f"{system.distribution} {system.version} is not supported", f"Use {', '.join(STOCK_KERNELS)}.")
@@ -21,6 +22,8 @@ def host_problems(host: Host, facts: Facts) -> Iterator[Problem]:
     if member["address"] not in own:
         message = f"`rdma_address` is {member['address'] or 'unset'}, but the host has {', '.join(own)}"
         yield Problem(message, "Give an address that other nodes reach.")
+    if not installing:
+        return
     if not all(re.fullmatch(NAME, name) for name in member["names"]) or "localhost" in member["names"]:
         yield Problem(f"its names are {', '.join(member['names'])}", "Give it a host name of its own (hostnamectl).")
     for name, conflict in facts["account_conflicts"].items():

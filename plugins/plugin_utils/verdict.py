@@ -75,14 +75,20 @@ def _unlike_the_others(reports: Mapping[str, Report]) -> Iterator[tuple[str, Fin
         "gpus-differ": ("warning", "Look in dmesg for Xid 79. `rdma_gpus_per_node` makes this an error."),
     }
     for (id, _, what), by_host in values.items():
-        (usual, count), *rest = collections.Counter(by_host.values()).most_common()
-        # With no majority, there is no telling which is wrong.
-        tie = bool(rest) and rest[0][1] == count
+        # With no majority, the host that has less is the faulty one. Of versions, there is no telling.
+        amounts = {value: _amount(id, reports[host].summary) for host, value in by_host.items()}
+        counts = collections.Counter(by_host.values())
+        usual, *rest = sorted(counts, key=lambda value: (-counts[value], -amounts[value]))
+        tie = bool(rest) and (counts[rest[0]], amounts[rest[0]]) == (counts[usual], amounts[usual])
         for host, value in by_host.items():
             if value != usual or tie:
-                other = usual if value != usual else rest[0][0]
+                other = usual if value != usual else rest[0]
                 like = name_some([name for name, it in by_host.items() if it == other])
                 yield host, finding(id, fixes[id][0], f"{what} is {value}, but {other} on {like}.", fixes[id][1])
+
+
+def _amount(id: str, summary: Mapping[str, Any]) -> float:
+    return float({"rails-differ": sum(filter(None, summary["rates_gbps"])), "gpus-differ": summary["gpus"]}.get(id, 0))
 
 
 def _link_faults(reports: Mapping[str, Report]) -> Iterator[tuple[str, Finding]]:

@@ -1,12 +1,14 @@
 """The driver roles with real apt, gpg and systemd, against stand-in packages."""
 
 import contextlib
+import shutil
 
 import pytest
 
 from labkit.machines.lab import Machines
 from labkit.machines.plan import MIRROR_URL
 from support import vendor
+from support.places import unavailable
 from support.site import Site, flat
 
 pytestmark = [pytest.mark.guests, pytest.mark.timeout(900)]
@@ -16,6 +18,8 @@ OFED, DOCA, GPU, NEWER_GPU = "24.10-3.2.5.0", "3.2.3", "580.95.05", "580.105.08"
 
 @pytest.fixture(scope="module")
 def signer():
+    if not all(map(shutil.which, ["gpg", "rpmbuild", "rpmsign", "createrepo_c"])):
+        unavailable("the stand-in repositories need: apt-get install gnupg rpm createrepo-c")
     with contextlib.closing(vendor.Signer()) as signer:
         yield signer
 

@@ -1,4 +1,4 @@
-"""Two QEMU guests with real Soft-RoCE. Each test leaves the cluster as it found it."""
+"""Two QEMU guests with real Soft-RoCE."""
 
 import json
 
@@ -105,3 +105,16 @@ def test_rollback_restores_the_qos_that_was_found(site):
     assert qos(site, "m2", "eth1") == pfc()
     tos = "cd /sys/kernel/config/rdma_cm; mkdir -p rxe_eth1; cat rxe_eth1/ports/1/default_roce_tos"
     assert (site.on("m1", tos), site.on("m2", tos)) == ("106\n", "0\n")
+
+
+def test_a_vlan_takes_over_a_rails_address_and_is_removed_with_the_policy(site):
+    """Through the unit that runs at boot, which is far quicker here than a playbook."""
+    file = "/var/lib/rdma-launch/rails.json"
+
+    def addresses_with(edit):
+        return site.on("m1", f"sed -i '{edit}' {file}; systemctl start rdma-launch-rails; ip -o -4 address | tr -s ' '")
+
+    tagged = addresses_with('0,/"vlan": null/s//"vlan": 7/')
+    assert "eth1.7 inet 10.78.0.11/24" in tagged and "eth1 inet" not in tagged
+    plain = addresses_with('s/"vlan": 7/"vlan": null/')
+    assert "eth1 inet 10.78.0.11/24" in plain and "eth1.7" not in plain

@@ -119,6 +119,18 @@ def test_each_firewall_keeps_its_rules_and_is_mended_by_a_limited_run(site):
     assert site.on("m3", "grep -c ^NodeName /etc/slurm/slurm.conf; grep -c ^10.77 /etc/hosts") == "3\n3\n"
 
 
+def test_verification_tells_a_small_mtu_from_low_bandwidth_and_survives_a_dead_card(site):
+    on_the_switch = site.machines.command(["ip", "link", "set", "m2-eth2", "mtu"])
+    subprocess.run([*on_the_switch, "1500"], check=True)
+    hosts = site.verify(fails=True)
+    subprocess.run([*on_the_switch, "9216"], check=True)
+    assert [list(errors(host)) for host in hosts.values()] == [[], ["path-mtu"], []]
+    rails = [{"interface": "eth1"}, {"interface": "eth9"}]
+    (host,) = site.verify("--limit=m3", fails=True, rdma_rails=rails, verify_min_bandwidth_gbps=400).values()
+    assert host["partner"] == "m1" and {"hca-missing", "bandwidth-low"} <= set(errors(host))
+    assert "`verify_min_bandwidth_gbps` to 340" in errors(host)["bandwidth-low"]["fix"]
+
+
 def test_a_pfc_change_waits_for_jobs_and_resumes_only_what_it_drained(site):
     site.on("m1", "scontrol update NodeName=m3 State=DRAIN Reason='bad fan'")
     site.on(

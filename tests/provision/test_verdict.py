@@ -61,6 +61,13 @@ def test_the_odd_host_out_fails_unless_that_is_waived(change, id):
     assert failed(odd(), ignored=[id]) == failed(odd(), only={"n1": ["qos-drift"]}) == []
 
 
+@pytest.mark.parametrize(("change", "blamed"), [({"rates_gbps": [400]}, ["n0"]), ({"driver": "other"}, ["n0", "n1"])])
+def test_of_two_hosts_the_one_with_less_is_blamed(change, blamed):
+    reports = ring(2)
+    reports["n0"].summary.update(change)
+    assert failed(reports) == blamed
+
+
 def test_another_model_of_card_has_its_own_firmware():
     reports = ring(3)
     reports["n1"].summary["firmware"] = {"MT4125": ["22.0"]}

@@ -56,7 +56,9 @@ def _rail_changes(rail: Rail, index: int, policy: Policy, applying: bool, root: 
         return
     if not rail.interface or not (root / "sys/class/net" / rail.interface).exists():
         name = rail.interface or f"the interface of {rail.hca}"
-        yield Change(name, "missing", "there", partial(_give_up, name))
+        # After a rollback, jobs do without it.
+        if policy.qos or policy.fabric != ROCE:
+            yield Change(name, "missing", "there", partial(_give_up, name))
         return
     yield from link_changes(rail, index, policy.mtu)
     if policy.fabric != ROCE:

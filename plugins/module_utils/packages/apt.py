@@ -100,7 +100,7 @@ class Apt:
             alone = [*options, "-oDir::Etc::sourcelist=/dev/null"]
             self._write_preferences(request, folder / "preferences")
             if ours := self._source_lines(request, folder):
-                (folder / "sources/rdma-launch.list").write_text("".join(ours))
+                replace_file(folder / "sources/rdma-launch.list", "".join(ours).encode(), 0o600)
                 update = ["apt-get", "--quiet", *alone, "-oAPT::Update::Error-Mode=any", "update"]
                 run(*update, env=self.sources.env, timeout_s=900, fix=_NO_SOURCE, shown_as="apt-get update")
             if self.sources.bundle or self.sources.only_mirrors:

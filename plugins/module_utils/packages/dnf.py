@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..rdma_launch.errors import LaunchError
 from ..rdma_launch.fabric.files import read
-from ..rdma_launch.host.system import run
+from ..rdma_launch.host.system import attempt, run
 from .signing_keys import write_key
 from .sources import BUNDLE, INSTALL_TIMEOUT_S, Request, Sources
 
@@ -40,6 +41,10 @@ class Dnf:
     def collect(self, request: Request, folder: Path) -> None:
         self.download(request)
         self._dnf(request, "download", "--resolve", "--alldeps", f"--destdir={folder}")
+        # A download checks no signature, and the nodes will trust the bundle.
+        checked = attempt(["rpm", "--checksig", *map(str, folder.glob("*.rpm"))], INSTALL_TIMEOUT_S).stdout
+        if unsigned := [line for line in checked.splitlines() if not line.endswith("signatures OK")]:
+            raise LaunchError.of(f"a package has no good signature: {unsigned[0]}", "Import its key: rpm --import KEY.")
 
     def index(self, folder: Path) -> None:
         self.install(Request({"createrepo_c": None}))

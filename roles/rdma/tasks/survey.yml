@@ -2,6 +2,7 @@
 - name: Check the variables, and read the host
   rdma_launch.cluster.survey:
     for_bundle: "{{ _rdma_collect_into is defined }}"
+    installing: "{{ _rdma_installing | default(true) }}"
   register: _rdma_host
 
 - name: Read the list of members from hosts that this run leaves out # noqa: run-once[task]
