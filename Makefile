@@ -16,7 +16,7 @@ demo: setup
 
 # Every tier runs, even after one has failed.
 test: setup
-	$(MAKE) --keep-going --jobs=1 test-fast test-verl test-slurm test-guests
+	$(MAKE) --keep-going --jobs=1 test-fast test-guests test-verl test-slurm
 
 test-fast: .venv/.dev
 	$(PYTEST) -m 'not (verl or slurm or guests or soak)' --junitxml=build/junit/fast.xml
@@ -24,8 +24,9 @@ test-fast: .venv/.dev
 test-verl test-slurm: test-%: setup
 	$(PYTEST) -m '$* and not soak' --junitxml=build/junit/$*.xml
 
+# The emulated guests often leave a core idle, which the containers take.
 test-guests: .venv/.dev
-	$(PYTEST) -m 'guests and not soak' --junitxml=build/junit/guests.xml
+	$(PYTEST) --numprocesses=2 --dist=loadgroup -m 'guests and not soak' --junitxml=build/junit/guests.xml
 
 soak: setup
 	$(PYTEST) -m soak --junitxml=build/junit/soak.xml

@@ -9,7 +9,7 @@ from labkit.machines.lab import Machines
 from labkit.machines.plan import MIRROR_URL
 from support.site import Site, flat
 
-pytestmark = [pytest.mark.guests, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.guests, pytest.mark.soak, pytest.mark.timeout(1200)]
 
 # The mirror's name resolves nowhere, and only this proxy knows what it stands for.
 PROXY = f"""cat > /tmp/proxy.py <<END

@@ -11,7 +11,7 @@ from support import vendor
 from support.places import unavailable
 from support.site import Site, flat
 
-pytestmark = [pytest.mark.guests, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.guests, pytest.mark.timeout(1800), pytest.mark.xdist_group("containers")]
 
 OFED, DOCA, GPU, NEWER_GPU = "24.10-3.2.5.0", "3.2.3", "580.95.05", "580.105.08"
 
@@ -131,6 +131,7 @@ def test_doca_and_the_gpu_driver(site):
     assert "flashed" not in log(site) and site.on("m1", "apt-mark showhold").split() == held
 
 
+@pytest.mark.soak
 def test_doca_and_the_gpu_driver_with_dnf(site, signer, published):
     """Debian's own dnf and rpm, on a host that says it is Rocky."""
     good, forged = published / "rpms", published / "forged-rpms"

@@ -8,7 +8,7 @@ from labkit.machines.lab import Machines
 from support.launcher import wait_for
 from support.site import Site, errors
 
-pytestmark = [pytest.mark.guests, pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.guests, pytest.mark.timeout(3000), pytest.mark.xdist_group("guests")]
 
 DROP_4791 = """cat > /etc/nftables.conf <<END
 flush ruleset
