@@ -14,22 +14,23 @@ verl:
   data:
     train_files: data/gsm8k-one-shot/train.parquet
     val_files: data/gsm8k-one-shot/test.parquet
-    train_batch_size: 8
+    train_batch_size: 4
     max_prompt_length: 192
     max_response_length: 32
     filter_overlong_prompts: true
     seed: 1
   actor_rollout_ref:
     model.path: ./data/model
+    model.enable_gradient_checkpointing: false
     actor:
       optim.lr: 1e-6
-      ppo_mini_batch_size: 8
+      ppo_mini_batch_size: 4
       use_dynamic_bsz: true
       ppo_max_token_len_per_gpu: 1024
       use_torch_compile: false
       fsdp_config.use_torch_compile: false
     rollout:
-      n: 8
+      n: 4
       temperature: 0.7
   trainer:
     total_training_steps: 3

@@ -82,7 +82,7 @@ def test_a_job_moves_data_over_verbs(site):
 def test_a_dropped_4791_is_named_and_mended_and_everything_survives_a_reboot(site):
     site.on("m2", f"systemctl disable --now rdma-launch-firewall; {DROP_4791}")
     site.on("m1", "dcb pfc set dev eth1 prio-pfc 4:on")
-    hosts = site.verify(fails=True, verify_timeout_s=8)
+    hosts = site.verify(fails=True, verify_timeout_s=5)
     blocked = errors(hosts["m2"])["udp-4791-blocked"]
     assert "drops incoming UDP 4791" in blocked["message"] and "switch ACLs" in blocked["fix"]
     assert list(errors(hosts["m2"])) == ["udp-4791-blocked"]

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..rdma_launch.errors import LaunchError
 from ..rdma_launch.host.policy import Policy
-from ..rdma_launch.host.system import NOT_FOUND, TIMED_OUT, Result, attempt
+from ..rdma_launch.host.system import NOT_FOUND, Result, attempt
 from ..slurm_node import steps_run_here
 from .endpoints import Endpoint, endpoints
 from .outputs import bandwidth_gbps
@@ -24,7 +24,7 @@ from .responder import PRIVILEGED_PORTS
 from .witness import ROCE_PORT, Witness, send_marker
 
 _BANDWIDTH_TEST_S = 4
-_BANDWIDTH_TRIES = 3
+_TRIES = 3
 _PING_HEADER_BYTES = 28
 _WAIT_FOR_TURN_S = 3600
 _SWITCH_ACLS = f"Hardware RoCE bypasses the host's rules: check the switch ACLs for UDP {ROCE_PORT}."
@@ -109,10 +109,14 @@ class Caller:
                 f"small packets pass, but not those of {mtu} bytes.",
                 f"Allow an MTU of {mtu} on the switches.",
             )
-        port = self._ask("rping", rail)["port"]
-        command = ["rping", "-c", "-I", str(here.address), "-a", str(there.address), "-p", str(port), "-C", "3"]
-        if (result := self._until_it_works(command)).code:
-            raise self._why_no_roce(rail, here, there, result)
+        # The server takes one connection, so after one that went wrong it refuses all others.
+        for _ in range(_TRIES):
+            port = self._ask("rping", rail)["port"]
+            command = ["rping", "-c", "-I", str(here.address), "-a", str(there.address), "-p", str(port), "-C", "3"]
+            result = self._until_it_works(command)
+            if not result.code:
+                return
+        raise self._why_no_roce(rail, here, there, result)
 
     def _why_no_roce(self, rail: int, here: Endpoint, there: Endpoint, result: Result) -> Fault:
         marker = os.urandom(16).hex()
@@ -153,13 +157,13 @@ class Caller:
 
     def _measure(self, link: Link, here: Endpoint) -> None:
         """Only a bad result is tried again: other traffic can spoil one, but cannot make one look good."""
-        for _ in range(_BANDWIDTH_TRIES):
+        for _ in range(_TRIES):
             port = self._ask("ib_write_bw", link.rail)["port"]
             command = here.perftest(port, self._policy.qos, _BANDWIDTH_TEST_S)
             result = self._run([*command, self._address], self._limit_s + _BANDWIDTH_TEST_S)
             if (gbps := bandwidth_gbps(result.stdout)) is not None:
                 link.gbps = max(gbps, link.gbps or 0)
-            if result.code == TIMED_OUT or (link.gbps is not None and link.gbps >= self._min_gbps):
+            if link.gbps is not None and link.gbps >= self._min_gbps:
                 break
         if link.gbps is None:
             raise Fault(
