@@ -1,5 +1,6 @@
 import importlib.util
 import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -25,6 +26,8 @@ def pytest_runtest_setup(item):
             unavailable(trial.stderr)
     if "slurm" in marks and (reason := why_unavailable()):
         unavailable(reason)
+    if item.path.parent.name in ("machines", "provision") and sys.version_info < (3, 11):
+        unavailable("the roles need ansible-core 2.19, and so Python 3.11")
     if "guests" in marks and (reason := why_no_machines()):
         unavailable(reason)
 

@@ -8,17 +8,27 @@ from typing import Any
 
 from ansible.errors import AnsibleError
 from ansible.plugins.action import ActionBase
+from ansible.release import __version__ as ANSIBLE_VERSION
 
+from ..module_utils.operating_system import numbers
 from ..module_utils.rdma_launch.errors import Problem
 from ..plugin_utils.host import Host, is_address
 from ..plugin_utils.host_rules import host_problems
 from ..plugin_utils.inventory_rules import bundle_problems, group_problems, variable_problems
 from ..plugin_utils.variables import misspellings, options, read_settings, without_secrets
 
+# Before it, templates turn numbers and nulls into text.
+_OLDEST_ANSIBLE = (2, 19)
+
 
 class ActionModule(ActionBase):
     def run(self, tmp: None = None, task_vars: Any = None) -> dict[str, Any]:
         super().run(tmp, task_vars)
+        if numbers(ANSIBLE_VERSION) < _OLDEST_ANSIBLE:
+            message = (
+                f"These roles need ansible-core 2.19 or later, not {ANSIBLE_VERSION}. Install it under Python 3.11."
+            )
+            return {"failed": True, "msg": message}
         given, problems = self._variables(task_vars)
         settings, wrong_types = read_settings(given)
         problems += [*wrong_types, *misspellings(task_vars)]
