@@ -26,7 +26,7 @@ class ActionModule(ActionBase):
         super().run(tmp, task_vars)
         if numbers(ANSIBLE_VERSION) < _OLDEST_ANSIBLE:
             message = (
-                f"These roles need ansible-core 2.19 or later, not {ANSIBLE_VERSION}. Install it under Python 3.11."
+                f"These roles need ansible-core 2.19 or later, not {ANSIBLE_VERSION}. That needs Python 3.11."
             )
             return {"failed": True, "msg": message}
         given, problems = self._variables(task_vars)
