@@ -25,9 +25,7 @@ class ActionModule(ActionBase):
     def run(self, tmp: None = None, task_vars: Any = None) -> dict[str, Any]:
         super().run(tmp, task_vars)
         if numbers(ANSIBLE_VERSION) < _OLDEST_ANSIBLE:
-            message = (
-                f"These roles need ansible-core 2.19 or later, not {ANSIBLE_VERSION}. That needs Python 3.11."
-            )
+            message = f"These roles need ansible-core 2.19 or later, not {ANSIBLE_VERSION}. That needs Python 3.11."
             return {"failed": True, "msg": message}
         given, problems = self._variables(task_vars)
         settings, wrong_types = read_settings(given)
