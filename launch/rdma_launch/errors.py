@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -46,3 +46,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     options = list(choices)
     near = difflib.get_close_matches(word.lower(), options, n=1)
     return f"Did you mean `{near[0]}`?" if near else f"Use one of: {', '.join(options)}."
+
+
+def name_some(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -54,9 +54,10 @@ class ActionModule(ActionBase):
         if result.get("failed"):
             return result
         facts = result["facts"]
+        member = host.member(facts)
         found = {
-            **host.member(facts),
-            "member": host.member(facts),
+            **member,
+            "member": member,
             "settings": without_secrets(settings),
             "facts": facts,
             "gpu_driver": host.installs_gpu_driver(facts),

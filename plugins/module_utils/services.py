@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from .operating_system import System
 from .outcome import Params
 from .rdma_launch.errors import LaunchError
 from .rdma_launch.fabric.files import read
@@ -55,7 +56,7 @@ def systemctl(unit: str, *words: str) -> None:
 
 
 def kernel_module_changes(names: Sequence[str]) -> Iterator[Change]:
-    built_in = read(Path("/lib/modules", read(Path("/proc/sys/kernel/osrelease")) or "", "modules.builtin")) or ""
+    built_in = read(Path("/lib/modules", System.here().kernel, "modules.builtin")) or ""
     for name in names:
         if not Path("/sys/module", name).exists() and f"/{name}.ko" not in built_in:
             fix = "Install this kernel's modules: on Ubuntu, linux-modules-extra."

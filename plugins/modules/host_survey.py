@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..module_utils import survey
-from ..module_utils.drivers.gpu import has_nvswitch, loaded_version
+from ..module_utils.drivers.gpu import loaded_version
 from ..module_utils.operating_system import System
 from ..module_utils.outcome import Outcome, Params, run_module
 from ..module_utils.rdma_launch.fabric.files import read
@@ -52,7 +52,6 @@ def work(params: Params, outcome: Outcome) -> None:
         "hardware": survey.hardware(),
         "gpus": len(read_gpus(Path("/"), {})),
         "gpu_driver": loaded_version(),
-        "nvswitch": has_nvswitch(),
         "ofed": has("ofed_info"),
         "network_manager": os.path.isdir("/etc/NetworkManager"),
         "account_conflicts": {name: conflict for name, conflict in conflicts.items() if conflict},

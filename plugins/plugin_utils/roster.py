@@ -12,14 +12,14 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..module_utils.rdma_launch.errors import Problem
+from ..module_utils.rdma_launch.errors import Problem, name_some
 from .host import GROUPS
 from .variables import Settings
 
 Member = dict[str, Any]
 _SHARED = ("slurm_", "rdma_networks", "time_sync_", "shared_folder_")
 _OWN_TO_A_HOST = ("slurm_node_options", "slurm_replace_existing")
-_HOSTS_NAMED = 4
+HOSTS_NAMED = 4
 
 
 def shared_settings(settings: Settings) -> Settings:
@@ -91,9 +91,7 @@ def describe(problems: Iterable[tuple[str, Problem]]) -> list[str]:
     hosts_with = collections.defaultdict(list)
     for host, problem in problems:
         hosts_with[problem].append(host)
-    return [f"{name_some(hosts)}: {problem.message}.\n  fix: {problem.fix}" for problem, hosts in hosts_with.items()]
-
-
-def name_some(hosts: Sequence[str]) -> str:
-    more = f" and {len(hosts) - _HOSTS_NAMED} more" if len(hosts) > _HOSTS_NAMED else ""
-    return ", ".join(hosts[:_HOSTS_NAMED]) + more
+    return [
+        f"{name_some(hosts, HOSTS_NAMED)}: {problem.message}.\n  fix: {problem.fix}"
+        for problem, hosts in hosts_with.items()
+    ]

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .roster import name_some
+from ..module_utils.rdma_launch.errors import name_some
+from .roster import HOSTS_NAMED
 
 Finding = dict[str, str]
 
@@ -83,7 +84,7 @@ def _unlike_the_others(reports: Mapping[str, Report]) -> Iterator[tuple[str, Fin
         for host, value in by_host.items():
             if value != usual or tie:
                 other = usual if value != usual else rest[0]
-                like = name_some([name for name, it in by_host.items() if it == other])
+                like = name_some([name for name, it in by_host.items() if it == other], HOSTS_NAMED)
                 yield host, finding(id, fixes[id][0], f"{what} is {value}, but {other} on {like}.", fixes[id][1])
 
 
@@ -128,7 +129,7 @@ def render(reports: Mapping[str, Report]) -> str:
         for it in report.findings:
             hosts_with[it["severity"], it["id"], it["message"], it["fix"]].append(host)
     for (severity, id, message, fix), hosts in sorted(hosts_with.items(), key=lambda item: item[0][0], reverse=True):
-        lines += ["", f"{severity}: {name_some(hosts)}: {message} [{id}]", f"  fix: {fix}"]
+        lines += ["", f"{severity}: {name_some(hosts, HOSTS_NAMED)}: {message} [{id}]", f"  fix: {fix}"]
     return "\n".join(lines)
 
 

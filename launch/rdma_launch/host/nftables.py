@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .system import Change, attempt, has, run
+from .system import Change, attempt, run
 
 RULES = "firewall"
 COMMENT = "rdma-launch"
@@ -35,9 +35,9 @@ class Opening:
 
 
 def nftables_changes(openings: Sequence[Opening], others_tables: Sequence[str] = ()) -> Iterator[Change]:
-    # Without nf_tables in the kernel, there are no rules either.
-    listing = attempt(["nft", "--json", "list", "ruleset"]) if has("nft") else None
-    items = json.loads(listing.stdout)["nftables"] if listing and not listing.code else []
+    # Without nft, or nf_tables in the kernel, there are no rules either.
+    listing = attempt(["nft", "--json", "list", "ruleset"])
+    items = [] if listing.code else json.loads(listing.stdout)["nftables"]
     for chain in (item["chain"] for item in items if "chain" in item):
         place = (chain["family"], chain["table"], chain["name"])
         filters = chain.get("type") == "filter" and chain["family"] in ("ip", "inet") and chain["hook"] in _ADDRESS_AT

@@ -63,10 +63,12 @@ def _rail_changes(rail: Rail, index: int, policy: Policy, applying: bool, root: 
     yield from link_changes(rail, index, policy.mtu)
     if policy.fabric != ROCE:
         return
-    if policy.soft and not port_of(rail, read_ports(root), root):
+    port = port_of(rail, read_ports(root), root)
+    if policy.soft and not port:
         add = ["link", "add", rail.hca or f"rxe_{rail.interface}", "type", "rxe", "netdev", rail.interface]
         yield Change(f"{rail.interface} Soft-RoCE device", "missing", "there", partial(run, "rdma", *add))
-    yield from qos_changes(rail.interface, port_of(rail, read_ports(root), root), policy, applying, root)
+        port = port_of(rail, read_ports(root), root)
+    yield from qos_changes(rail.interface, port, policy, applying, root)
 
 
 def _give_up(name: str) -> None:

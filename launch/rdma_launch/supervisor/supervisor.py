@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from rdma_launch.agent.grant import raise_soft_limits
 from rdma_launch.channel import Message
+from rdma_launch.errors import name_some
 from rdma_launch.processes import STOP_SIGNALS, shell_exit_code
 from rdma_launch.run.folder import OUTPUT_LOG, tail
 from rdma_launch.run.plan import Briefing, Plan
@@ -21,7 +22,7 @@ from rdma_launch.supervisor.hub import Hub
 from rdma_launch.supervisor.journal import Journal
 from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, OUT_OF_TIME, Outcome, why_slurm_ended
 from rdma_launch.supervisor.step import Placement, Step
-from rdma_launch.supervisor.transport import Transport, decide, name_some
+from rdma_launch.supervisor.transport import Transport, decide
 
 NEVER = float("inf")
 # Slurm's KillWait is 30 s by default, and run.json must be written before that.

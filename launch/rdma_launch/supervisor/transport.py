@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rdma_launch.channel import Message
+from rdma_launch.errors import name_some
 from rdma_launch.fabric.assess import NO_FABRIC
-
-_NODES_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -39,11 +38,6 @@ def decide(requested: str, offers: Mapping[str, Message]) -> Transport:
         fix = "Keep to one kind of node, with `partition` or a constraint."
         return Transport("tcp", f"the nodes share no fabric: {mixed}", force_tcp=True, fix=fix)
     return Transport("unknown", f"every node is set up for {next(iter(by_fabric))}, but settings prove nothing")
-
-
-def name_some(nodes: list[str]) -> str:
-    more = f" and {len(nodes) - _NODES_NAMED} more" if len(nodes) > _NODES_NAMED else ""
-    return ", ".join(nodes[:_NODES_NAMED]) + more
 
 
 def _fault(offer: Message) -> tuple[str, str] | None:
