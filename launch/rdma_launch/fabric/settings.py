@@ -76,7 +76,7 @@ def layered(derived: Settings, site_env: Mapping[str, str], job_env: Mapping[str
 
 def _add_traffic_class(site: Site, settings: Settings, findings: list[Finding]) -> None:
     if site.dscp is not None:
-        settings["NCCL_IB_TC"] = Setting(str(site.dscp * 4 + _ECN_CAPABLE), f"the site's DSCP {site.dscp}, with ECN")
+        settings["NCCL_IB_TC"] = Setting(str(traffic_class(site.dscp)), f"the site's DSCP {site.dscp}, with ECN")
     else:
         findings.append(
             Finding(
@@ -117,3 +117,8 @@ def _common_gid_index(rails: list[Port]) -> int | None:
         if common := set.intersection(*tables):
             return min(common)
     return None
+
+
+def traffic_class(dscp: int) -> int:
+    """The whole ToS byte, for NCCL and for RDMA-CM alike."""
+    return dscp * 4 + _ECN_CAPABLE

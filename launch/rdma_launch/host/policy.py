@@ -12,6 +12,7 @@ from ..fabric.facts import EFA, Port
 from ..fabric.files import entries, read, read_count
 from ..fabric.gpus import read_gpus
 from ..fabric.rails import choose_rails, is_named
+from ..fabric.settings import traffic_class
 from ..site_file import Site
 
 _LONGEST_INTERFACE_NAME = 15
@@ -42,8 +43,7 @@ class Qos:
 
     @property
     def tos(self) -> int:
-        """The low bits mark packets as able to carry ECN."""
-        return self.dscp * 4 + 2
+        return traffic_class(self.dscp)
 
 
 @dataclass(frozen=True)
