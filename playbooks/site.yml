@@ -31,7 +31,8 @@
       tags: [fabric]
 
 - name: Make the disruptive changes, a batch at a time
-  hosts: rdma_maintenance
+  # That group lists its hosts as their answers came in. Batches follow the inventory.
+  hosts: controller:login:compute:subnet_manager:&rdma_maintenance
   serial: "{{ hostvars[groups.rdma_maintenance[0]]._rdma_host.settings.rdma_batches if 'rdma_maintenance' in groups else 1 }}"
   gather_facts: false
   become: true
