@@ -20,7 +20,7 @@
       ansible.builtin.import_role: {name: rdma_launch.cluster.maintenance}
 
 - name: Restore the QoS that was found, a batch at a time
-  hosts: rdma_maintenance
+  hosts: controller:login:compute:subnet_manager:&rdma_maintenance
   serial: "{{ hostvars[groups.rdma_maintenance[0]]._rdma_host.settings.rdma_batches if 'rdma_maintenance' in groups else 1 }}"
   gather_facts: false
   become: true

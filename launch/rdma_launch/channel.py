@@ -13,6 +13,7 @@ import os
 import socket
 import struct
 import threading
+import time
 from typing import Any
 
 Message = dict[str, Any]
@@ -21,6 +22,7 @@ HANDSHAKE_TIMEOUT_S = 5.0
 _NONCE_BYTES = 16
 _SIGNATURE_BYTES = 32
 _LARGEST_MESSAGE = 1 << 24
+_LOG_PART = 1 << 20
 
 
 class ChannelLost(Exception):
@@ -40,6 +42,7 @@ class Channel:
         self._socket = connection
         self._send_lock = threading.Lock()
         self._sent = self._received = 0
+        self.heard_at = time.monotonic()
         try:
             connection.setblocking(True)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -59,6 +62,10 @@ class Channel:
             self._sent += 1
             self._socket.sendall(struct.pack("!I", len(payload)) + signature + payload)
 
+    def send_log(self, name: str, data: bytes) -> None:
+        for start in range(0, len(data), _LOG_PART):
+            self.send("log", name=name, data=data[start : start + _LOG_PART].decode("latin-1"))
+
     def receive(self) -> Message:
         try:
             while True:
@@ -69,6 +76,7 @@ class Channel:
                 if not hmac.compare_digest(signature, _sign(self._receive_key, self._received, payload)):
                     raise ChannelLost("a message had a wrong signature")
                 self._received += 1
+                self.heard_at = time.monotonic()
                 message: Message = json.loads(payload)
                 if message["kind"] != "heartbeat":
                     return message

@@ -61,6 +61,22 @@ def descendants(ancestor: int) -> list[Process]:
     return [process for process in found if not process.zombie]
 
 
+def descends_from(pid: int, ancestor: int) -> bool:
+    """`pid` may be a thread's."""
+    while pid > 1 and (process := read_process(pid)):
+        pid = process.parent
+        if pid == ancestor:
+            return True
+    return False
+
+
+def out_of_memory_kills() -> int:
+    """On this node since it booted."""
+    with contextlib.suppress(OSError), open("/proc/vmstat") as file:
+        return next((int(line.split()[1]) for line in file if line.startswith("oom_kill ")), 0)
+    return 0
+
+
 def kill_descendants(timeout_s: float = 10) -> list[Process]:
     """Returns those that would not die, such as one stuck in a driver."""
     deadline = time.monotonic() + timeout_s

@@ -41,11 +41,13 @@ def named_site_file(given: Path | None = None) -> Path | None:
     return Path(named) if named else None
 
 
+def site_file_in_use(given: Path | None = None, root: Path = Path("/")) -> Path | None:
+    return named_site_file(given) or (root / SITE_PATH if os.path.exists(root / SITE_PATH) else None)
+
+
 def find_site(given: Path | None = None, root: Path = Path("/")) -> Site:
-    named = named_site_file(given)
-    if named:
-        return load_site(named)
-    return load_site(root / SITE_PATH) if os.path.exists(root / SITE_PATH) else Site()
+    file = site_file_in_use(given, root)
+    return load_site(file) if file else Site()
 
 
 def load_site(path: Path) -> Site:

@@ -99,7 +99,7 @@ def _make_devices(layout: Layout) -> None:
 
 
 def _make_hcas(count: int) -> None:
-    """Plain files in sysfs's place: they show how a job is set up, and carry no traffic."""
+    """Plain files in sysfs's place: they show how a job is set up, and stand_in_verbs.c plays the cards."""
     interfaces = {path.name: path.resolve() for path in Path("/sys/class/net").iterdir()}
     _private_folders("/sys/class")
     Path("/sys/class/net").mkdir()

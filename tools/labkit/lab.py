@@ -16,12 +16,12 @@ from labkit import enclosure
 from labkit.enclosure import LabError
 from labkit.layout import LOGIN, Layout
 
-_PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "ip", "unshare", "nsenter")
+_PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "ip", "unshare", "nsenter", "gcc")
 _START_TIMEOUT_S = 60
 
 
 def why_unavailable() -> str | None:
-    return enclosure.why_no_lab(_PROGRAMS, "munge slurmctld slurmd slurm-client iproute2")
+    return enclosure.why_no_lab(_PROGRAMS, "munge slurmctld slurmd slurm-client iproute2 gcc libibverbs-dev")
 
 
 class Lab:
@@ -47,6 +47,9 @@ class Lab:
         env = {"SLURM_CONF": str(layout.slurm_conf)}
         holder = enclosure.start(self._first_process(LOGIN), self.folder / "log/hosts.log", env)
         try:
+            if layout.hcas:
+                source = Path(__file__).with_name("stand_in_verbs.c")
+                enclosure.run("gcc", "-shared", "-fPIC", "-pthread", "-o", layout.verbs_library, source)
             self._wait_until_idle(layout, holder)
         except BaseException:
             self.down()
@@ -72,9 +75,15 @@ class Lab:
             raise LabError(f"{' '.join(command)} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
         return str(done.stdout)
 
+    def crash(self, node: str) -> None:
+        """Ends every process of a node at once, as a power cut would."""
+        if pid := self._find(node):
+            enclosure.end(pid)
+
     def job_processes(self) -> dict[int, str]:
         """What runs on the nodes besides their own daemons, by its id on this machine."""
-        namespaces = {os.readlink(f"/proc/{self._find(node)}/ns/pid") for node in Layout.load(self.folder).node_names}
+        alive = filter(None, map(self._find, Layout.load(self.folder).node_names))
+        namespaces = {os.readlink(f"/proc/{pid}/ns/pid") for pid in alive}
         found = {}
         for pid, words in enclosure.command_lines():
             with contextlib.suppress(OSError):

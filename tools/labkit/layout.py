@@ -20,6 +20,7 @@ class Layout:
     hcas: int = 0
     cpus: int = 8
     memory_mib: int = 16384
+    node_timeout_s: int = 300
 
     @classmethod
     def load(cls, folder: Path) -> Layout:
@@ -37,12 +38,17 @@ class Layout:
     def munge_socket(self) -> Path:
         return self.folder / "munge.socket"
 
+    @property
+    def verbs_library(self) -> Path:
+        return self.folder / "stand-in-verbs.so"
+
     def address(self, host: str, network: int = 0) -> str:
         number = 1 if host == LOGIN else int(host[1:]) + 10
         return f"{NETWORKS[network]}.{number // 256}.{number % 256}"
 
     def write(self) -> None:
         hosts = [f"{self.address(host)} {host}" for host in [LOGIN, *self.node_names]]
+        exports = [f"SLURM_TMPDIR={NODE_DISK}", *[f"NCCL_IBVERBS_LIB={self.verbs_library}"] * bool(self.hcas)]
         files = {
             "lab.json": json.dumps({key: value for key, value in asdict(self).items() if key != "folder"}),
             "hosts": "\n".join(["127.0.0.1 localhost", *hosts]),
@@ -52,7 +58,7 @@ class Layout:
             "gres.conf": "\n".join(f"Name=gpu File=/dev/nvidia{index}" for index in range(self.gpus)),
             # Named, so that slurmd does not look for this machine's cgroups. Nothing uses it.
             "cgroup.conf": "CgroupPlugin=cgroup/v1",
-            "task-prolog": f"#!/bin/sh\necho export SLURM_TMPDIR={NODE_DISK}",
+            "task-prolog": "\n".join(["#!/bin/sh", *(f"echo export {it}" for it in exports)]),
         }
         for name, text in files.items():
             (self.folder / name).write_text(text + "\n")
@@ -87,9 +93,11 @@ EnforcePartLimits=ALL
 # The nodes claim more CPUs and memory than this machine has.
 SlurmdParameters=config_overrides
 ReturnToService=2
+SlurmdTimeout={self.node_timeout_s}
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
 NodeName=n[1-{self.nodes}] CPUs={self.cpus} RealMemory={self.memory_mib}{gres}
 PartitionName=lab Nodes=ALL Default=YES MaxTime=2-0 State=UP
+PartitionName=lenient Nodes=ALL GraceTime=120 MaxTime=2-0 State=UP
 PartitionName=urgent Nodes=ALL PriorityTier=2 MaxTime=2-0 State=UP"""

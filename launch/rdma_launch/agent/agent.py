@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import queue
 import signal
@@ -11,17 +12,19 @@ import sys
 import time
 
 from rdma_launch.agent.children import Child, Children
+from rdma_launch.agent.evidence import Evidence
 from rdma_launch.agent.link import connect
+from rdma_launch.agent.nccl_logs import NcclLogs
 from rdma_launch.agent.node import Node
-from rdma_launch.agent.ray_node import VITAL_PROCESSES, kit_command, log_tails
-from rdma_launch.agent.ray_placement import STUCK
-from rdma_launch.agent.ray_start import REGISTERED
+from rdma_launch.agent.preflight import Preflight
+from rdma_launch.agent.ray_node import log_tails
+from rdma_launch.agent.ray_processes import RayProcesses
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.channel import Channel, ChannelLost, Message, heartbeat_interval
 from rdma_launch.errors import LaunchError
-from rdma_launch.processes import STOP_SIGNALS, descendants, describe_exit, in_background
-from rdma_launch.run.folder import OUTPUT_LOG, RAY_START_LOG
-from rdma_launch.run.follow import Follower
+from rdma_launch.processes import STOP_SIGNALS, describe_exit, in_background, out_of_memory_kills
+from rdma_launch.run.folder import OUTPUT_LOG, STACKS_LOG
+from rdma_launch.run.follow import LineFollower
 from rdma_launch.run.plan import JOB_PYTHON, Briefing
 
 _TICK_S = 0.25
@@ -31,20 +34,18 @@ _PROGRAM_GRACE_S = 5.0
 class Agent:
     _channel: Channel
     _node: Node
+    _preflight: Preflight
 
     def __init__(self, briefing: Briefing, scratch: Scratch) -> None:
         self._briefing, self._plan, self._scratch = briefing, briefing.plan, scratch
         self._name = briefing.head if self._plan.local else os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self._events: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._children = Children(self._plan.workdir)
-        self._metrics = Follower(scratch.verl_metrics)
-        self._partial_line = b""
-        self._ray_start: Child | None = None
+        self._followers = {"metrics": LineFollower(scratch.verl_metrics), "news": LineFollower(scratch.events)}
+        self._ray: RayProcesses | None = None
         self._program: Child | None = None
-        self._placement_check: Child | None = None
-        self._placement_wait_s = self._plan.placement_timeout_s
-        self._next_placement_check = float("inf")
-        self._ray_daemons: dict[int, str] = {}
+        self._evidence: Evidence | None = None
+        self._earlier_kills = out_of_memory_kills()
 
     def run(self) -> int:
         for number in STOP_SIGNALS:
@@ -61,112 +62,142 @@ class Agent:
         in_background(self._beat)
         try:
             self._node = Node(self._briefing, self._scratch, self._name)
+            self._preflight = Preflight(self._plan, self._node, self._children, self._scratch, self._channel)
             self._channel.send("offer", **self._node.offer())
-            self._serve()
+            while self._handle(self._next_event()):
+                self._look_around()
         except LaunchError as error:
             self._channel.send("failed", reason=error.problems[0].message, fix=error.problems[0].fix)
         except OSError as error:
-            self._channel.send("failed", reason=str(error), fix="Check this node's disks and limits.")
+            self._channel.send(
+                "failed", reason=str(error), fix="Check this node's disks and limits.", node_at_fault=True
+            )
         self._take_down()
         # Closing first could reset the connection, and lose what the supervisor has not yet read.
         listener.join(10)
         return 0
 
-    def _serve(self) -> None:
-        while True:
-            try:
-                event = self._events.get(timeout=_TICK_S)
-            except queue.Empty:
-                event = {"kind": "tick"}
-            kind = event["kind"]
-            if kind == "stop":
-                return
-            if kind == "signal":
-                self._channel.send("signalled", number=event["number"])
-                return
-            if kind == "lost":
-                print(f"{self._name}: lost the supervisor ({event['why']}); stopping", file=sys.stderr)
-                return
-            if kind == "start":
-                self._start(event)
-            elif kind == "join" and self._ray_start:
-                self._ray_start.close_input()
-            elif kind == "run":
-                self._run_program()
-            self._forward_metrics()
-            for pid, code in self._children.reap():
-                self._on_exit(pid, code)
-            self._check_placement()
+    def _next_event(self) -> Message:
+        try:
+            return self._events.get(timeout=_TICK_S)
+        except queue.Empty:
+            return {"kind": "tick"}
+
+    def _handle(self, event: Message) -> bool:
+        """False when it is time to stop."""
+        kind = event["kind"]
+        if kind == "lost":
+            print(f"{self._name}: lost the supervisor ({event['why']}); stopping", file=sys.stderr)
+        elif kind == "signal":
+            # Slurm warns of a preemption this way, and there may be time to save.
+            self._channel.send("signalled", number=event["number"])
+        elif kind == "start":
+            self._start(event)
+        elif kind in ("connect", "exchange"):
+            self._preflight.pass_on(event)
+        elif kind == "settle":
+            self._settle(event["tcp_because"])
+        elif kind == "join" and self._ray and not self._node.head:
+            self._ray.release(self._node.env)
+        elif kind == "run":
+            self._run(event["here"])
+        elif kind == "pause":
+            self._scratch.stop_request.touch()
+        elif kind == "stacks":
+            self._send_stacks()
+        return kind not in ("stop", "lost")
+
+    def _look_around(self) -> None:
+        ended = list(self._children.reap())
+        # After the reaping, so that all a program wrote is passed on before the news of its end.
+        self._forward()
+        for pid, code in ended:
+            self._preflight.on_exit(pid, code)
+            if self._ray:
+                self._ray.on_exit(pid, code, out_of_memory_kills() > self._earlier_kills)
+            if self._program and pid == self._program.process.pid:
+                self._report_exit(self._program, code)
+        if self._ray:
+            self._ray.check_placement()
 
     def _start(self, decision: Message) -> None:
-        self._channel.send("configured", **self._node.configure(decision, self._channel.local_address))
+        self._node.configure(decision, self._channel.local_address)
+        self._preflight.start(decision["exchange"])
         if self._node.ray:
-            self._ray_start = self._children.start(self._node.ray.start_command(), self._node.env, self._on_ray_output)
-        else:
-            self._channel.send("ready")
+            self._ray = RayProcesses(self._node.ray, self._node.env, self._children, self._channel)
 
-    def _run_program(self) -> None:
+    def _settle(self, tcp_because: str | None) -> None:
+        self._preflight.end_exchange()
+        self._channel.send("configured", **self._node.settle(tcp_because))
+        if not self._ray:
+            self._channel.send("ready")
+        elif self._node.head:
+            self._ray.release(self._node.env)
+
+    def _run(self, here: bool) -> None:
+        plan, node = self._plan, self._node
+        chatty = plan.env.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE") and "NCCL_DEBUG_FILE" not in plan.env
+        nccl = NcclLogs(self._scratch.nccl, node.env, plan.workdir, chatty, self._channel)
+        self._evidence = Evidence(node.rails, nccl, self._channel)
+        if node.rails:
+            in_background(self._evidence.watch_queue_pairs)
+        if here:
+            self._start_program()
+
+    def _start_program(self) -> None:
         program, *arguments = self._plan.command
         try:
             self._program = self._children.start(
                 [sys.executable if program == JOB_PYTHON else program, *arguments],
                 self._node.env,
-                functools.partial(self._send_log, OUTPUT_LOG),
+                functools.partial(self._channel.send_log, OUTPUT_LOG),
             )
         except OSError as error:
             why = f"cannot run {program}: {error.strerror}"
             self._channel.send("exited", code=127 if isinstance(error, FileNotFoundError) else 126, why=why)
             return
         self._program.close_input()
-        if self._node.ray:
-            self._next_placement_check = time.monotonic() + self._placement_wait_s
+        if self._ray:
+            self._ray.watch_placement()
 
-    def _on_exit(self, pid: int, code: int) -> None:
-        if self._program and pid == self._program.process.pid:
-            self._channel.send("exited", code=code, why=f"the program {describe_exit(code)}")
-        elif self._ray_start and pid == self._ray_start.process.pid:
-            if code:
-                raise LaunchError.of(f"Ray did not start: {self._ray_start.last_line()}", "See `logs --ray`.")
-            self._ray_daemons = {p.pid: p.name for p in descendants(os.getpid()) if p.name in VITAL_PROCESSES}
-            if "raylet" not in self._ray_daemons.values():
-                raise LaunchError.of("Ray's raylet ended as soon as it had started", "See `logs --ray`.")
-            self._channel.send("ready")
-        elif pid in self._ray_daemons:
-            raise LaunchError.of(f"Ray's {self._ray_daemons[pid]} {describe_exit(code)}", "See `logs --ray`.")
-        elif self._placement_check and pid == self._placement_check.process.pid and code == STUCK:
-            self._channel.send("unplaced", why=self._placement_check.last_line())
+    def _report_exit(self, program: Child, code: int) -> None:
+        if code and self._evidence:
+            # torch repeats NCCL's last error in its exception, also where NCCL's own log is out of our sight.
+            self._evidence.nccl.note_errors(program.last_lines())
+        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        out_of_memory = killed and out_of_memory_kills() > self._earlier_kills
+        self._channel.send("exited", code=code, why=f"the program {describe_exit(code)}", out_of_memory=out_of_memory)
 
-    def _check_placement(self) -> None:
-        """Ray waits in silence for resources that will never come. Ask it, ever more rarely."""
-        if time.monotonic() < self._next_placement_check:
-            return
-        watch_s = str(self._plan.placement_timeout_s / 4)
-        command = [*kit_command(self._scratch, "rdma_launch.agent.ray_placement"), watch_s]
-        self._placement_check = self._children.start(command, self._node.env, lambda _: None)
-        self._placement_wait_s *= 2
-        self._next_placement_check = time.monotonic() + self._placement_wait_s
+    def _send_stacks(self) -> None:
+        from rdma_launch.agent.stacks import collect_stacks  # Seldom needed, and the agent should stay small.
 
-    def _on_ray_output(self, data: bytes) -> None:
-        self._send_log(RAY_START_LOG, data)
-        if REGISTERED in data:
-            self._channel.send("ready")
+        self._channel.send_log(
+            STACKS_LOG, collect_stacks(lambda: self._program.recent_output if self._program else b"")
+        )
+        self._channel.send("stacks-kept")
 
-    def _send_log(self, name: str, data: bytes) -> None:
-        self._channel.send("log", name=name, data=data.decode("latin-1"))
-
-    def _forward_metrics(self) -> None:
-        while data := self._metrics.read():
-            *lines, self._partial_line = (self._partial_line + data).split(b"\n")
-            for line in lines:
-                self._channel.send("metrics", line=line.decode("latin-1"))
+    def _forward(self) -> None:
+        for line in self._followers["metrics"].new_lines():
+            self._channel.send("metrics", line=line.decode("latin-1"))
+        for line in self._followers["news"].new_lines():
+            self._channel.send("news", **json.loads(line))
+        if self._evidence:
+            self._evidence.nccl.poll()
 
     def _take_down(self) -> None:
+        self._forward()
+        # What the fabric does from here on follows from our own killing.
+        self._channel.send("stopping", ports=self._evidence.ports() if self._evidence else {})
         if self._program:
             self._children.ask_to_end(self._program, _PROGRAM_GRACE_S)
         survivors = self._children.kill_all()
-        self._forward_metrics()
+        self._forward()
+        if self._evidence:
+            self._evidence.finished = True
+            for name, data in self._evidence.nccl.kept():
+                self._channel.send_log(f"nccl/{name}", data)
         for name, data in log_tails(self._scratch):
-            self._send_log(f"ray/{name}", data)
+            self._channel.send_log(f"ray/{name}", data)
         self._channel.send("done", survivors=[f"{process.name} ({process.pid})" for process in survivors])
 
     def _listen(self) -> None:

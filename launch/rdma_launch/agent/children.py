@@ -14,7 +14,7 @@ from typing import IO
 
 from rdma_launch.processes import Process, in_background, kill_descendants, read_process
 
-_KEPT_OUTPUT_BYTES = 4096
+_KEPT_OUTPUT_BYTES = 1 << 16
 
 
 @dataclass
@@ -24,14 +24,24 @@ class Child:
     exit_code: int | None = None
     reader: threading.Thread = field(init=False)
 
-    def last_line(self) -> str:
+    def last_lines(self) -> list[str]:
         self.reader.join(0.5)
-        lines = self.recent_output.decode(errors="replace").strip().splitlines()
-        return lines[-1].strip() if lines else "it printed nothing"
+        return self.recent_output.decode(errors="replace").strip().splitlines()
+
+    def last_line(self) -> str:
+        return (self.last_lines() or ["it printed nothing"])[-1].strip()
+
+    def write(self, data: bytes) -> None:
+        """A process that has ended is for its exit code to report."""
+        if self.process.stdin:
+            with contextlib.suppress(OSError):
+                self.process.stdin.write(data)
+                self.process.stdin.flush()
 
     def close_input(self) -> None:
         if self.process.stdin:
-            self.process.stdin.close()
+            with contextlib.suppress(OSError):
+                self.process.stdin.close()
 
 
 class Children:

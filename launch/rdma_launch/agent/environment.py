@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rdma_launch.agent.scratch import Scratch
+from rdma_launch.nccl.log import SUBSYSTEMS
 from rdma_launch.run.plan import Plan
+from rdma_launch.verl_plugin import EVENTS_VARIABLE, STOP_VARIABLE
 
 PLUGIN_MODULE = "rdma_launch.verl_plugin.register"
 
@@ -31,7 +33,7 @@ def job_environment(
 ) -> dict[str, str]:
     """Defaults, then the shell's, then what the kit derived, then what the site and the job state."""
     env = {name: str(scratch.cache / folder) for name, folder in _COMPILER_CACHES.items()}
-    env["PYTHONUNBUFFERED"] = "1"
+    env.update(PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1")
     env.update({name: value for name, value in inherited.items() if name not in _OTHER_RAY})
     if "CUDA_VISIBLE_DEVICES" in env or plan.verl_on_cpu:
         env.pop("ROCR_VISIBLE_DEVICES", None)  # Slurm sets both, which VERL refuses.
@@ -40,12 +42,19 @@ def job_environment(
         env.update(VERL_PLATFORM="cpu", VERL_ENGINE_DEVICE="cuda")
     env.update(PATH=_path_to_this_python(env.get("PATH", os.defpath)), PWD=plan.workdir, TMPDIR=str(scratch.temp))
     env["VERL_FILE_LOGGER_PATH"] = str(scratch.verl_metrics)
+    env.update({STOP_VARIABLE: str(scratch.stop_request), EVENTS_VARIABLE: str(scratch.events)})
     env.update(derived)
     env.update(stated)
-    if plan.verl_plugin:
+    if plan.verl:
         _extend(env, "PYTHONPATH", str(scratch.kit), os.pathsep)
+    if plan.verl_plugin:
         _extend(env, "VERL_USE_EXTERNAL_MODULES", PLUGIN_MODULE, ",")
     return env
+
+
+def nccl_logging(scratch: Scratch) -> dict[str, str]:
+    """A file for each process keeps the proof, and keeps it off the console."""
+    return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": SUBSYSTEMS, "NCCL_DEBUG_FILE": f"{scratch.nccl}/%h.%p.log"}
 
 
 def _extend(env: dict[str, str], name: str, first: str, separator: str) -> None:

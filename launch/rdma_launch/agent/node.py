@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import os
+import shutil
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.agent.environment import job_environment
-from rdma_launch.agent.grant import raise_soft_limits, read_grant
+from rdma_launch.agent.environment import job_environment, nccl_logging
+from rdma_launch.agent.grant import MIB, raise_soft_limits, read_grant
 from rdma_launch.agent.ports import reserve_ports
 from rdma_launch.agent.ray_node import RayNode, worker_ports_needed
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.channel import Message, derive
 from rdma_launch.errors import LaunchError
-from rdma_launch.fabric.assess import Wishes, assess, switched_to_tcp
-from rdma_launch.fabric.facts import Interface
+from rdma_launch.fabric.assess import Assessment, Wishes, assess, switched_to_tcp
+from rdma_launch.fabric.facts import INFINIBAND, ROCE, Finding, Interface
 from rdma_launch.fabric.interfaces import LOOPBACK, named_interface, ranked
 from rdma_launch.fabric.node import read_node
+from rdma_launch.nccl.log import shows_network
+from rdma_launch.nccl.variables import selects_port, variable_problems, with_config_files
+from rdma_launch.preflight.routes import ports_for_nccl, route_of, setting_faults
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.plan import Briefing
+
+_LEAST_SHARED_MEMORY = 512 * MIB
 
 
 class Node:
@@ -34,37 +41,51 @@ class Node:
         raise_soft_limits()
         self._site = plan.site_of_this_node()
         self._facts = read_node(Path("/"), os.environ)
-        self._wishes = Wishes(env=plan.env, inherited=os.environ)
+        self._stated = {**self._site.env, **plan.env}
+        self._wishes = Wishes(env=plan.env, inherited=with_config_files(os.environ))
+        self._found = assess(self._facts, self._site, self._wishes)
+        # As NCCL would see them if the job got RDMA.
+        self._variables = {**self._wishes.inherited, **self._found.env}
+        self._verbs = self._found.fabric in (INFINIBAND, ROCE)
+        self._nccl_ports = ports_for_nccl(self._facts.ports, self._variables) if self._verbs else []
         self._grant = read_grant(plan, os.environ)
         self._ports = reserve_ports(worker_ports_needed(plan, self._grant))
+        self._derived: dict[str, str] = {}
         self.head = name == briefing.head
         self.ray: RayNode | None = None
         self.env: dict[str, str] = {}
+        # Those that may carry the job's traffic to other nodes.
+        self.rails: list[str] = []
 
     def offer(self) -> dict[str, Any]:
         """What the supervisor needs in order to take one decision for all nodes."""
-        found = assess(self._facts, self._site, self._wishes)
+        if self._plan.preflight:
+            self._refuse_bad_variables()
+        faults = setting_faults(self._nccl_ports, self._variables) if self._verbs else ()
         return {
-            "fabric": found.fabric,
+            "fabric": self._found.fabric,
             "ports": len(self._facts.ports),
-            "switched_to_tcp": switched_to_tcp({**os.environ, **found.env}),
+            "rails": {port.name: port.rate_gbps for port in self._nccl_ports} or dict.fromkeys(self._found.rails),
+            "usable_ports": sum(port.active and port.kind == self._found.fabric for port in self._facts.ports),
+            "switched_to_tcp": switched_to_tcp(self._variables),
+            "setting_faults": list(map(asdict, faults)),
             "site_rdma_off": self._site.rdma == "off",
-            "findings": [asdict(finding) for finding in found.findings],
+            "findings": list(map(asdict, [*self._found.findings, *self._job_findings()])),
             "gcs_port": self._ports.of("gcs"),
             "rendezvous_port": self._ports.of("rendezvous"),
         }
 
-    def configure(self, decision: Message, link_address: str) -> dict[str, Any]:
-        """Settles the environment, and returns the node's report for the run folder."""
+    def routes(self) -> dict[str, dict[str, Any]]:
+        return {port.name: route_of(port, self._variables) for port in self._nccl_ports}
+
+    def configure(self, decision: Message, link_address: str) -> None:
+        """Gives the environment that holds unless the preflight ends in TCP."""
         plan, head_address = self._plan, decision["head_address"]
         interface, why = self._interface(head_address if self.head else link_address)
-        wishes = replace(
-            self._wishes, interface=interface.name, interface_reason=why, tcp_because=decision["tcp_because"]
-        )
-        found = assess(self._facts, self._site, wishes)
+        self._wishes = replace(self._wishes, interface=interface.name, interface_reason=why)
         address = head_address if self.head else interface.address or link_address
-        derived = {
-            **found.env,
+        self._derived = {
+            **nccl_logging(self._scratch),
             "RDMA_LAUNCH_RUN_DIR": plan.run_dir,
             "RDMA_LAUNCH_CHECKPOINT_DIR": str(RunFolder(Path(plan.run_dir)).checkpoints),
             "RDMA_LAUNCH_ATTEMPT": str(self._briefing.attempt),
@@ -77,15 +98,19 @@ class Node:
             gcs = f"{head_address}:{decision['gcs_port']}"
             self.ray = RayNode(plan, self._grant, self._scratch, self._ports, self._name, address, self.head, gcs)
             self.ray.prepare(derive(bytes.fromhex(self._briefing.secret), b"ray").hex())
-            derived.update(self.ray.environment())
+            self._derived.update(self.ray.environment())
         else:
-            derived.update(MASTER_ADDR=head_address, MASTER_PORT=str(decision["rendezvous_port"]))
-        self.env = job_environment(plan, self._scratch, os.environ, derived, {**self._site.env, **plan.env})
-        if self.ray:
-            self.env = self.ray.without_proxy(self.env)
+            self._derived.update(MASTER_ADDR=head_address, MASTER_PORT=str(decision["rendezvous_port"]))
+        self._set_environment(None)
+
+    def settle(self, tcp_because: str | None) -> dict[str, Any]:
+        """Gives the final environment, and returns the node's report for the run folder."""
+        found = self._set_environment(tcp_because)
+        if self._plan.nodes > 1 and not tcp_because:
+            self.rails = [port.name for port in self._nccl_ports] or found.rails
         summary = {
-            "address": address,
-            "interface": interface.name,
+            "address": self._derived["RDMA_LAUNCH_NODE_ADDRESS"],
+            "interface": self._wishes.interface,
             "fabric": found.fabric,
             "rails": found.rails,
             "cpus": self._grant.cpus,
@@ -94,6 +119,36 @@ class Node:
             "temp_dir": str(self._scratch.path),
         }
         return {"summary": summary, "probe": found.to_json()}
+
+    def _set_environment(self, tcp_because: str | None) -> Assessment:
+        plan = self._plan
+        found = assess(self._facts, self._site, replace(self._wishes, tcp_because=tcp_because))
+        # The assessment has already weighed what the site and the job state about the fabric.
+        env = job_environment(plan, self._scratch, os.environ, self._derived, {**self._stated, **found.env})
+        if plan.rdma == "require" and plan.nodes > 1 and self._verbs and not shows_network(env):
+            env.setdefault("NCCL_NET", "IB")  # We cannot see a fall back to sockets, so NCCL must refuse it.
+        self.env = self.ray.without_proxy(env) if self.ray else env
+        return found
+
+    def _refuse_bad_variables(self) -> None:
+        """`setup` and the node's own files are out of `check`'s sight."""
+        for name, value in self._variables.items():
+            for problem in variable_problems(name, value):
+                if problem.severity == "error":
+                    raise LaunchError(problem)
+        reaching = [interface.name for interface in ranked(self._facts.interfaces)]
+        for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+            value = self._stated.get(name, "")
+            setting = f"={value}" if name.startswith("GLOO") else value
+            if self._plan.nodes > 1 and value and reaching and not any(selects_port(setting, it) for it in reaching):
+                fix = f"Remove it, or name one of {', '.join(reaching)} with `interface`."
+                raise LaunchError.of(f"{name}={value} names no interface here that reaches other nodes", fix)
+
+    def _job_findings(self) -> Iterator[Finding]:
+        free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+        if self._plan.uses_gpus and free < _LEAST_SHARED_MEMORY:
+            message = f"/dev/shm has {free // MIB} MiB free, which NCCL and Ray may outgrow."
+            yield Finding("shm-too-small", "warning", message, "Enlarge it, or clear out what old jobs left there.")
 
     def _interface(self, address: str) -> tuple[Interface, str]:
         interfaces = self._facts.interfaces

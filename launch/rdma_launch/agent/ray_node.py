@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rdma_launch.agent.grant import MIB, Grant
+from rdma_launch.agent.helper_protocol import helper_command
 from rdma_launch.agent.ports import NODE_SERVICES, PortBlock
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.fabric.files import entries
@@ -31,12 +32,6 @@ def ray_cpus(plan: Plan, grant: Grant) -> int:
 
 def worker_ports_needed(plan: Plan, grant: Grant) -> int:
     return 200 + 3 * ray_cpus(plan, grant) if plan.runner == "ray" else 0
-
-
-def kit_command(scratch: Scratch, module: str) -> list[str]:
-    """Runs one of our modules without putting the kit on the job's PYTHONPATH, or the job's folder on ours."""
-    code = f"import sys; sys.path.insert(0, {str(scratch.kit)!r}); from {module} import main; main()"
-    return [sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path); {code}"]
 
 
 @dataclass(frozen=True)
@@ -97,7 +92,8 @@ class RayNode:
         else:
             role = [f"--address={self.gcs_address}"]
         flags = [f"--{name}={value}" for name, value in options.items()]
-        return [*kit_command(self.scratch, "rdma_launch.agent.ray_start"), str(self.scratch.home), *role, *flags]
+        command = helper_command(sys.executable, self.scratch.kit, "rdma_launch.agent.ray_start")
+        return [*command, str(self.scratch.home), *role, *flags]
 
     def _object_store_bytes(self) -> int:
         wanted = min(self.grant.memory_bytes * _OBJECT_STORE_SHARE, _LARGEST_OBJECT_STORE)

@@ -12,6 +12,8 @@ import threading
 import time
 from typing import Any
 
+from rdma_launch.agent.helper_protocol import orders
+
 REGISTERED = b"rdma-launch: this node is registered with Ray\n"
 
 _HOOK_VARIABLE = "RAY_START_HOOK"
@@ -37,6 +39,12 @@ def main() -> None:
 def before_start(params: Any, head: bool) -> None:
     """Ray calls this once it is imported, and before it starts any process."""
     del os.environ[_HOOK_VARIABLE]
+    # The import overlapped the preflight and, on a worker, the head's start. Going on sooner would meet Ray's retries.
+    for name, value in next(orders())["env"].items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     if site_hook := _job_env.get(_HOOK_VARIABLE):
         module, _, function = site_hook.rpartition(".")
         getattr(importlib.import_module(module), function)(params, head)
@@ -45,9 +53,6 @@ def before_start(params: Any, head: bool) -> None:
         # Only Ray's own services get the private home: the raylet hands the real one to the workers.
         params.env_vars = {**(params.env_vars or {}), "HOME": os.path.expanduser("~")}
         os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=_private_home)
-    else:
-        # The import overlapped the head's start. Going on sooner would only meet Ray's retry sleeps.
-        sys.stdin.readline()
     threading.Thread(target=_announce_registration, args=[params.node_name], daemon=True).start()
 
 

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rdma_launch.errors import LaunchError
-from rdma_launch.fabric.files import read
+from rdma_launch.mounts import mount_of, read_mounts
 
 # A Unix socket's path may be 107 bytes, and Ray appends up to 66 to its folder.
 LONGEST_RAY_PATH = 40
-_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse.")
 
 
 @dataclass(frozen=True)
@@ -26,11 +25,12 @@ class Scratch:
         wanted = [environ.get("SLURM_TMPDIR"), environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"]
         bases = [os.path.realpath(base) for base in wanted if base]
         short = [base for base in bases if len(os.fsencode(f"{base}/rl-12345678/ray")) <= LONGEST_RAY_PATH]
-        mounts = read(Path("/proc/self/mounts")) or ""
+        mounts = read_mounts()
         for base in sorted(short, key=lambda base: unsuitable(base, mounts)):
             try:
                 scratch = cls(Path(tempfile.mkdtemp(prefix="rl-", dir=base)))
                 scratch.temp.mkdir()
+                scratch.nccl.mkdir()
             except OSError:
                 continue
             return scratch
@@ -64,13 +64,23 @@ class Scratch:
     def verl_metrics(self) -> Path:
         return self.path / "verl-metrics.jsonl"
 
+    @property
+    def nccl(self) -> Path:
+        return self.path / "nccl"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.path / "stop"
+
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
 
 def unsuitable(folder: str, mounts: str) -> bool:
     """On a network file system, or where compiled kernels could not be loaded."""
-    rows = [row for row in map(str.split, mounts.splitlines()) if len(row) > 3 and Path(folder).is_relative_to(row[1])]
-    # Of equally deep mounts, the last one covers the others.
-    mount = max(reversed(rows), key=lambda row: len(row[1]), default=None)
-    return mount is not None and (mount[2].startswith(_NETWORK_FILE_SYSTEMS) or "noexec" in mount[3].split(","))
+    mount = mount_of(Path(folder), mounts)
+    return mount is not None and (mount.on_network or "noexec" in mount.options)

@@ -1,4 +1,4 @@
-"""The commands that take a job file: init, check, render, submit."""
+"""The commands that read a job file: init, check, render, submit, resume."""
 
 from __future__ import annotations
 
@@ -12,24 +12,27 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rdma_launch.cli import options
-from rdma_launch.errors import LaunchError, Problem
+from rdma_launch.errors import InputError, LaunchError, Problem
 
 if TYPE_CHECKING:
     from rdma_launch.job.load import LoadedJob
     from rdma_launch.job.resolve import Target
+    from rdma_launch.run.folder import RunFolder
+    from rdma_launch.run.submission import Submission
 
 run_dir_option = click.option("--run-dir", type=options.PATH, help="The run folder. [default: runs/NAME-TIMESTAMP]")
+wait_option = click.option("--wait", is_flag=True, help="Follow the job, and exit with its code.")
+set_option = click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Change a key of the job file: nodes=2, env.HF_HOME=/hf, verl.data.train_batch_size=64.",
+)
 
 
 def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    assignments = click.option(
-        "--set",
-        "assignments",
-        multiple=True,
-        metavar="KEY=VALUE",
-        help="Change a key of the job file: nodes=2, env.HF_HOME=/hf, verl.data.train_batch_size=64.",
-    )
-    return click.argument("job", type=options.PATH)(assignments(options.site(options.as_json(command))))
+    return click.argument("job", type=options.PATH)(set_option(options.site(options.as_json(command))))
 
 
 @click.command()
@@ -58,11 +61,14 @@ def init(recipe: str, output: Path, list_only: bool, as_json: bool) -> None:
 
 @click.command()
 @job_options
+@run_dir_option
 @click.option("--local", is_flag=True, help="Check for a run on this machine.")
-def check(job: Path, assignments: Sequence[str], site_file: Path | None, as_json: bool, local: bool) -> None:
+def check(
+    job: Path, assignments: Sequence[str], site_file: Path | None, as_json: bool, run_dir: Path | None, local: bool
+) -> None:
     """Make every check that needs no allocation."""
     try:
-        problems, exit_code = _checked(job, assignments, site_file, local)[2], 0
+        problems, exit_code = _checked(job, assignments, site_file, local, run_dir)[2], 0
     except LaunchError as error:
         problems, exit_code = list(error.problems), error.exit_code
     _show(problems)
@@ -78,9 +84,10 @@ def check(job: Path, assignments: Sequence[str], site_file: Path | None, as_json
 @run_dir_option
 def render(job: Path, assignments: Sequence[str], site_file: Path | None, as_json: bool, run_dir: Path | None) -> None:
     """Print the sbatch script. With --json, also the program's command line."""
-    from rdma_launch.job.resolve import resolve, run_folder_for
+    from rdma_launch.job.load import load_job
+    from rdma_launch.job.resolve import Target, resolve, run_folder_for
 
-    loaded, target = _load(job, assignments, site_file, local=False)
+    loaded, target = load_job(job, assignments), Target.find(site_file, local=False)
     resolved = resolve(loaded, run_folder_for(loaded.job.name, run_dir), target)
     if as_json:
         options.print_json({"script": resolved.script, "sbatch": resolved.options, "command": resolved.plan.command})
@@ -92,7 +99,7 @@ def render(job: Path, assignments: Sequence[str], site_file: Path | None, as_jso
 @job_options
 @run_dir_option
 @click.option("--local", is_flag=True, help="Run on this machine, without Slurm, and wait for the end.")
-@click.option("--wait", is_flag=True, help="Follow the job, and exit with its code.")
+@wait_option
 def submit(
     job: Path,
     assignments: Sequence[str],
@@ -103,14 +110,48 @@ def submit(
     wait: bool,
 ) -> None:
     """Check the job, make its run folder, and queue it."""
-    from rdma_launch.cli.watch import watch
     from rdma_launch.job import submit as submitting
 
-    loaded, target, warnings = _checked(job, assignments, site_file, local)
+    loaded, target, warnings = _checked(job, assignments, site_file, local, run_dir)
     if not local:
         submitting.require_sbatch()
     _show(warnings)
     folder, submission = submitting.submit(loaded, target, run_dir)
+    _started(folder, submission, loaded, local, wait, as_json)
+
+
+@click.command()
+@click.argument("run")
+@set_option
+@options.site
+@wait_option
+@click.option("--all-nodes", is_flag=True, help="Also allow the nodes that earlier attempts blamed.")
+@options.as_json
+def resume(
+    run: str, assignments: Sequence[str], site_file: Path | None, wait: bool, all_nodes: bool, as_json: bool
+) -> None:
+    """Go on with a run that has ended, from its last checkpoint, as a new job."""
+    from rdma_launch.job import resume as resuming
+    from rdma_launch.job.submit import require_sbatch
+    from rdma_launch.run.index import find_runs
+
+    folder = find_runs(run)[0]
+    loaded, target = resuming.load_run(folder, assignments, site_file)
+    warnings = _warnings(loaded, target, folder.path)
+    if not target.local:
+        require_sbatch()
+    _show(warnings)
+    submission = resuming.resume(
+        folder, loaded, target, all_nodes, lambda text: click.echo(f"warning: {text}", err=True)
+    )
+    _started(folder, submission, loaded, target.local, wait, as_json)
+
+
+def _started(
+    folder: RunFolder, submission: Submission, loaded: LoadedJob, local: bool, wait: bool, as_json: bool
+) -> None:
+    from rdma_launch.cli.watch import watch
+
     following = wait or local
     next_command = f"rdma-launch {'logs -f' if following else 'status'} {submission.label}"
     click.echo(f"Job id:     {submission.label}\nRun folder: {folder.path}\nNext:       {next_command}", err=as_json)
@@ -124,28 +165,38 @@ def submit(
         sys.exit(1 if result["exit_code"] is None else result["exit_code"])
 
 
-def _load(job: Path, assignments: Sequence[str], site_file: Path | None, local: bool) -> tuple[LoadedJob, Target]:
-    from rdma_launch.job.load import load_job
-    from rdma_launch.job.resolve import Target
-    from rdma_launch.site_file import find_site, named_site_file
-
-    return load_job(job, assignments), Target(find_site(site_file), named_site_file(site_file) is not None, local)
-
-
 def _checked(
-    job: Path, assignments: Sequence[str], site_file: Path | None, local: bool
+    job: Path, assignments: Sequence[str], site_file: Path | None, local: bool, run_dir: Path | None
 ) -> tuple[LoadedJob, Target, list[Problem]]:
     """The job, and its warnings. Raises on any error, with all that was found."""
+    from rdma_launch.job.checks import key_problems
+    from rdma_launch.job.load import FaultyJob, load_job
+    from rdma_launch.job.resolve import Target
+
+    target = Target.find(site_file, local)
+    try:
+        loaded = load_job(job, assignments)
+    except FaultyJob as faulty:
+        more = key_problems(faulty.rest, target, sizes=False) if faulty.rest else []
+        errors = [problem for problem in more if problem.severity == "error"]
+        raise InputError(*_in_order([*faulty.problems, *errors])) from None
+    return loaded, target, _warnings(loaded, target, run_dir or Path("runs"))
+
+
+def _warnings(loaded: LoadedJob, target: Target, run_dir: Path) -> list[Problem]:
     from rdma_launch.job.checks import check_job
     from rdma_launch.job.resolve import resolve
     from rdma_launch.run.folder import RunFolder
 
-    loaded, target = _load(job, assignments, site_file, local)
     resolve(loaded, RunFolder(Path("/run-folder")), target)
-    problems = sorted(check_job(loaded, target), key=lambda problem: problem.line or 0)
+    problems = _in_order(check_job(loaded, target, run_dir))
     if any(problem.severity == "error" for problem in problems):
         raise LaunchError(*problems)
-    return loaded, target, problems
+    return problems
+
+
+def _in_order(problems: Sequence[Problem]) -> list[Problem]:
+    return sorted(problems, key=lambda problem: (problem.line is None, problem.file or "", problem.line or 0))
 
 
 def _show(problems: Sequence[Problem]) -> None:

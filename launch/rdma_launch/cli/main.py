@@ -27,7 +27,17 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[jobs.init, jobs.check, jobs.render, jobs.submit, runs.status, runs.logs, runs.cancel, probe.probe],
+    commands=[
+        jobs.init,
+        jobs.check,
+        jobs.render,
+        jobs.submit,
+        runs.status,
+        runs.logs,
+        runs.cancel,
+        jobs.resume,
+        probe.probe,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="rdma-launch")

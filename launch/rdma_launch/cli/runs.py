@@ -44,21 +44,22 @@ def status(run: str | None, show_all: bool, as_json: bool) -> None:
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
 @click.option("--node", help="Only this node's.")
 @click.option("--attempt", type=click.IntRange(1), help="This attempt's. [default: the last]")
-@click.option("--job", "job_log", is_flag=True, help="The job's own log: set-up, Slurm and the supervisor.")
-@click.option("--ray", "ray_logs", is_flag=True, help="Ray's start and its daemons.")
+@click.option("--job", is_flag=True, help="The job's own log: set-up, Slurm and the supervisor.")
+@click.option("--ray", is_flag=True, help="Ray's start and its daemons.")
+@click.option("--nccl", is_flag=True, help="NCCL's own log of each process, once the attempt has ended.")
+@click.option("--stacks", is_flag=True, help="Where each process stood when the watchdog ended the attempt.")
 @options.as_json
-def logs(
-    run: str | None, follow: bool, node: str | None, attempt: int | None, job_log: bool, ray_logs: bool, as_json: bool
-) -> None:
+def logs(run: str | None, follow: bool, node: str | None, attempt: int | None, as_json: bool, **kinds: bool) -> None:
     """Print the program's output. Without RUN, the newest run's."""
     from rdma_launch.cli.watch import Printer, follow_logs
     from rdma_launch.run.index import find_runs
     from rdma_launch.run.logs import log_files
 
-    if (job_log and ray_logs) or (follow and as_json):
-        raise InputError.of("--job and --ray exclude each other, as do --follow and --json", "Give one of them.")
+    if sum(kinds.values()) > 1 or (follow and as_json):
+        message = "--job, --ray, --nccl and --stacks exclude each other, as do --follow and --json"
+        raise InputError.of(message, "Give one of them.")
     folder = find_runs(run)[0]
-    kind = "job" if job_log else "ray" if ray_logs else "output"
+    kind = next((kind for kind, wanted in kinds.items() if wanted), "output")
 
     def files() -> dict[str, Path]:
         return log_files(folder, kind, node, attempt)

@@ -34,24 +34,44 @@ def show_runs(runs: Iterable[Record]) -> None:
 
 
 def show_run(run: Record) -> None:
-    transport = run["transport"]
+    transport, recovery = run["transport"], run["recovery"]
     attempt = run["attempts"][-1] if run["attempts"] else {}
     fields = {
         "Name": run["name"],
         "Job id": run["job_id"],
         "State": _state(run),
         "Reason": run["reason"],
+        "Cause": run["cause"],
         "Fix": run["fix"] or None,
         "Attempt": attempt.get("number"),
+        "Retries": f"{recovery['used']} of {recovery['retries']} used" if recovery["retries"] else None,
+        "Avoiding": ", ".join(recovery["excluded_nodes"]) or None,
         "Nodes": ", ".join(sorted(attempt.get("nodes", []))) or None,
         "Step": run["step"],
         "Reward": _reward(run),
         "Transport": f"{transport['used']} (asked: {transport['requested']}): {transport['reason']}",
+        "Proof": _proof(attempt),
+        "Degraded": attempt.get("degraded"),
         "Run folder": run["run_dir"],
     }
     for name, value in fields.items():
         if value is not None:
             _print(Text(f"{name + ':':12}") + _cell(value))
+    for earlier in run["attempts"][:-1]:
+        ending = earlier.get("reason") or "completed"
+        _print(_cell(f"Attempt {earlier['number']} (job {earlier['job_id'] or 'local'}): {ending}"))
+
+
+def _proof(attempt: Record) -> str | None:
+    proofs = [node["proof"] for node in attempt.get("nodes", {}).values() if "proof" in node]
+    networks, hcas = (sorted({it for proof in proofs for it in proof[key]}) for key in ("networks", "hcas"))
+    direct = [proof["gpudirect"] for proof in proofs if proof["gpudirect"] is not None]
+    parts = [
+        f"NCCL network {', '.join(networks)}" * bool(networks),
+        f"ports {', '.join(hcas)}" * bool(hcas),
+        f"GPUDirect on {sum(direct)} of {len(direct)} nodes" * bool(direct),
+    ]
+    return "; ".join(filter(None, parts)) or None
 
 
 def show_probe(facts: NodeFacts, found: Assessment) -> None:

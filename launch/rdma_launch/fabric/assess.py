@@ -11,7 +11,15 @@ from .facts import EFA, Finding, NodeFacts
 from .findings import host_findings, port_findings, site_findings
 from .interfaces import ranked
 from .rails import choose_rails
-from .settings import Settings, efa_settings, layered, socket_settings, tcp_settings, verbs_settings
+from .settings import (
+    Settings,
+    efa_settings,
+    forced_tcp_settings,
+    layered,
+    socket_settings,
+    tcp_settings,
+    verbs_settings,
+)
 
 NO_FABRIC = "none"
 
@@ -63,14 +71,16 @@ def assess(facts: NodeFacts, site: Site, wishes: Wishes | None = None) -> Assess
         result.settings = tcp_settings("no usable RDMA port")
         result.findings.append(_no_fabric(facts, site))
     elif wishes.tcp_because:
-        result.settings = tcp_settings(wishes.tcp_because)
+        result.settings = {}
     elif site.rdma == "off":
         result.settings = tcp_settings("the site has turned RDMA off")
         message = "The site has turned RDMA off: traffic between nodes will use TCP."
         result.findings.append(Finding("site-rdma-off", "warning", message, "Run `ansible-playbook site.yml`."))
     _choose_interface(result, facts, site, wishes)
     result.settings = layered(result.settings, site.env, wishes.env)
-    if not wishes.tcp_because and site.rdma != "off":
+    if wishes.tcp_because:
+        result.settings.update(forced_tcp_settings(wishes.tcp_because, wishes.interface, bool(facts.gpus)))
+    elif site.rdma != "off":
         result.findings += _conflicts(result, wishes.inherited)
     return result
 

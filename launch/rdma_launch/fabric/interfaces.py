@@ -43,11 +43,15 @@ def read_interfaces(root: Path) -> list[Interface]:
                 up=False if no_address else state in ("up", "unknown") if state else None,
                 address=address,
                 default_route=name in default,
-                host_only=bool(_HOST_ONLY_NAME.match(name)) or (address or "").startswith(("127.", "169.254.")),
+                host_only=host_only_name(name) or (address or "").startswith(("127.", "169.254.")),
                 speed_mbps=read_count(folder / name / "speed"),
             )
         )
     return interfaces
+
+
+def host_only_name(name: str) -> bool:
+    return bool(_HOST_ONLY_NAME.match(name))
 
 
 def ranked(interfaces: Iterable[Interface], own_addresses: Iterable[str] = ()) -> list[Interface]:

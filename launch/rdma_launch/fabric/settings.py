@@ -59,6 +59,18 @@ def tcp_settings(reason: str) -> Settings:
     }
 
 
+def forced_tcp_settings(reason: str, interface: str | None, gpus: bool) -> Settings:
+    """For all nodes at once. These beat what the site and the job state, or the nodes would disagree."""
+    settings = {
+        **tcp_settings(reason),
+        "NCCL_NET_PLUGIN": Setting("none", "a plug-in would still open its cards"),
+        "UCX_TLS": Setting("tcp,self,sm" + ",cuda" * gpus, "keeps UCX off the cards too"),
+    }
+    if interface:
+        settings["UCX_NET_DEVICES"] = Setting(interface, "UCX's TCP goes where NCCL's does")
+    return settings
+
+
 def socket_settings(interface: str, reason: str) -> Settings:
     return {"NCCL_SOCKET_IFNAME": Setting(f"={interface}", reason), "GLOO_SOCKET_IFNAME": Setting(interface, reason)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,7 @@ _AS_TYPED = ("env", "command", "setup")
 _USUAL_MISTAKES = {"gpus": "gpus_per_node", "cpus": "cpus_per_node", "mem": "memory", "nnodes": "nodes"}
 _VERL_SECTIONS = ("actor_rollout_ref", "algorithm", "critic", "data", "reward", "trainer")
 _WANTED = {
+    "bool": "true or false",
     "int": "a whole number",
     "float": "a number",
     "string": "text; quote it if it holds `: ` or starts with `{` or `[`",
@@ -48,6 +50,12 @@ class LoadedJob:
         return str(yaml.serialize(_to_node(self.source), allow_unicode=True, width=120))
 
 
+class FaultyJob(InputError):
+    """`rest` is the job without its faulty keys, where that makes one, so that other checks can still speak."""
+
+    rest: LoadedJob | None = None
+
+
 def load_job(path: Path, assignments: Sequence[str] = ()) -> LoadedJob:
     source = read_file(path)
     if not isinstance(source.content, dict):
@@ -55,15 +63,26 @@ def load_job(path: Path, assignments: Sequence[str] = ()) -> LoadedJob:
         raise source.place.error(what, "`rdma-launch init` writes one.")
     for assignment in assignments:
         _assign(source.content, assignment)
+    keys = {key: _plain(item, key) for key, item in source.content.items() if not item.null}
+
+    def loaded_from(keys: dict[str, Any]) -> LoadedJob:
+        job = Job.model_validate(keys)
+        verl = hydra.flatten(source.find("verl")) if job.verl is not None else {}
+        return LoadedJob(job, verl, source, Path(os.path.abspath(path)).parent)
+
     try:
-        job = Job.model_validate({key: _plain(item, key) for key, item in source.content.items() if not item.null})
+        loaded = loaded_from(keys)
     except ValidationError as error:
         problems = [_explain(detail, source) for detail in error.errors()]
-        raise InputError(*sorted(problems, key=lambda problem: problem.line or 0)) from None
-    verl = hydra.flatten(source.content["verl"]) if job.verl is not None else {}
-    loaded = LoadedJob(job, verl, source, Path(os.path.abspath(path)).parent)
+        faulty = FaultyJob(*sorted(problems, key=lambda problem: problem.line or 0))
+        bad_keys = {detail["loc"][0] for detail in error.errors()}
+        with contextlib.suppress(ValidationError, InputError):
+            faulty.rest = loaded_from({"name": "job", **{key: keys[key] for key in keys.keys() - bad_keys}})
+        raise faulty from None
     if problems := list(_contradictions(loaded)):
-        raise InputError(*problems)
+        faulty = FaultyJob(*problems)
+        faulty.rest = loaded
+        raise faulty
     return loaded
 
 

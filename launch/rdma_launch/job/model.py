@@ -98,6 +98,9 @@ class Timeouts(Section):
     start: Seconds = 300
     silence: Seconds = 60
     placement: Seconds = 120
+    preflight: Seconds = 10
+    save: Seconds = 120
+    stall: Annotated[float, Field(ge=0, le=30 * 86400)] | None = None
 
 
 class Container(Section):
@@ -124,6 +127,7 @@ class Job(Section):
     env: dict[Annotated[str, AfterValidator(_variable)], Argument] = {}
     interface: SlurmText | None = None
     rdma: Annotated[Literal["require", "prefer", "off"], BeforeValidator(_lower)] = "prefer"
+    preflight: bool = True
     retries: int = Field(0, ge=0, le=1000)
     reward_transport: Annotated[Literal["auto", "ucx", "collective", "stock"], BeforeValidator(_lower)] = "auto"
     timeouts: Timeouts = Timeouts()

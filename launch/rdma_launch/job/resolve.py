@@ -14,10 +14,10 @@ from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.python import job_python
 from rdma_launch.job.resources import sbatch_options
 from rdma_launch.job.script import render_script
-from rdma_launch.job.verl import ENTRY_MODULE, ray_cpus_for_verl, verl_launch
+from rdma_launch.job.verl import ENTRY_MODULE, named_files, ray_cpus_for_verl, verl_launch
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.plan import JOB_PYTHON, Plan
-from rdma_launch.site_file import Site
+from rdma_launch.site_file import Site, find_site, named_site_file, site_file_in_use
 from rdma_launch.slurm.directives import Options, uncarriable
 from rdma_launch.slurm.shapes import NodeShape
 from rdma_launch.slurm.units import parse_memory, parse_time
@@ -31,6 +31,12 @@ class Target:
     site_chosen: bool = False
     local: bool = False
     shapes: Sequence[NodeShape] = ()
+    site_file: Path | None = None
+
+    @classmethod
+    def find(cls, given_site_file: Path | None, local: bool) -> Target:
+        chosen = named_site_file(given_site_file) is not None
+        return cls(find_site(given_site_file), chosen, local, site_file=site_file_in_use(given_site_file))
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,14 @@ def run_folder_for(name: str, chosen: Path | None) -> RunFolder:
 def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
     job = loaded.job
     verl = verl_launch(loaded, folder) if job.verl is not None else None
-    command = [JOB_PYTHON, "-m", ENTRY_MODULE, *map(str, verl.overrides.values())] if verl else job.command or []
+    command = [JOB_PYTHON, "-m", ENTRY_MODULE, *verl.texts.values()] if verl else job.command or []
     # Many users start VERL from a script or a module of their own, which we know by its overrides.
     own_verl = any(re.match(r"verl\.|\+*(actor_rollout_ref|trainer)\.[\w.]+=", word) for word in command)
+    options = sbatch_options(job, folder, target.site, target.shapes)
+    # VERL opens a critic or a reward model only when it is turned on.
+    needed = [
+        [key, path] for key, path, _ in named_files(loaded.verl) if not re.match(r"critic|reward\.reward_model", key)
+    ]
     plan = Plan(
         name=job.name,
         run_dir=str(folder.path),
@@ -75,12 +86,20 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
         start_timeout_s=job.timeouts.start,
         silence_timeout_s=job.timeouts.silence,
         placement_timeout_s=job.timeouts.placement,
+        preflight_timeout_s=job.timeouts.preflight,
+        save_timeout_s=job.timeouts.save,
+        stall_timeout_s=job.timeouts.stall,
+        preflight=job.preflight,
+        retries=job.retries,
+        sbatch=dict(options),
         verl=verl is not None,
+        verl_overrides=verl.texts if verl else {},
+        verl_given=list(loaded.verl),
+        verl_files=needed,
         verl_plugin=bool(verl and verl.needs_plugin),
         verl_on_cpu=bool(verl and verl.on_cpu),
         ray_gpus=verl.workers_per_node if verl and verl.on_cpu else job.gpus_per_node,
         ray_min_cpus=verl.ray_min_cpus if verl else own_verl * ray_cpus_for_verl(job.gpus_per_node),
     )
-    options = sbatch_options(job, folder, target.site, target.shapes)
     script = render_script(options, folder, plan.workdir, job_python(loaded, target.site), job.setup)
     return Resolved(plan, options, script)

@@ -48,6 +48,8 @@ def sbatch_options(job: Job, folder: RunFolder, site: Site, shapes: Sequence[Nod
         "output": file_pattern(str(folder.job_log)),
         "open-mode": "append",
     }
+    if job.retries and "requeue" not in left_out and "no-requeue" not in extra:
+        extra = {"requeue": None, **extra}
     ours = {name: str(value) for name, value in wanted.items() if value is not None and name not in left_out}
     return {**ours, **extra}
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from rdma_launch.job.python import JobPython
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.run.plan import SHELL_STATE_VARIABLE
 from rdma_launch.slurm.directives import Options, directives
 
 _TEMPLATE = """\
@@ -38,6 +39,9 @@ rdma_launch_supervise "$rdma_launch_run"
 """
 
 _SETUP = """
+# Kept for a retry on other nodes, which starts from the environment that was submitted.
+exec {{{state}}}<<<"$(export -p; export -fp)"
+export {state}
 trap 'rdma_launch_supervise "$rdma_launch_run" --setup-failed "$?"' EXIT
 trap 'exit 143' TERM
 set -e
@@ -57,6 +61,7 @@ _FOLLOW_PYTHON = """\
 
 def render_script(options: Options, folder: RunFolder, workdir: str, python: JobPython, setup: Sequence[str]) -> str:
     setup_text = _SETUP.format(
+        state=SHELL_STATE_VARIABLE,
         workdir=shlex.quote(workdir),
         before=_REMEMBER_PYTHON if python.source != "job" else "",
         # Through eval, an open quote is that line's error, and no line can pass for a directive.

@@ -17,7 +17,7 @@ from rdma_launch.kit import build_kit
 from rdma_launch.run import folder as files
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.index import remember
-from rdma_launch.run.record import new_record
+from rdma_launch.run.record import Record, new_record
 from rdma_launch.run.submission import Submission
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.queue import sbatch
@@ -32,19 +32,26 @@ def require_sbatch() -> None:
         )
 
 
-def submit(loaded: LoadedJob, target: Target, run_dir: Path | None) -> tuple[RunFolder, Submission]:
+def with_shapes(target: Target, loaded: LoadedJob) -> Target:
     job = loaded.job
     if not target.local and not (job.cpus_per_node and job.memory):
         with contextlib.suppress(SlurmError):  # sbatch will say more about a controller that is down.
-            partition = job.partition or os.environ.get("SBATCH_PARTITION")
-            target = replace(target, shapes=node_shapes(partition, job.gpu_type))
+            return replace(
+                target, shapes=node_shapes(job.partition or os.environ.get("SBATCH_PARTITION"), job.gpu_type)
+            )
+    return target
+
+
+def submit(loaded: LoadedJob, target: Target, run_dir: Path | None) -> tuple[RunFolder, Submission]:
+    job = loaded.job
+    target = with_shapes(target, loaded)
     wanted = run_folder_for(job.name, run_dir)
     existed = wanted.path.is_dir()
     folder = _claim(wanted, exactly=run_dir is not None)
     try:
         resolved = resolve(loaded, folder, target)
-        _fill(folder, loaded, resolved)
-        submission = _start_here(folder) if target.local else Submission(*sbatch(folder.script, resolved.options))
+        fill(folder, loaded, resolved, new_record(job.name, job.rdma, job.retries))
+        submission = start_here(folder) if target.local else Submission(*sbatch(folder.script, resolved.options))
     except (OSError, InputError, SlurmError) as error:
         # Nothing is queued, and the folder holds only what we just wrote.
         shutil.rmtree(folder.path, ignore_errors=True)
@@ -53,7 +60,7 @@ def submit(loaded: LoadedJob, target: Target, run_dir: Path | None) -> tuple[Run
         if isinstance(error, OSError):
             raise LaunchError.of(f"cannot set up the run: {error}", "Check the disk, or give --run-dir.") from None
         raise
-    files.write_json(folder.submission, asdict(submission))
+    submission.write(folder)
     remember(folder)
     return folder, submission
 
@@ -77,18 +84,18 @@ def _claim(wanted: RunFolder, exactly: bool) -> RunFolder:
     raise AssertionError
 
 
-def _fill(folder: RunFolder, loaded: LoadedJob, resolved: Resolved) -> None:
+def fill(folder: RunFolder, loaded: LoadedJob, resolved: Resolved, record: Record) -> None:
     origin = f"# As submitted, with --set applied. Its paths start at {str(loaded.folder)!a}.\n"
     files.replace(folder.job, (origin + loaded.as_yaml()).encode())
     files.replace(folder.script, os.fsencode(resolved.script))
     files.replace(folder.kit, build_kit())
     files.write_json(folder.plan, asdict(resolved.plan))
-    files.write_json(folder.record, new_record(loaded.job.name, loaded.job.rdma))
+    files.write_json(folder.record, record)
     # Slurm would create it readable by all.
     files.append(folder.job_log, b"")
 
 
-def _start_here(folder: RunFolder) -> Submission:
+def start_here(folder: RunFolder) -> Submission:
     with files.open_private(folder.job_log) as log:
         process = subprocess.Popen(
             ["bash", str(folder.script)], stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True

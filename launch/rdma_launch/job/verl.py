@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rdma_launch.job.hydra import Override, Overrides, literal
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.source import Place, Value
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.verl_plugin import ROLLOUT_NAME
+from rdma_launch.verl_plugin import RECOVERY_CLASS, ROLLOUT_NAME
 
 ENTRY_MODULE = "verl.trainer.main_ppo"
 ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
 _STORAGE_UNITS_KEY = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
+_CALLBACK_KEY = "trainer.checkpoint_callback_class"
+_KEEP_KEY = "trainer.max_actor_ckpt_to_keep"
+_FILE_KEYS = ("data.train_files", "data.val_files", "reward.custom_reward_function.path")
+_MODEL_KEYS = ("actor_rollout_ref.model.path", "critic.model.path", "reward.reward_model.model_path")
+_STEPS_BETWEEN_CHECKPOINTS = 10
+_CHECKPOINTS_KEPT = 2
 _OURS = Place("rdma-launch")
 
 _CPU_DEFAULTS = {
@@ -46,6 +53,14 @@ class VerlLaunch:
     workers_per_node: int
     ray_min_cpus: int
 
+    @property
+    def texts(self) -> dict[str, str]:
+        return {key: str(override) for key, override in self.overrides.items()}
+
+    @property
+    def world_size(self) -> int:
+        return count_of(self.overrides, "trainer.nnodes", 1) * self.workers_per_node
+
 
 def on_cpu(loaded: LoadedJob) -> bool:
     return loaded.job.gpus_per_node == 0 or text_of(loaded.verl, "trainer.device") == "cpu"
@@ -68,6 +83,8 @@ def verl_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
         "trainer.n_gpus_per_node": str(job.gpus_per_node or 1),
         **(_CPU_DEFAULTS if cpu else {ROLLOUT_KEY: "vllm"}),
     }
+    if job.retries:
+        defaults["trainer.save_freq"] = str(_STEPS_BETWEEN_CHECKPOINTS)
     rollout = text_of(given, ROLLOUT_KEY) or defaults[ROLLOUT_KEY]
     if rollout == ROLLOUT_NAME:
         defaults["actor_rollout_ref.rollout.tensor_model_parallel_size"] = "1"
@@ -79,12 +96,24 @@ def verl_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
     ours = {
         key.lstrip("+"): Override(key.lstrip("+"), value, "++" * key.startswith("+")) for key, value in values.items()
     }
-    overrides = {**ours, **given, "trainer.logger": _loggers(given.get("trainer.logger"))}
+    overrides = {**ours, **given, "trainer.logger": _loggers(given.get("trainer.logger")), **_recovery(loaded)}
     workers = count_of(overrides, "trainer.n_gpus_per_node", job.gpus_per_node or 1)
     remote_scorers = text_of(overrides, "reward.reward_manager.name") == "remote"
     helpers = count_of(overrides, _STORAGE_UNITS_KEY, 8) + remote_scorers * count_of(overrides, "reward.num_workers", 8)
     min_cpus = ray_cpus_for_verl(max(workers, job.gpus_per_node), helpers)
     return VerlLaunch(overrides, cpu, cpu or rollout == ROLLOUT_NAME, workers, min_cpus)
+
+
+def named_files(overrides: Overrides) -> Iterator[tuple[str, str, Place]]:
+    """The key, the path and its place, for each file or folder that the job must be able to see."""
+    for key in (key for key in (*_FILE_KEYS, *_MODEL_KEYS) if key in overrides):
+        value = overrides[key].value
+        for item in value.content if isinstance(value.content, list) else [value]:
+            path = item.content
+            if not isinstance(path, str) or item.null or "${" in path or "://" in path:
+                continue
+            if key in _FILE_KEYS or path.startswith(("/", ".", "~")):  # Otherwise it may be a Hub id.
+                yield key, path, item.place
 
 
 def ray_cpus_for_verl(workers: int, helpers: int = 8) -> int:
@@ -93,6 +122,18 @@ def ray_cpus_for_verl(workers: int, helpers: int = 8) -> int:
     The helpers may all land on one node, so every node has room for them.
     """
     return 3 * workers + helpers + 2
+
+
+def _recovery(loaded: LoadedJob) -> Overrides:
+    """The plug-in takes the place of the user's checkpoint callback, and calls it. With `++`, any VERL takes these."""
+    given = loaded.verl
+    keep = count_of(given, _KEEP_KEY, 0) if _KEEP_KEY in given else _CHECKPOINTS_KEPT * bool(loaded.job.retries)
+    values = {
+        _CALLBACK_KEY: literal(RECOVERY_CLASS),
+        "rdma_launch.callback": given[_CALLBACK_KEY].value if _CALLBACK_KEY in given else Value("null", _OURS),
+        "rdma_launch.keep_checkpoints": Value(str(keep), _OURS),
+    }
+    return {key: Override(key, value, "++") for key, value in values.items()}
 
 
 def _loggers(given: Override | None) -> Override:

@@ -31,9 +31,14 @@ def request_cancel(folder: RunFolder) -> None:
 
 def cancel(folder: RunFolder) -> Record:
     """Returns once the run has ended, or has had ample time to."""
+    told = Submission.read(folder).label
     request_cancel(folder)
     deadline, pause = time.monotonic() + _WAIT_S, 0.1
     while (status := statuses([folder])[0])["state"] not in ENDED and time.monotonic() < deadline:
+        if status["job_id"] != told or status["state"] == "pending":
+            # The run went back into the queue just then.
+            told = status["job_id"]
+            request_cancel(folder)
         time.sleep(pause)
         pause = min(2 * pause, 2)
     record = read_record(folder)
@@ -44,6 +49,7 @@ def cancel(folder: RunFolder) -> Record:
             exit_code=CANCELLED_EXIT_CODE,
             reason="the job was cancelled in the queue",
             fix=None,
+            cause=None,
             interrupted=False,
         )
         write_json(folder.record, record)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ OUTPUT_LOG = "output.log"
 RAY_START_LOG = "ray-start.log"
 VERL_METRICS = "verl-metrics.jsonl"
 FABRIC_REPORT = "fabric.json"
+PROOF_REPORT = "proof.json"
+STACKS_LOG = "stacks.txt"
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,10 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def reserve(self) -> Path:
+        return self.path / ".reserve"
+
     def attempt(self, number: int) -> Path:
         return self.path / "logs" / f"attempt-{number}"
 
@@ -66,8 +73,16 @@ def open_private(path: Path, flags: int = os.O_APPEND) -> BinaryIO:
 
 
 def append(path: Path, data: bytes) -> None:
-    with open_private(path) as file:
-        file.write(data)
+    """All of it or none, so that a write can be repeated when a full disk has room again."""
+    file = open_private(path)
+    size = os.fstat(file.fileno()).st_size
+    try:
+        with file:
+            file.write(data)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+        raise
 
 
 def replace(path: Path, data: bytes) -> None:

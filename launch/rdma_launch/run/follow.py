@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 _CHUNK_BYTES = 1 << 20
@@ -26,3 +27,23 @@ class Follower:
             return b""
         self._offset += len(data)
         return data
+
+
+class Lines:
+    """Whole lines, from data that arrives in pieces."""
+
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def add(self, data: bytes) -> list[bytes]:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        return lines
+
+
+class LineFollower:
+    def __init__(self, path: Path) -> None:
+        self._follower, self._lines = Follower(path), Lines()
+
+    def new_lines(self) -> Iterator[bytes]:
+        while data := self._follower.read():
+            yield from self._lines.add(data)

@@ -36,7 +36,7 @@ def find_runs(run: str | None) -> list[RunFolder]:
         return [RunFolder(Path(os.path.abspath(run)))]
     runs = known_runs()
     if run is not None:
-        by_id = [folder for folder in runs if run in (Submission.read(folder).label, folder.path.name)]
+        by_id = [folder for folder in runs if run in (*Submission.read(folder).labels, folder.path.name)]
         runs = by_id[:1] or [folder for folder in runs if read_record(folder)["name"] == run]
     if not runs:
         what = "there are no runs yet" if run is None else f"no run has the job id, name or folder {run!r}"

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from rdma_launch.errors import InputError, suggest
 from rdma_launch.fabric.files import entries
-from rdma_launch.run.folder import OUTPUT_LOG, RAY_START_LOG, RunFolder
+from rdma_launch.run.folder import OUTPUT_LOG, RAY_START_LOG, STACKS_LOG, RunFolder
 from rdma_launch.run.record import read_record
 
 _RAY_LOGS = (RAY_START_LOG, "ray/gcs_server.err", "ray/raylet.err", "ray/raylet.out")
 
 
 def log_files(folder: RunFolder, kind: str, node: str | None = None, attempt: int | None = None) -> dict[str, Path]:
-    """The files that exist so far, by label. `kind` is output, ray or job."""
+    """The files that exist so far, by label. `kind` is output, ray, nccl, stacks or job."""
     if kind == "job":
         return {"job": folder.job_log}
     attempts = len(read_record(folder)["attempts"])
@@ -23,8 +24,14 @@ def log_files(folder: RunFolder, kind: str, node: str | None = None, attempt: in
     if node is not None and nodes and node not in nodes:
         raise InputError.of(f"{node} was not part of this attempt", suggest(node, nodes))
     return {
-        name if kind == "output" else f"{name}/{log}": path / log
+        f"{name}/{log}" if kind in ("ray", "nccl") else name: path / log
         for name, path in nodes.items()
-        for log in ((OUTPUT_LOG,) if kind == "output" else _RAY_LOGS)
+        for log in _names(kind, path)
         if node in (None, name) and (path / log).exists()
     }
+
+
+def _names(kind: str, node_folder: Path) -> Sequence[str]:
+    if kind == "nccl":
+        return [f"nccl/{log.name}" for log in entries(node_folder / "nccl")]
+    return {"output": [OUTPUT_LOG], "stacks": [STACKS_LOG], "ray": _RAY_LOGS}[kind]

@@ -47,19 +47,18 @@ class MetricsWriter:
         self._attempt = attempt
         self._newest: int | None = None
 
-    def add(self, line: bytes) -> Step | None:
-        append(self._folder.attempt(self._attempt) / VERL_METRICS, line + b"\n")
-        step = parse_step(line, self._attempt)
-        if step is None:
-            return None
+    def add(self, step: Step) -> None:
+        """Its line must be in the attempt's own file already."""
         if self._newest is not None and step["step"] > self._newest:
             append(self._folder.metrics, _encode(step))
         else:
-            self._rebuild()
+            replace(self._folder.metrics, b"".join(map(_encode, self._all_steps())))
         self._newest = step["step"]
-        return step
 
-    def _rebuild(self) -> None:
+    def has(self, number: int) -> bool:
+        return any(step["step"] == number for step in self._all_steps())
+
+    def _all_steps(self) -> list[Step]:
         """A resumed attempt repeats the steps after its checkpoint; the newer ones count."""
         steps: list[Step] = []
         for attempt in range(1, self._attempt + 1):
@@ -69,7 +68,7 @@ class MetricsWriter:
                     while steps and steps[-1]["step"] >= step["step"]:
                         steps.pop()
                     steps.append(step)
-        replace(self._folder.metrics, b"".join(map(_encode, steps)))
+        return steps
 
 
 def _encode(step: Step) -> bytes:

@@ -1,6 +1,7 @@
 """A job with every default filled in: all that the supervisor and the agents need.
 
-The code that reads a plan is copied into the run folder beside it, so this format is private.
+The code that reads a plan is copied into the run folder beside it, so this format is private, but for
+`workdir`, `local`, `site` and `site_chosen`, which `resume` reads from any release's run.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ from rdma_launch.site_file import SITE_PATH, Site, load_site
 
 # As a command's first word: the interpreter that runs the agent, which is known only on the node.
 JOB_PYTHON = "$RDMA_LAUNCH_PYTHON"
+# The file descriptor on which the script leaves its exports as they were before `setup`.
+SHELL_STATE_VARIABLE = "RDMA_LAUNCH_SHELL_STATE"
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,26 @@ class Plan:
     start_timeout_s: float = 300
     silence_timeout_s: float = 60
     placement_timeout_s: float = 120
+    preflight_timeout_s: float = 10
+    save_timeout_s: float = 120
+    stall_timeout_s: float | None = None
+    preflight: bool = True
+    retries: int = 0
+    # For submitting the job again.
+    sbatch: dict[str, str | None] = field(default_factory=dict)
     verl: bool = False
+    # Hydra's text for each key, which keys are the user's own, and the key and path of each file that is needed.
+    verl_overrides: dict[str, str] = field(default_factory=dict)
+    verl_given: list[str] = field(default_factory=list)
+    verl_files: list[list[str]] = field(default_factory=list)
     verl_plugin: bool = False
     verl_on_cpu: bool = False
     ray_gpus: int = 0
     ray_min_cpus: int = 0
+
+    @property
+    def uses_gpus(self) -> bool:
+        return self.gpus_per_node > 0 and not self.verl_on_cpu
 
     def site_of_this_node(self) -> Site:
         own = Path("/") / SITE_PATH

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any
 
@@ -12,6 +13,8 @@ from rdma_launch.run.folder import RunFolder
 FORMAT = 1
 ENDED = ("completed", "failed", "cancelled")
 CANCELLED_EXIT_CODE = 143
+NODE_FAILURE = "node-failure"
+RESUME = "`rdma-launch resume` goes on from the last checkpoint."
 
 Record = dict[str, Any]
 
@@ -20,7 +23,11 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
 
 
-def new_record(name: str, rdma: str) -> Record:
+def new_recovery(retries: int, excluded_nodes: Sequence[str] = ()) -> dict[str, Any]:
+    return {"retries": retries, "used": 0, "excluded_nodes": [*excluded_nodes], "rdma_errors": 0, "tcp_because": None}
+
+
+def new_record(name: str, rdma: str, retries: int = 0) -> Record:
     return {
         "format": FORMAT,
         "name": name,
@@ -28,12 +35,24 @@ def new_record(name: str, rdma: str) -> Record:
         "exit_code": None,
         "reason": None,
         "fix": None,
+        "cause": None,
         "job_id": None,
         "submitted_at": now(),
         "interrupted": False,
         "transport": {"requested": rdma, "used": "unknown", "reason": "the job has not started"},
+        "recovery": new_recovery(retries),
         "attempts": [],
     }
+
+
+def close_lost_attempt(record: Record) -> bool:
+    """Whether the last attempt had no end on record, as when its supervisor's node died."""
+    last = record["attempts"][-1] if record["attempts"] else None
+    if not last or "ended_at" in last:
+        return False
+    reason = f"its supervisor, on {last.get('head', 'the first node')}, was lost"
+    last.update(exit_code=None, reason=reason, cause=NODE_FAILURE, blamed=[], ended_at=now())
+    return True
 
 
 def is_final(record: Record) -> bool:

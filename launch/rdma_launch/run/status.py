@@ -6,10 +6,17 @@ from collections.abc import Sequence
 
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.metrics import last_step
-from rdma_launch.run.record import CANCELLED_EXIT_CODE, Record, is_final, read_record
+from rdma_launch.run.record import CANCELLED_EXIT_CODE, NODE_FAILURE, RESUME, Record, is_final, read_record
 from rdma_launch.run.submission import Submission
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.queue import QueuedJob, look_up
+
+_CAUSES = {
+    "NODE_FAIL": NODE_FAILURE,
+    "TIMEOUT": "slurm-ended-job",
+    "PREEMPTED": "slurm-ended-job",
+    "OUT_OF_MEMORY": "host-oom",
+}
 
 
 def statuses(folders: Sequence[RunFolder]) -> list[Record]:
@@ -30,8 +37,10 @@ def statuses(folders: Sequence[RunFolder]) -> list[Record]:
 
 def _status(folder: RunFolder, submission: Submission, answer: dict[str, QueuedJob] | str | None) -> Record:
     gone = submission.alive_here() is False
-    # Read after the look-up: the supervisor writes its result before it exits.
+    # Read after the look-up: the supervisor writes its result, and names any next job, before it exits.
     status = read_record(folder)
+    if Submission.read(folder) != submission:
+        return statuses([folder])[0]
     step = last_step(folder) or {}
     status.update(job_id=submission.label or status["job_id"], run_dir=str(folder.path))
     status.update(step=step.get("step"), reward=step.get("reward"), slurm_state=None, stale=False, warning=None)
@@ -62,11 +71,16 @@ def _join(status: Record, job: QueuedJob | None) -> None:
         _end(status, "cancelled", "the job was cancelled")
     else:
         _end(status, "failed", f"Slurm reports {job.state}" + (f" ({job.reason})" if job.reason else ""))
+        status["cause"] = _CAUSES.get(job.state)
         if not status["attempts"]:
-            status["fix"] = "See `logs --job`. If that is empty, the nodes cannot see the run folder."
+            status["fix"] = (
+                "See `logs --job`. If that is empty, the nodes cannot see the run folder, or its disk is full."
+            )
+        elif status["cause"]:
+            status["fix"] = RESUME
 
 
 def _end(status: Record, state: str, reason: str | None) -> None:
     exit_code = {"completed": 0, "cancelled": CANCELLED_EXIT_CODE}.get(state)
     fix = "See `logs --job`." if state == "failed" else None
-    status.update(state=state, reason=reason, fix=fix, exit_code=exit_code, stale=True)
+    status.update(state=state, reason=reason, fix=fix, cause=None, exit_code=exit_code, stale=True)

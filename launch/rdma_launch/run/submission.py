@@ -1,15 +1,16 @@
-"""submission.json: who has the run, a Slurm job or a local process. `submit` alone writes it."""
+"""submission.json: who has the run, a Slurm job or a local process. Whoever starts one writes it."""
 
 from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from rdma_launch.fabric.files import read
 from rdma_launch.processes import read_process
-from rdma_launch.run.folder import RunFolder
+from rdma_launch.run.folder import RunFolder, write_json
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Submission:
     # With the start time, these tell our process from a later one that got its id.
     boot_id: str | None = None
     start_ticks: int | None = None
+    # The labels of those that had the run before.
+    earlier: Sequence[str] = ()
 
     @classmethod
     def of_local(cls, pid: int) -> Submission:
@@ -32,13 +35,20 @@ class Submission:
     def read(cls, folder: RunFolder) -> Submission:
         try:
             stored = json.loads(folder.submission.read_bytes())
-            return cls(**{field.name: stored.get(field.name) for field in fields(cls)})
+            return cls(**{field.name: stored.get(field.name, field.default) for field in fields(cls)})
         except (OSError, ValueError, AttributeError):
             return cls()
 
     @property
     def label(self) -> str | None:
         return self.job_id or (f"local-{self.pid}" if self.pid else None)
+
+    @property
+    def labels(self) -> list[str]:
+        return [*self.earlier, *filter(None, [self.label])]
+
+    def write(self, folder: RunFolder) -> None:
+        write_json(folder.submission, asdict(self))
 
     def alive_here(self) -> bool | None:
         """None when the process is another host's, or there is none."""

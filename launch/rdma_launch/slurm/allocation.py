@@ -2,14 +2,34 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 
 from rdma_launch.slurm.commands import slurm
+from rdma_launch.slurm.units import parse_time
 
 
-def node_names(environ: Mapping[str, str]) -> list[str]:
-    return slurm(["scontrol", "show", "hostnames", environ["SLURM_JOB_NODELIST"]]).split()
+def host_names(host_list: str) -> list[str]:
+    """From `n[1-3],m7`."""
+    return slurm(["scontrol", "show", "hostnames", host_list]).split() if "[" in host_list else host_list.split(",")
+
+
+def time_left() -> tuple[int | None, bool]:
+    """This job's seconds, where it has a limit; and whether it has been preempted."""
+    command = ["squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--Format=TimeLeft:32,PreemptTime:32"]
+    return parse_time_left(slurm(command, timeout_s=10))
+
+
+def parse_time_left(row: str) -> tuple[int | None, bool]:
+    left, preempted_at = [*row.split(), "", ""][:2]
+    preempted = preempted_at[:1].isdigit()
+    if left == "INVALID":  # The limit has passed.
+        return 0, preempted
+    try:
+        return parse_time(left) if left[:1].isdigit() else None, preempted
+    except ValueError:
+        return None, preempted
 
 
 def srun_command(nodes: int, environ: Mapping[str, str]) -> list[str]:
@@ -35,4 +55,9 @@ def srun_command(nodes: int, environ: Mapping[str, str]) -> list[str]:
 def failed_nodes(srun_line: str) -> str | None:
     """The host in `srun: error: n2: task 1: Exited with exit code 2`."""
     found = re.match(r"srun: error: (\S+): tasks? [0-9,-]+: ", srun_line)
+    return found[1] if found else None
+
+
+def dead_nodes(srun_line: str) -> str | None:
+    found = re.match(r"srun: error: Node failure on (\S+)", srun_line)
     return found[1] if found else None

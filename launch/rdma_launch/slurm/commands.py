@@ -11,11 +11,19 @@ from rdma_launch.errors import LaunchError
 
 _TIMEOUT_S = 30
 # Those of the user's own variables that would filter or reformat what we ask for.
-_QUERY_VARIABLES = ("SQUEUE_", "SACCT_", "SCANCEL_", "SCONTROL_", "SLURM_TIME_FORMAT")
+_QUERY_VARIABLES = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_", "SLURM_TIME_FORMAT")
 
 
 class SlurmError(LaunchError):
-    pass
+    @property
+    def unreachable(self) -> bool:
+        """The request never got to the controller, so it is safe to repeat."""
+        return "Unable to contact" in str(self)
+
+    @property
+    def refused(self) -> bool:
+        """The controller said no. After a timeout, by contrast, it may have acted."""
+        return not self.unreachable and not re.search("gave no answer|timed out|Zero Bytes", str(self))
 
 
 def slurm(command: Sequence[str], env: Mapping[str, str] | None = None, timeout_s: float = _TIMEOUT_S) -> str:

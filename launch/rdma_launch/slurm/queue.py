@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,14 +55,16 @@ class QueuedJob:
         return self.state in _WAITING
 
 
-def sbatch(script: Path, options: Options) -> tuple[str, str | None]:
+def sbatch(script: Path, options: Options, environ: Mapping[str, str] = os.environ) -> tuple[str, str | None]:
     """The job id and, in a federation, the cluster."""
-    inside_a_job = "SLURM_JOB_ID" in os.environ
+    inside_a_job = "SLURM_JOB_ID" in environ
     env = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in environ.items()
         if name not in _BREAKS_THE_LAUNCH
-        and not (inside_a_job and name.startswith("SLURM_") and not name.startswith(_KEPT_FROM_AN_OUTER_JOB))
+        and not (
+            inside_a_job and name.startswith(("SLURM_", "SLURMD_")) and not name.startswith(_KEPT_FROM_AN_OUTER_JOB)
+        )
     }
     # The script has the same options, but there an SBATCH_* variable in the shell would beat them.
     try:

@@ -24,6 +24,8 @@ class Hub:
             journal,
         )
         self._channels: dict[str, Channel] = {}
+        self._closed = False
+        self.last_output = 0.0
         self._listener = socket.create_server((bind, 0), backlog=4096)
         self.port: int = self._listener.getsockname()[1]
         in_background(self._accept)
@@ -32,9 +34,19 @@ class Hub:
     def send(self, node: str, kind: str, **fields: Any) -> None:
         self._channels[node].send(kind, **fields)
 
-    def broadcast(self, kind: str) -> None:
+    def broadcast(self, kind: str, **fields: Any) -> None:
         for channel in list(self._channels.values()):
-            channel.send(kind)
+            channel.send(kind, **fields)
+
+    def silent_for(self, seconds: float) -> list[str]:
+        return [node for node, channel in list(self._channels.items()) if time.monotonic() - channel.heard_at > seconds]
+
+    def close(self) -> None:
+        """An agent that is still there then stops, and cannot write into the next attempt."""
+        self._closed = True
+        self.stop_listening()
+        for channel in list(self._channels.values()):
+            channel.hang_up()
 
     def stop_listening(self) -> None:
         with contextlib.suppress(OSError):
@@ -60,6 +72,7 @@ class Hub:
         try:
             while (message := channel.receive())["kind"] != "done":
                 if message["kind"] == "log":
+                    self.last_output = time.monotonic()
                     # Written here, so that a slow disk holds back the program and does not fill our memory.
                     self._journal.log(node, message["name"], message["data"].encode("latin-1"))
                 else:
@@ -70,6 +83,6 @@ class Hub:
         channel.hang_up()
 
     def _beat(self) -> None:
-        while True:
+        while not self._closed:
             time.sleep(heartbeat_interval(self._silence_timeout_s))
             self.broadcast("heartbeat")

@@ -1,79 +1,88 @@
-"""Everything that the supervisor writes: run.json, the job's log, the nodes' logs and the metrics."""
+"""Everything that the supervisor writes in one attempt: run.json, the job's log, the nodes' logs and the metrics."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
-from rdma_launch.run.folder import FABRIC_REPORT, RunFolder, append, write_json
-from rdma_launch.run.metrics import MetricsWriter, describe
-from rdma_launch.run.record import ENDED, now, read_record
+from rdma_launch.run.folder import VERL_METRICS, RunFolder, append, write_json
+from rdma_launch.run.metrics import MetricsWriter, describe, parse_step
+from rdma_launch.run.record import ENDED, Record, close_lost_attempt, now, read_record
+from rdma_launch.supervisor.disk import Disk
 from rdma_launch.supervisor.outcome import Outcome
 from rdma_launch.supervisor.transport import Transport
 
 
 class Journal:
-    """A write that fails is reported once and never ends the training."""
-
-    def __init__(self, folder: RunFolder, job_id: str | None) -> None:
+    def __init__(self, folder: RunFolder, job_id: str | None, nodes: int, record: Record | None = None) -> None:
         self.folder = folder
-        self._record = read_record(folder)
+        self._say_lock = threading.Lock()
+        self._record = record or read_record(folder)
+        self._nodes = nodes
+        self.recovery: dict[str, Any] = self._record["recovery"]
+        if close_lost_attempt(self._record):
+            self.recovery["used"] = min(self.recovery["used"] + 1, self.recovery["retries"])
         self.attempt = len(self._record["attempts"]) + 1
         self._current: dict[str, Any] = {"number": self.attempt, "job_id": job_id, "started_at": now(), "nodes": {}}
         self._record["attempts"].append(self._current)
-        self._record.update(state="running", job_id=job_id, exit_code=None, reason=None, fix=None, interrupted=False)
+        self._record.update(state="running", job_id=job_id, exit_code=None, interrupted=False)
+        self._record.update(reason=None, fix=None, cause=None)
         self._metrics = MetricsWriter(folder, self.attempt)
-        self._say_lock = threading.Lock()
-        self._write_failed = False
+        self.disk = Disk(folder, (1 << 20) + 1024 * nodes * self.attempt, self.warn)
         self._save()
+
+    def of_next_attempt(self) -> Journal:
+        return Journal(self.folder, self._record["job_id"], self._nodes, self._record)
 
     def say(self, text: str) -> None:
         with self._say_lock, contextlib.suppress(OSError):
             print(f"{time.strftime('%H:%M:%S')} {text}", flush=True)
 
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
     def log(self, node: str, name: str, data: bytes) -> None:
-        with self._writing():
-            append(self.folder.attempt(self.attempt) / node / name, data)
+        self.disk.write(lambda: append(self.folder.attempt(self.attempt) / node / name, data), len(data))
 
-    def metrics(self, line: bytes) -> None:
-        with self._writing():
-            if step := self._metrics.add(line):
-                self.say(describe(step))
+    def report(self, node: str, name: str, content: dict[str, Any]) -> None:
+        self.disk.write(lambda: write_json(self.folder.attempt(self.attempt) / node / name, content))
 
-    def node_configured(self, node: str, summary: dict[str, Any], probe: dict[str, Any]) -> None:
-        self._current["nodes"][node] = summary
-        with self._writing():
-            write_json(self.folder.attempt(self.attempt) / node / FABRIC_REPORT, probe)
+    def metrics(self, line: bytes, recovered: bool = False) -> None:
+        """A recovered step comes from the checkpoint, and counts only if no attempt logged it."""
+        step = parse_step(line, self.attempt)
+        if recovered and (step is None or self._metrics.has(step["step"])):
+            return
+        self.disk.write(lambda: append(self.folder.attempt(self.attempt) / VERL_METRICS, line + b"\n"), len(line))
+        if step:
+            self.disk.write(lambda: self._metrics.add(step))
+            self.say(describe(step))
+
+    def node(self, name: str, **fields: Any) -> None:
+        self._current["nodes"].setdefault(name, {}).update(fields)
 
     def transport(self, transport: Transport) -> None:
         self._record["transport"].update(used=transport.used, reason=transport.reason)
-        self._save()
+        self.note(transport={"used": transport.used, "reason": transport.reason})
 
     def note(self, **fields: Any) -> None:
         self._current.update(fields)
         self._save()
 
     def finish(self, outcome: Outcome) -> None:
-        self.say(outcome.state + (f": {outcome.reason}" if outcome.reason else ""))
-        ending = {"exit_code": outcome.exit_code, "reason": outcome.reason}
-        self._current.update(ending, ended_at=now())
+        """With a state that is no end, the run goes on in another attempt."""
+        word = outcome.state if outcome.state in ENDED else f"attempt {self.attempt} ended"
+        self.say(word + (f": {outcome.reason}" if outcome.reason else ""))
+        ending = {"exit_code": outcome.exit_code, "reason": outcome.reason, "cause": outcome.cause}
+        self._current.update(ending, blamed=list(outcome.blamed), ended_at=now())
         self._record.update(ending, state=outcome.state, fix=outcome.fix, interrupted=outcome.interrupted)
         if outcome.state not in ENDED:
             self._record["exit_code"] = None
-        self._save()
+        self.disk.write_last(self._write_record)
 
     def _save(self) -> None:
-        with self._writing():
-            write_json(self.folder.record, self._record)
+        self.disk.write(self._write_record)
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if not self._write_failed:
-                self.say(f"warning: cannot write to the run folder: {error}")
-            self._write_failed = True
+    def _write_record(self) -> None:
+        write_json(self.folder.record, self._record)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from rdma_launch.run.record import CANCELLED_EXIT_CODE
+from rdma_launch.run.record import CANCELLED_EXIT_CODE, NODE_FAILURE, RESUME
+
+ENDED_BY_SLURM = "slurm-ended-job"
 
 
 @dataclass(frozen=True)
@@ -16,22 +18,44 @@ class Outcome:
     fix: str | None = None
     # Slurm may start the job again, by rules that only it knows.
     interrupted: bool = False
+    cause: str | None = None
+    # The nodes that another attempt should avoid.
+    blamed: tuple[str, ...] = ()
+    # Nothing in the job brought it about, so another attempt may fare better.
+    transient: bool = False
+    rdma_error: bool = False
 
     @classmethod
-    def failed(cls, reason: str, fix: str, exit_code: int = 1) -> Outcome:
-        return cls("failed", exit_code, reason, fix)
+    def failed(
+        cls,
+        reason: str,
+        fix: str,
+        exit_code: int = 1,
+        cause: str = "start-failed",
+        blamed: tuple[str, ...] = (),
+        transient: bool = False,
+    ) -> Outcome:
+        return cls("failed", exit_code, reason, fix, cause=cause, blamed=blamed, transient=transient or bool(blamed))
+
+
+class Ended(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
 
 
 COMPLETED = Outcome("completed", 0)
 CANCELLED = Outcome("cancelled", CANCELLED_EXIT_CODE, "the job was cancelled")
-OUT_OF_TIME = Outcome.failed("the job reached its time limit", "Ask for more with `time`.", CANCELLED_EXIT_CODE)
+OUT_OF_TIME = Outcome.failed(
+    "the job reached its time limit", f"{RESUME} Or ask for more with `time`.", CANCELLED_EXIT_CODE, ENDED_BY_SLURM
+)
+PREEMPTED = Outcome("failed", CANCELLED_EXIT_CODE, "Slurm preempted the job", RESUME, True, ENDED_BY_SLURM)
 
 _SLURM_CAUSES = {
     "TIME LIMIT": OUT_OF_TIME,
-    "JOB REQUEUE": Outcome("pending", CANCELLED_EXIT_CODE, "Slurm requeued the job"),
-    "PREEMPTION": Outcome("failed", CANCELLED_EXIT_CODE, "Slurm preempted the job", "Submit it again.", True),
+    "JOB REQUEUE": Outcome("pending", CANCELLED_EXIT_CODE, "Slurm requeued the job", cause=ENDED_BY_SLURM),
+    "PREEMPTION": PREEMPTED,
     "NODE FAILURE": Outcome(
-        "failed", CANCELLED_EXIT_CODE, "Slurm lost one of the job's nodes", "Submit it again.", True
+        "failed", CANCELLED_EXIT_CODE, "Slurm lost one of the job's nodes", RESUME, True, NODE_FAILURE, transient=True
     ),
 }
 

@@ -18,7 +18,7 @@ from rdma_launch.fabric.interfaces import named_interface, ranked, read_interfac
 from rdma_launch.kit import BOOTSTRAP
 from rdma_launch.processes import in_background
 from rdma_launch.run.plan import Briefing, Plan
-from rdma_launch.slurm.allocation import failed_nodes, node_names, srun_command
+from rdma_launch.slurm.allocation import dead_nodes, failed_nodes, host_names, srun_command
 from rdma_launch.supervisor.journal import Journal
 
 
@@ -31,7 +31,9 @@ class Placement:
     def of(cls, plan: Plan) -> Placement:
         if plan.local:
             return cls([socket.gethostname()], ["127.0.0.1"])
-        nodes = sorted(node_names(os.environ), key=lambda node: node != os.environ.get("SLURMD_NODENAME"))
+        nodes = sorted(
+            host_names(os.environ["SLURM_JOB_NODELIST"]), key=lambda node: node != os.environ.get("SLURMD_NODENAME")
+        )
         return cls(nodes, _own_addresses(plan) if len(nodes) > 1 else ["127.0.0.1"])
 
 
@@ -49,11 +51,15 @@ class Step:
     def __init__(self, briefing: Briefing, journal: Journal, events: queue.SimpleQueue[Message]) -> None:
         self._journal, self._events = journal, events
         self._complaints: list[str] = []
+        # Where srun saw an agent fail, and which nodes Slurm itself called dead.
+        self.ended_on: list[str] = []
+        self.failed_nodes: list[str] = []
         srun = [] if briefing.plan.local else srun_command(briefing.plan.nodes, os.environ)
         command = [*srun, sys.executable, "-X", "utf8", "-c", BOOTSTRAP]
         kit = journal.folder.kit.read_bytes()
+        # In a session of its own, since srun would answer Slurm's SIGTERM by killing a program that is saving.
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
         )
         in_background(_feed, self._process.stdin, json.dumps([len(kit), asdict(briefing)]).encode() + b"\n" + kit)
         in_background(self._watch, self._process.stdout)
@@ -70,7 +76,10 @@ class Step:
         for raw in output:
             line = raw.decode(errors="replace").rstrip()
             self._journal.say(line)
+            if nodes := dead_nodes(line):
+                self.failed_nodes += host_names(nodes)
             if nodes := failed_nodes(line):
+                self.ended_on += host_names(nodes)
                 self._events.put({"kind": "agent-ended", "nodes": nodes})
             elif "error" in line or not line.startswith("srun: "):
                 self._complaints = [*self._complaints[-2:], line.strip()]

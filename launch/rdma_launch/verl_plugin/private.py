@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from typing import Any
 
@@ -10,6 +11,15 @@ def register_rollout_adapter(name: str, class_path: str) -> None:
     from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 
     _ROLLOUT_REGISTRY[name, "async"] = class_path
+
+
+def metrics_of_step(trainer: Any, batch: Any, so_far: dict[str, Any], timing: dict[str, float]) -> dict[str, Any]:
+    """What VERL will log for this step, but for validation and the time to save. The trainer is left as it was."""
+    twin, metrics = copy.copy(trainer), dict(so_far)
+    twin._rollout_moe_lb_metrics_accumulator = copy.deepcopy(trainer._rollout_moe_lb_metrics_accumulator)
+    epoch = (trainer.global_steps - 1) // trainer.steps_per_epoch
+    twin._compute_metrics(batch, metrics, timing, global_steps=trainer.global_steps, epoch=epoch)
+    return metrics
 
 
 def train_on_cpu() -> None:

@@ -1,4 +1,4 @@
-"""Checks of a valid job file that need no allocation."""
+"""What the job file shows by itself, or beside this host's files."""
 
 from __future__ import annotations
 
@@ -12,25 +12,21 @@ from pathlib import Path
 from rdma_launch.errors import Problem
 from rdma_launch.fabric.gpus import read_gpus
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.python import job_python
 from rdma_launch.job.resolve import Target
-from rdma_launch.job.verl import ROLLOUT_KEY, count_of, on_cpu, text_of
+from rdma_launch.job.verl import ROLLOUT_KEY, count_of, named_files, on_cpu, text_of
 from rdma_launch.verl_plugin import ROLLOUT_NAME
 
-_FILE_KEYS = ("data.train_files", "data.val_files", "reward.custom_reward_function.path")
-_MODEL_KEYS = ("actor_rollout_ref.model.path", "critic.model.path", "reward.reward_model.model_path")
-_FIND_MODULES = "import importlib.util as u, sys; print(*[m for m in sys.argv[1:] if not u.find_spec(m)])"
 
-
-def check_job(loaded: LoadedJob, target: Target) -> list[Problem]:
-    # On a cluster, the nodes may have what this host lacks.
-    missing = "error" if target.local else "warning"
-    problems = [*_likely_slips(loaded), *_setup_syntax(loaded), *_python(loaded, target, missing)]
+def job_file_problems(loaded: LoadedJob, target: Target) -> Iterator[Problem]:
+    yield from _likely_slips(loaded)
+    yield from _setup_syntax(loaded)
     if loaded.job.verl is not None:
-        problems += [*_verl_against_job(loaded), *_verl_files(loaded, missing)]
+        yield from _verl_against_job(loaded)
+        yield from _verl_against_retries(loaded)
+        # On a cluster, the nodes may have what this host lacks.
+        yield from _verl_files(loaded, "error" if target.local else "warning")
     if target.local:
-        problems += _this_machine(loaded)
-    return problems
+        yield from _this_machine(loaded)
 
 
 def _likely_slips(loaded: LoadedJob) -> Iterator[Problem]:
@@ -41,9 +37,6 @@ def _likely_slips(loaded: LoadedJob) -> Iterator[Problem]:
     if job.memory and re.fullmatch(r"[1-9][0-9]{0,2}", job.memory):
         message = f"Slurm reads `memory: {job.memory}` as MiB"
         yield loaded.place("memory").problem(message, f"For GiB, write {job.memory}G.", "warning")
-    if job.retries:
-        message = "this release does not act on `retries`"
-        yield loaded.place("retries").problem(message, "Submit a failed job again yourself.", "warning")
 
 
 def _setup_syntax(loaded: LoadedJob) -> Iterator[Problem]:
@@ -54,29 +47,6 @@ def _setup_syntax(loaded: LoadedJob) -> Iterator[Problem]:
             said = parsed.stderr.decode(errors="replace").partition("\n")[0].rpartition(": ")[2]
             fix = "Each entry must be a whole command; use `|` for one of several lines."
             yield loaded.place("setup", index).problem(f"bash cannot read this `setup` entry: {said}", fix)
-
-
-def _python(loaded: LoadedJob, target: Target, severity: str) -> Iterator[Problem]:
-    job = loaded.job
-    python = job_python(loaded, target.site).path
-    place = loaded.place("python")
-    if job.setup:
-        return  # It may load, activate or build the environment.
-    if not shutil.which(python):
-        yield place.problem(f"there is no Python at {python}", "Set `python` to an environment's bin/python.", severity)
-        return
-    needed = ["ray"] * (job.runner == "ray") + ["verl", "transfer_queue"] * (job.verl is not None)
-    if not needed:
-        return
-    try:
-        command, env = [python, "-c", _FIND_MODULES, *needed], {**os.environ, **target.site.env, **job.env}
-        lacking = subprocess.run(command, env=env, cwd=loaded.folder, capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
-        yield place.problem(f"{python} does not run: {error}", "Set `python` to one that does.", severity)
-        return
-    if lacking.strip():
-        fix = "Set `python` to an environment that has them, or install this package's `verl` extra."
-        yield place.problem(f"{python} lacks {', '.join(lacking.split())}", fix, severity)
 
 
 def _verl_against_job(loaded: LoadedJob) -> Iterator[Problem]:
@@ -94,21 +64,27 @@ def _verl_against_job(loaded: LoadedJob) -> Iterator[Problem]:
         yield verl[ROLLOUT_KEY].value.place.problem(f"{rollout} needs GPUs, and this job runs on the CPU", fix)
 
 
+def _verl_against_retries(loaded: LoadedJob) -> Iterator[Problem]:
+    verl = loaded.verl
+    if not loaded.job.retries:
+        return
+    if text_of(verl, "trainer.save_freq") in ("0", "-1"):
+        message = "with no periodic checkpoints, a retry after a fault starts from the beginning"
+        yield verl["trainer.save_freq"].value.place.problem(message, "Remove `trainer.save_freq`.", "warning")
+    if "trainer.default_local_dir" in verl and text_of(verl, "trainer.resume_mode") not in (None, "auto"):
+        message = "with this `trainer.resume_mode`, a retry ignores the run's own checkpoints"
+        fix = "Remove it, or leave `trainer.default_local_dir` to the launcher."
+        yield verl["trainer.resume_mode"].value.place.problem(message, fix, "warning")
+
+
 def _verl_files(loaded: LoadedJob, severity: str) -> Iterator[Problem]:
     if loaded.job.setup:
         return  # It may stage or build them.
-    for key in loaded.verl.keys() & {*_FILE_KEYS, *_MODEL_KEYS}:
-        value = loaded.verl[key].value
-        for item in value.content if isinstance(value.content, list) else [value]:
-            path = item.content
-            if not isinstance(path, str) or item.null or "${" in path or "://" in path:
-                continue
-            if key in _MODEL_KEYS and not path.startswith(("/", ".", "~")):
-                continue  # It may be a Hub id.
-            if not os.path.exists(loaded.folder / os.path.expanduser(path)):
-                prepares = key.startswith("data.") and (loaded.folder / "prepare_data.py").exists()
-                fix = "Run prepare_data.py as the job file says." if prepares else "Paths start at the job file."
-                yield item.place.problem(f"`{key}`: {path} does not exist", fix, severity)
+    for key, path, place in named_files(loaded.verl):
+        if not os.path.exists(loaded.folder / os.path.expanduser(path)):
+            prepares = key.startswith("data.") and (loaded.folder / "prepare_data.py").exists()
+            fix = "Run prepare_data.py as the job file says." if prepares else "Paths start at the job file."
+            yield place.problem(f"`{key}`: {path} does not exist", fix, severity)
 
 
 def _this_machine(loaded: LoadedJob) -> Iterator[Problem]:

@@ -1,0 +1,58 @@
+"""What the job's processes really do with this node's network."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rdma_launch.agent.nccl_logs import NcclLogs
+from rdma_launch.channel import Channel
+from rdma_launch.fabric.counters import port_folder, read_counters
+from rdma_launch.fabric.files import read
+from rdma_launch.fabric.queue_pairs import QueuePair, read_queue_pairs
+from rdma_launch.processes import descends_from
+
+_ROOT = Path("/")
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 2.0
+_ENOUGH_QUEUE_PAIRS = 256
+
+
+class Evidence:
+    def __init__(self, rails: Sequence[str], nccl: NcclLogs, channel: Channel) -> None:
+        self.nccl, self._channel = nccl, channel
+        self._counters = {rail: read_counters(_ROOT, rail) for rail in rails}
+        self.finished = False
+
+    def watch_queue_pairs(self) -> None:
+        """Often at first, for short programs, and never for more than a tenth of the time. NCCL's word is enough."""
+        seen: set[QueuePair] = set()
+        started = time.monotonic()
+        while not (self.finished or self.nccl.any_rank or len(seen) >= _ENOUGH_QUEUE_PAIRS):
+            before = time.monotonic()
+            pairs = read_queue_pairs()
+            if pairs is None:
+                return
+            ours = {owner for owner in {pair.owner for pair in pairs} if descends_from(owner, os.getpid())}
+            if new := set(leaving_the_node([pair for pair in pairs if pair.owner in ours], pairs)) - seen:
+                seen |= new
+                self._channel.send("queue-pairs", pairs=[[it.port, it.number, it.peer_number] for it in new])
+            now = time.monotonic()
+            time.sleep(max(_SHORTEST_PAUSE_S, min((now - started) / 200, _LONGEST_PAUSE_S), 9 * (now - before)))
+
+    def ports(self) -> dict[str, dict[str, Any]]:
+        """Each rail's state, and how far its counters moved while the program ran."""
+        report = {}
+        for rail, before in self._counters.items():
+            moved = {name: count - before[name] for name, count in read_counters(_ROOT, rail).items() if name in before}
+            state = read(port_folder(_ROOT, rail) / "state") or "gone"
+            report[rail] = {"state": state.rpartition(":")[2].strip(), "counters": moved}
+        return report
+
+
+def leaving_the_node(ours: Sequence[QueuePair], everyones: Sequence[QueuePair]) -> list[QueuePair]:
+    """Without those whose other end is here too."""
+    here = {(pair.number, pair.peer_number) for pair in everyones}
+    return [it for it in ours if it.number == it.peer_number or (it.peer_number, it.number) not in here]

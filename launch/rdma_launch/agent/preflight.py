@@ -1,0 +1,93 @@
+"""The node's checks that run beside Ray's start: the RDMA exchange, the GPUs, and VERL's keys."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict
+
+from rdma_launch.agent.children import Children
+from rdma_launch.agent.helpers import Helper
+from rdma_launch.agent.node import Node
+from rdma_launch.agent.scratch import Scratch
+from rdma_launch.channel import Channel, Message
+from rdma_launch.preflight.fault import Fault
+from rdma_launch.processes import describe_exit
+from rdma_launch.run.plan import Plan
+
+
+class Preflight:
+    def __init__(self, plan: Plan, node: Node, children: Children, scratch: Scratch, channel: Channel) -> None:
+        self._plan, self._node, self._children, self._scratch, self._channel = plan, node, children, scratch, channel
+        self._exchange: Helper | None = None
+        self._checks: dict[int, Helper] = {}
+        self._problems: list[Message] = []
+
+    def start(self, exchange: bool) -> None:
+        plan, env = self._plan, self._node.env
+        if exchange:
+            self._exchange = self._helper("exchange")
+            self._exchange.order(
+                "open",
+                library=env.get("NCCL_IBVERBS_LIB") or "libibverbs.so.1",
+                routes=self._node.routes(),
+                for_nccl=plan.uses_gpus,
+                timeout_s=plan.preflight_timeout_s,
+            )
+        if plan.preflight and plan.uses_gpus and os.path.exists("/dev/nvidiactl"):
+            self._check("cuda", gpus=plan.gpus_per_node)
+        if plan.preflight and plan.verl and self._node.head:
+            self._problems += [
+                {
+                    "cause": "missing-file",
+                    "message": f"`{key}`: {path} does not exist",
+                    "fix": "Paths start at the job file.",
+                }
+                for key, path in plan.verl_files
+                if not os.path.exists(os.path.join(plan.workdir, os.path.expanduser(path)))
+            ]
+            self._check("verl_config", modules=["verl"], overrides=plan.verl_overrides, given=plan.verl_given)
+        self._report_when_done()
+
+    def pass_on(self, order: Message) -> None:
+        if self._exchange:
+            self._exchange.order(**order)
+
+    def end_exchange(self) -> None:
+        """Its queue pairs must be gone before the program's are looked for."""
+        exchange, self._exchange = self._exchange, None
+        if exchange:
+            exchange.kill()
+
+    def on_exit(self, pid: int, code: int) -> None:
+        if self._exchange and pid == self._exchange.pid and code:
+            message = f"the RDMA exchange {describe_exit(code)}: {self._exchange.child.last_line()}"
+            fault = Fault("rdma-userspace-missing", message, "Check that libibverbs and its providers fit the driver.")
+            self._channel.send("exchange-failed", fault=asdict(fault))
+        elif check := self._checks.pop(pid, None):
+            said = check.child.last_line()  # This also waits for its answer.
+            if not check.answered:
+                message = f"a check before the start {describe_exit(code)}: {said}"
+                self._problems.append({"message": message, "fix": "", "severity": "warning"})
+            self._report_when_done()
+
+    def _helper(self, module: str) -> Helper:
+        name = f"rdma_launch.preflight.{module}"
+        return Helper(self._children, self._scratch.kit, name, self._node.env, self._on_answer, module != "verl_config")
+
+    def _check(self, module: str, **order: object) -> None:
+        helper = self._helper(module)
+        helper.order("check", **order)
+        self._checks[helper.pid] = helper
+
+    def _on_answer(self, message: Message) -> None:
+        if message["kind"] != "checked":
+            self._channel.send(**message)
+            return
+        self._problems += message["problems"]
+        if message.get("unchecked"):
+            text = f"VERL's keys could not be checked ({message['unchecked']})"
+            self._problems.append({"message": text, "fix": "", "severity": "warning"})
+
+    def _report_when_done(self) -> None:
+        if not self._checks:
+            self._channel.send("checked", problems=self._problems)

@@ -1,0 +1,40 @@
+"""A port's traffic and error counters. They count every user of the port."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from .files import read_count
+
+# port_*_data count words of four bytes. EFA has bytes, and Soft-RoCE only packets.
+_TRAFFIC = {
+    "counters/port_xmit_data": ("sent_bytes", 4),
+    "counters/port_rcv_data": ("received_bytes", 4),
+    "hw_counters/tx_bytes": ("sent_bytes", 1),
+    "hw_counters/rx_bytes": ("received_bytes", 1),
+    "hw_counters/sent_pkts": ("sent_packets", 1),
+    "hw_counters/rcvd_pkts": ("received_packets", 1),
+}
+_ERRORS = (
+    "counters/link_downed",
+    "counters/symbol_error",
+    "counters/link_error_recovery",
+    "counters/port_rcv_errors",
+    "counters/port_xmit_discards",
+    "hw_counters/local_ack_timeout_err",
+    "hw_counters/packet_seq_err",
+    "hw_counters/out_of_sequence",
+    "hw_counters/out_of_buffer",
+)
+
+
+def port_folder(root: Path, port: str) -> Path:
+    device, _, number = port.rpartition(":")
+    return root / "sys/class/infiniband" / device / "ports" / number
+
+
+def read_counters(root: Path, port: str) -> dict[str, int]:
+    """Those that the device has."""
+    files = {**_TRAFFIC, **{file: (file.partition("/")[2], 1) for file in _ERRORS}}
+    counts = {file: read_count(port_folder(root, port) / file) for file in files}
+    return {files[file][0]: count * files[file][1] for file, count in counts.items() if count is not None}

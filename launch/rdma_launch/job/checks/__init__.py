@@ -1,0 +1,27 @@
+"""Checks of a job that need no allocation."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from rdma_launch.errors import Problem
+from rdma_launch.job.checks.cluster import cluster_problems, run_folder_problems
+from rdma_launch.job.checks.environment import environment_problems
+from rdma_launch.job.checks.job_file import job_file_problems
+from rdma_launch.job.checks.variables import variable_problems_of
+from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.resolve import Target
+
+
+def check_job(loaded: LoadedJob, target: Target, run_dir: Path = Path("runs")) -> list[Problem]:
+    with ThreadPoolExecutor(1) as pool:
+        # Slurm and the job's Python can each take a second.
+        of_cluster = pool.submit(lambda: [] if target.local else list(cluster_problems(loaded)))
+        problems = [*job_file_problems(loaded, target), *key_problems(loaded, target), *of_cluster.result()]
+    return problems if target.local else [*problems, *run_folder_problems(loaded, run_dir)]
+
+
+def key_problems(loaded: LoadedJob, target: Target, sizes: bool = True) -> list[Problem]:
+    """Without `sizes`, these hold also for a job file that has faults elsewhere."""
+    return [*variable_problems_of(loaded, target), *environment_problems(loaded, target, sizes)]

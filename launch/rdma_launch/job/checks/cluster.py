@@ -1,0 +1,119 @@
+"""The job against the cluster: what Slurm can give, and whether the nodes will see the run folder."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rdma_launch.errors import Problem, suggest
+from rdma_launch.fabric.files import read
+from rdma_launch.job.load import LoadedJob
+from rdma_launch.mounts import mount_of, read_mounts, unescape
+from rdma_launch.slurm.commands import SlurmError
+from rdma_launch.slurm.partitions import ListedNode, Partition, read_partitions
+from rdma_launch.slurm.shapes import gpus_in_gres
+from rdma_launch.slurm.units import parse_memory, parse_time
+
+
+def cluster_problems(loaded: LoadedJob) -> Iterator[Problem]:
+    job = loaded.job
+    try:
+        partitions = read_partitions(job.sbatch.get("clusters"))
+    except SlurmError as error:
+        message = f"the partition, GPUs and time limit were not checked ({error.problems[0].message})"
+        yield Problem(message, "Check on a login node, or with --local for this machine.", severity="warning")
+        return
+    named = job.partition or os.environ.get("SBATCH_PARTITION")
+    wanted = named.split(",") if named else [name for name, it in partitions.items() if it.default]
+    for name in wanted:
+        if name not in partitions:
+            yield loaded.place("partition").problem(f"there is no partition `{name}`", suggest(name, partitions))
+    misfits = {name: list(_misfits(loaded, partition)) for name, partition in partitions.items()}
+    fitting = [name for name in partitions if not any(it.severity == "error" for it in misfits[name])]
+    instead = f" Or set `partition` to {' or '.join(fitting[:3])}." if fitting else ""
+    known = [name for name in wanted if name in partitions]
+    if not wanted:
+        yield loaded.place("partition").problem("Slurm has no default partition", "Set `partition`.", "warning")
+    if usable := [name for name in known if name in fitting]:
+        yield from misfits[usable[0]]
+        return
+    for problem in misfits[known[0]] if known else ():
+        # Some sites route a job that names no partition by what it asks for.
+        severity = "warning" if fitting and not named else problem.severity
+        yield replace(problem, fix=problem.fix + instead, severity=severity)
+
+
+def _misfits(loaded: LoadedJob, partition: Partition) -> Iterator[Problem]:
+    job, where = loaded.job, f"partition `{partition.name}`"
+    # A QOS can lift a partition's limits.
+    limit_severity = "warning" if job.qos else "error"
+    seconds = parse_time(job.time) if job.time else None
+    if seconds is not None and partition.time_limit and not 0 < seconds <= parse_time(partition.time_limit):
+        fix = f"Lower `time` to {partition.time_limit}. With `retries`, the job then goes on in further allocations."
+        message = f"`time` is {job.time}, but {where} allows {partition.time_limit}"
+        yield loaded.place("time").problem(message, fix, limit_severity)
+    if partition.most_nodes and job.nodes > partition.most_nodes:
+        message = f"`nodes` is {job.nodes}, but {where} allows a job {partition.most_nodes}"
+        yield loaded.place("nodes").problem(message, "Lower `nodes`.", limit_severity)
+    nodes = partition.nodes
+    needs: dict[str, tuple[int, Callable[[ListedNode], int], str]] = {
+        "gpus_per_node": (
+            job.gpus_per_node,
+            lambda node: gpus_in_gres(node.gres, job.gpu_type),
+            f"{job.gpu_type or ''} GPU(s)",
+        ),
+        "cpus_per_node": (job.cpus_per_node or 0, lambda node: node.cpus, "CPU(s)"),
+        # Where RealMemory is not configured, Slurm believes in 1 MiB.
+        "memory": (
+            parse_memory(job.memory or "0"),
+            lambda node: node.memory_mib * (node.memory_mib > 1) or 1 << 60,
+            "MiB",
+        ),
+    }
+    for key, (amount, has, unit) in needs.items():
+        if "gpus-per-node" in job.sbatch and key == "gpus_per_node":
+            continue  # The site hands out GPUs in some other way.
+        most = max(map(has, partition.nodes), default=0)
+        if amount > most:
+            message = f"the job asks for {amount} {unit.strip()} a node, but the nodes of {where} have at most {most}"
+            yield loaded.place(key).problem(message, f"Lower `{key}`{_gpu_types(key, partition)}.")
+        else:
+            nodes = [node for node in nodes if has(node) >= amount]
+    working = sum(node.working for node in nodes)
+    if len(nodes) < job.nodes:
+        message = f"`nodes` is {job.nodes}, but {where} has {len(nodes)} that could run the job"
+        yield loaded.place("nodes").problem(message, "Lower `nodes`.")
+    elif working < job.nodes or not partition.up:
+        state = f"has {working} such node(s) in service" if partition.up else "is not up"
+        yield loaded.place("nodes").problem(f"{where} {state}, so the job will wait", "See `sinfo -R`.", "warning")
+
+
+def _gpu_types(key: str, partition: Partition) -> str:
+    types = sorted({kind for node in partition.nodes for kind in re.findall(r"gpu:([^:,(]+):[0-9]", node.gres)})
+    return f", or check `gpu_type` (it has {', '.join(types)})" if key == "gpus_per_node" and types else ""
+
+
+def run_folder_problems(loaded: LoadedJob, run_dir: Path) -> Iterator[Problem]:
+    """Only a file system's kind can be known from here, so these are warnings."""
+    mounts, exports = read_mounts(), _exports()
+    folders = {"run folder": (run_dir, "Give --run-dir"), "job's folder": (loaded.folder, "Keep the job in")}
+    for what, (folder, advice) in folders.items():
+        path = Path(os.path.realpath(folder))
+        if kind := unshared_kind(path, mounts, exports):
+            message = f"the nodes may not see the {what}: {path} is on this host's own {kind}"
+            yield Problem(message, f"{advice} a folder on a shared file system.", severity="warning")
+            return
+
+
+def unshared_kind(path: Path, mounts: str, exports: Sequence[str]) -> str | None:
+    mount = mount_of(path, mounts)
+    shared = mount is None or mount.on_network or mount.kind == "autofs" or any(map(path.is_relative_to, exports))
+    return None if shared or mount is None else mount.kind
+
+
+def _exports() -> list[str]:
+    """What this host itself serves over NFS."""
+    return [unescape(line.split()[0]) for line in (read(Path("/var/lib/nfs/etab")) or "").splitlines() if line.strip()]

@@ -1,0 +1,116 @@
+"""Starts another attempt of a run that has ended."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rdma_launch.errors import InputError, LaunchError
+from rdma_launch.job.load import LoadedJob, load_job
+from rdma_launch.job.resolve import Target, resolve
+from rdma_launch.job.submit import fill, start_here, with_shapes
+from rdma_launch.job.verl import verl_launch
+from rdma_launch.run import folder as files
+from rdma_launch.run.checkpoints import Checkpoints
+from rdma_launch.run.folder import RunFolder
+from rdma_launch.run.index import remember
+from rdma_launch.run.record import ENDED, Record, close_lost_attempt, new_recovery, read_record
+from rdma_launch.run.resubmit import submit_again
+from rdma_launch.run.status import statuses
+from rdma_launch.run.submission import Submission
+from rdma_launch.site_file import Site, named_site_file
+
+
+def load_run(folder: RunFolder, assignments: Sequence[str], site_file: Path | None) -> tuple[LoadedJob, Target]:
+    """The job as it was submitted, and not as its file may be now."""
+    _require_ended(folder, changed=bool(assignments))
+    try:
+        plan = json.loads(folder.plan.read_bytes())
+        workdir, local, site = Path(plan["workdir"]), plan["local"], Site(**plan["site"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError.of(f"cannot read {folder.plan}: {error}", "Give a folder that `submit` made.") from None
+    loaded = replace(load_job(folder.job, assignments), folder=workdir)
+    _require_same_gpus(loaded, folder)
+    if plan["site_chosen"] and not named_site_file(site_file):
+        return loaded, Target(site, True, local)
+    return loaded, Target.find(site_file, local)
+
+
+def resume(
+    folder: RunFolder, loaded: LoadedJob, target: Target, all_nodes: bool, warn: Callable[[str], None]
+) -> Submission:
+    resolved = resolve(loaded, folder, with_shapes(target, loaded))
+    try:
+        with _claimed(folder), _undone_on_failure([folder.job, folder.script, folder.kit, folder.plan, folder.record]):
+            record = _reopened(read_record(folder), loaded, all_nodes)
+            if record["attempts"] and folder.job.exists():
+                files.replace(folder.attempt(len(record["attempts"])) / folder.job.name, folder.job.read_bytes())
+            fill(folder, loaded, resolved, record)
+            if not target.local:
+                return submit_again(folder, resolved.options, record["recovery"]["excluded_nodes"], os.environ, warn)
+            submission = replace(start_here(folder), earlier=Submission.read(folder).labels)
+            submission.write(folder)
+            return submission
+    except OSError as error:
+        raise LaunchError.of(f"cannot set up the attempt: {error}", "Check the run folder's disk.") from None
+    finally:
+        remember(folder)
+
+
+def _require_ended(folder: RunFolder, changed: bool = True) -> None:
+    status = statuses([folder])[0]
+    if status["state"] not in ENDED or status["warning"]:
+        state = f"may still be in the queue: {status['warning']}" if status["warning"] else f"is {status['state']}"
+        raise LaunchError.of(f"job {status['job_id']} {state}", "Wait for its end, or `cancel` it.")
+    if status["state"] == "completed" and not changed:
+        raise LaunchError.of("this run has completed", "To train on, add --set verl.trainer.total_training_steps=N.")
+
+
+def _require_same_gpus(loaded: LoadedJob, folder: RunFolder) -> None:
+    saved_for = Checkpoints(folder.checkpoints).world_size()
+    if loaded.job.verl is None or saved_for is None or "trainer.default_local_dir" in loaded.verl:
+        return
+    if (now := verl_launch(loaded, folder).world_size) != saved_for:
+        message = f"the checkpoint is sharded for {saved_for} worker(s), and the job would have {now}"
+        raise LaunchError.of(message, "Keep `nodes` x `gpus_per_node` as it was.")
+
+
+def _reopened(record: Record, loaded: LoadedJob, all_nodes: bool) -> Record:
+    close_lost_attempt(record)
+    blamed = record["attempts"][-1].get("blamed", []) if record["attempts"] else []
+    avoid = [] if all_nodes else list(dict.fromkeys([*record["recovery"]["excluded_nodes"], *blamed]))
+    record.update(name=loaded.job.name, state="pending", exit_code=None, reason=None, fix=None, cause=None)
+    record.update(interrupted=False, recovery=new_recovery(loaded.job.retries, avoid))
+    record["transport"]["requested"] = loaded.job.rdma
+    return record
+
+
+@contextlib.contextmanager
+def _claimed(folder: RunFolder) -> Iterator[None]:
+    """Making a folder is atomic on NFS too, so of two resumes at once only one goes on."""
+    claim = folder.path / ".resuming"
+    try:
+        claim.mkdir(mode=0o700)
+    except FileExistsError:
+        raise LaunchError.of("this run is being resumed already", f"If it is not, remove {claim}.") from None
+    try:
+        _require_ended(folder)
+        yield
+    finally:
+        claim.rmdir()
+
+
+@contextlib.contextmanager
+def _undone_on_failure(paths: Sequence[Path]) -> Iterator[None]:
+    before = {path: path.read_bytes() for path in paths if path.exists()}
+    try:
+        yield
+    except (OSError, LaunchError):
+        for path, content in before.items():
+            with contextlib.suppress(OSError):
+                files.replace(path, content)
+        raise

@@ -1,0 +1,1 @@
+"""What NCCL reads, and what it logs. Standard library only."""

@@ -1,0 +1,104 @@
+"""What one process's NCCL log says about the network that it uses."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+SUBSYSTEMS = "INIT,NET,ENV"
+
+_THREAD = re.compile(r":[0-9]+:([0-9]+) \[")
+_NETWORK = re.compile(r"NCCL INFO Using network (.+)")
+_COMMUNICATOR = re.compile(r"NCCL INFO comm \S+ rank ([0-9]{1,9}) nRanks [0-9]+ nNodes ([0-9]{1,9})")
+_CHANNEL = re.compile(r"NCCL INFO Channel .* via NET/([^/]+)/([0-9]{1,9})(\S*)")
+_DEVICES = re.compile(r"NCCL INFO NET/IB ?: Using (.*)")
+# One port, or from NCCL 2.21 several that were merged: [0]={[0] mlx5_0:1/RoCE, [1] mlx5_1:1/RoCE}
+_DEVICE = re.compile(r"\[([0-9]{1,9})\](=\{[^}]*\}|[\w.+-]+:[0-9]+)")
+_MERGED = re.compile(r"Made virtual device \[([0-9]{1,9})\] name=(\S+)")
+_PROVIDER = re.compile(r"NET/OFI Selected [Pp]rovider is ([\w;]+)")
+_RDMA_PROVIDERS = ("efa", "cxi", "verbs")
+_ERRORS = {
+    "link-down": r"async (?:fatal )?event.*(?:port error|catastrophic)",
+    "pcie-acs-iommu": r"Got completion .*(?:error 4,|status=4 |IBV_WC_LOC_PROT_ERR)",
+    "memlock-limit": r"Call to ibv_(?:reg_\w+|create_cq|create_qp) failed.*Cannot allocate memory",
+    # Other statuses follow from a peer's end, whatever ended it.
+    "fabric-loss-or-routing": r"Got completion .*(?:error 12,|status=12 |IBV_WC_RETRY_EXC_ERR)|ibv_modify_qp failed",
+}
+
+
+def shows_network(env: Mapping[str, str]) -> bool:
+    """Whether NCCL, so set up, writes what we need, to a file for each process."""
+    listed = env.get("NCCL_DEBUG_SUBSYS", "INIT").upper()
+    has_init = bool({"INIT", "ALL"} & set(listed.removeprefix("^").split(","))) != listed.startswith("^")
+    return (
+        env.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE") and has_init and "%p" in env.get("NCCL_DEBUG_FILE", "")
+    )
+
+
+def rdma_error(line: str) -> str | None:
+    """The cause that a line of NCCL's points to, wherever it was printed."""
+    return next((cause for cause, pattern in _ERRORS.items() if re.search(pattern, line)), None)
+
+
+class RankLog:
+    def __init__(self) -> None:
+        self._rank: int | None = None
+        self._nodes: int | None = None
+        # Each communicator picks its own network, and is set up by one thread.
+        self._network_of_thread: dict[str, str] = {}
+        self._network: str | None = None
+        self._spanning: set[str] = set()
+        self._channels: set[tuple[str, int, bool]] = set()
+        self._ports: dict[int, list[str]] = {}
+        self._provider: str | None = None
+
+    def read(self, line: str) -> None:
+        thread = found[1] if (found := _THREAD.search(line)) else ""
+        if found := _NETWORK.search(line):
+            self._network = self._network_of_thread[thread] = found[1].strip()
+        elif found := _COMMUNICATOR.search(line):
+            self._rank = int(found[1]) if self._rank is None else self._rank
+            self._nodes = max(int(found[2]), self._nodes or 0)
+            if int(found[2]) > 1 and (network := self._network_of_thread.get(thread, self._network)):
+                self._spanning.add(network)
+        elif found := _CHANNEL.search(line):
+            self._channels.add((found[1], int(found[2]), "/GDRDMA" in found[3]))
+        elif found := _DEVICES.search(line):
+            for index, ports in _DEVICE.findall(found[1].partition("; OOB")[0]):
+                self._ports[int(index)] = re.findall(r"[\w.+-]+:[0-9]+", ports)
+        elif found := _MERGED.search(line):
+            if "+" in found[2]:
+                self._ports[int(found[1])] = found[2].split("+")
+        elif found := _PROVIDER.search(line):
+            self._provider = found[1]
+
+    def summary(self) -> dict[str, Any] | None:
+        """`transport` is how the rank reaches other nodes: rdma, tcp, unknown, or none when it has not."""
+        if self._network is None and not self._channels:
+            return None
+        # Before 2.19 or so, NCCL does not say how many nodes it counts; a network channel then stands for several.
+        channels = self._channels if self._nodes != 1 else set()
+        networks = self._spanning | {network for network, _, _ in channels}
+        kinds = {self._kind(network) for network in networks}
+        over_rdma = [(index, direct) for network, index, direct in channels if self._kind(network) == "rdma"]
+        return {
+            "rank": self._rank,
+            "nodes": self._nodes,
+            "networks": sorted(networks or [self._network or ""]),
+            "transport": next((kind for kind in ("tcp", "unknown", "rdma") if kind in kinds), "none"),
+            "hcas": sorted({port for index, _ in over_rdma for port in self._ports.get(index, [])}),
+            "gpudirect": any(direct for _, direct in over_rdma) if over_rdma else None,
+        }
+
+    def _kind(self, network: str) -> str:
+        name = network.lower()
+        if "socket" in name or "tcp" in name:
+            return "tcp"
+        if re.match(r"g?ib($|ext)|spcx|nccl rdma", name):
+            return "rdma"
+        if self._provider and re.search("libfabric|ofi", name):
+            if self._provider.startswith(("tcp", "sockets")):
+                return "tcp"
+            return "rdma" if self._provider.startswith(_RDMA_PROVIDERS) else "unknown"
+        return "unknown"

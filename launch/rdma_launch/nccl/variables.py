@@ -1,0 +1,125 @@
+"""NCCL's variables as NCCL reads them, and what is wrong with a value. NCCL itself checks none."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rdma_launch.errors import Problem
+from rdma_launch.fabric.files import read
+from rdma_launch.nccl.names import NAMES, OTHERS
+
+_RANGES = {
+    "NCCL_IB_TIMEOUT": (0, 31),
+    "NCCL_IB_RETRY_CNT": (0, 7),
+    "NCCL_IB_QPS_PER_CONNECTION": (1, 128),
+    "NCCL_IB_GID_INDEX": (-1, 255),
+    "NCCL_IB_TC": (-1, 255),
+    "NCCL_IB_FIFO_TC": (-1, 255),
+    "NCCL_IB_SL": (-1, 15),
+    "NCCL_IB_PKEY": (0, 65535),
+    "NCCL_IB_ROCE_VERSION_NUM": (1, 2),
+    "NCCL_IB_PCI_RELAXED_ORDERING": (0, 2),
+    "NCCL_CROSS_NIC": (0, 2),
+    "NCCL_NVLS_ENABLE": (0, 2),
+    "NCCL_SOCKET_NTHREADS": (1, 16),
+    "NCCL_NSOCKS_PERTHREAD": (1, 64),
+    "NCCL_BUFFSIZE": (1, 2**31 - 1),
+    **{f"NCCL_{bound}_{what}": (0, 2**31 - 1) for bound in ("MIN", "MAX") for what in ("NCHANNELS", "CTAS", "NRINGS")},
+    **dict.fromkeys(["NCCL_NET_GDR_READ", "NCCL_IB_SPLIT_DATA_ON_QPS", "NCCL_IB_MERGE_NICS"], (0, 1)),
+    **dict.fromkeys(["NCCL_CUMEM_ENABLE", "NCCL_CUMEM_HOST_ENABLE", "NCCL_DMABUF_ENABLE"], (0, 1)),
+    **{name: (0, 1) for name in NAMES if name.endswith("_DISABLE")},
+}
+_DISTANCES = ("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
+_WORDS = {
+    "NCCL_DEBUG": ("VERSION", "WARN", "INFO", "TRACE", "ABORT", "NONE"),
+    "NCCL_NET_GDR_LEVEL": _DISTANCES,
+    "NCCL_IB_GDR_LEVEL": _DISTANCES,
+    "NCCL_P2P_LEVEL": _DISTANCES,
+    "NCCL_SOCKET_FAMILY": ("AF_INET", "AF_INET6"),
+    "NCCL_IB_ADDR_FAMILY": ("AF_INET", "AF_INET6"),
+}
+_ADVICE = {
+    "NCCL_IB_TIMEOUT": "It is an exponent, not microseconds: a try lasts 4.096 µs x 2^n. Write 22 (17 s).",
+    "NCCL_IB_RETRY_CNT": "The hardware's field has three bits. Write 7, or remove it.",
+    "NCCL_IB_TC": "Write the whole ToS byte, DSCP x 4 + 2: 106 for DSCP 26.",
+}
+_MOST_CHANNELS = 64
+_LISTS = ("NCCL_IB_HCA", "NCCL_SOCKET_IFNAME")
+
+
+def number(text: str) -> int | None:
+    """As C's strtoll reads the whole text: 010 is 8."""
+    found = re.fullmatch(r"\s*([+-]?)(0[xX][0-9a-fA-F]{1,16}|0[0-7]{0,22}|[1-9][0-9]{0,18})\s*", text)
+    if not found:
+        return None
+    digits = found[2].lower()
+    return int(found[1] + digits, 16 if digits.startswith("0x") else 8 if digits.startswith("0") else 10)
+
+
+def selects_port(setting: str, device: str, port: int | None = None) -> bool:
+    """NCCL_IB_HCA's and NCCL_SOCKET_IFNAME's rule: prefixes, unless `=` leads the list; `^` inverts it."""
+    inverted, listed = setting.startswith("^"), setting.removeprefix("^")
+    exact = listed.startswith("=")
+    items = [item.split(":") for item in listed.removeprefix("=").split(",") if item]
+    matched = any(
+        (device == name if exact else device.startswith(name)) and (port is None or rest[:1] in ([], [""], [str(port)]))
+        for name, *rest in items
+    )
+    return (matched or not items) != inverted
+
+
+def with_config_files(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables in effect: NCCL's files give what the environment does not."""
+    home = env.get("HOME") or os.path.expanduser("~")
+    settings: dict[str, str] = {}
+    for file in (env.get("NCCL_CONF_FILE") or f"{home}/.nccl.conf", "/etc/nccl.conf"):
+        for name, value in re.findall(r"^(NCCL_\w+)=(.*)$", read(Path(file)) or "", re.MULTILINE):
+            settings.setdefault(name, value)
+    return {**settings, **env}
+
+
+def variable_problems(name: str, value: str) -> Iterator[Problem]:
+    if name == "GLOO_SOCKET_IFNAME" and value.startswith(("=", "^")):
+        yield Problem(f"{name}={value}: Gloo takes only exact names", "Remove the `=` or `^`, or use `interface`.")
+    elif name not in NAMES:
+        yield from _unknown(name)
+    elif value and name in _RANGES:
+        yield from _out_of_range(name, value)
+    elif value and name in _WORDS and value.upper() not in _WORDS[name]:
+        old_form = _WORDS[name] is _DISTANCES and value.isdigit()
+        if not old_form:
+            yield Problem(f"{name}={value} is not a value that NCCL knows", f"Use one of: {', '.join(_WORDS[name])}.")
+    elif name in _LISTS and re.search(r"[\s\"'=^;]", value.removeprefix("^").removeprefix("=")):
+        fix = "Separate names with commas alone. `^` and `=` go once, at the front."
+        yield Problem(f"{name}={value} holds what NCCL takes for part of a name", fix)
+
+
+def _unknown(name: str) -> Iterator[Problem]:
+    if name.upper().startswith(("NCCL", "NCL_", "NCC_", "NNCL_")) and not OTHERS.fullmatch(name):
+        near = difflib.get_close_matches(name.upper(), NAMES, n=1, cutoff=0.75)
+        fix = f"Did you mean `{near[0]}`?" if near else "Remove it, unless a plug-in or a newer NCCL reads it."
+        yield Problem(f"NCCL has no variable {name}", fix, severity="warning")
+
+
+def _out_of_range(name: str, value: str) -> Iterator[Problem]:
+    low, high = _RANGES[name]
+    amount = number(value)
+    fix = _ADVICE.get(name) or ("Write 0 or 1." if (low, high) == (0, 1) else f"Write a number from {low} to {high}.")
+    if amount is None:
+        yield Problem(f"{name}={value} is no number to NCCL", fix)
+    elif not low <= amount <= high:
+        yield Problem(f"{name}={value} is outside {low} to {high}", fix)
+    elif re.match(r"\s*0[0-7]", value) and amount != int(value):
+        yield Problem(
+            f"NCCL reads {name}={value} as octal, so as {amount}", "Drop the leading zero.", severity="warning"
+        )
+    elif name.endswith("_NCHANNELS") and amount > _MOST_CHANNELS:
+        message = f"{name}={value} is a count of channels, not a size, and NCCL has at most {_MOST_CHANNELS}"
+        yield Problem(message, "Write 4, or remove it.", severity="warning")
+    elif name == "NCCL_IB_TIMEOUT" and amount < 14:
+        effect = "waits for ever on a dead peer" if amount == 0 else "gives up within a fraction of a second"
+        yield Problem(f"with {name}={value}, NCCL {effect}", fix, severity="warning")

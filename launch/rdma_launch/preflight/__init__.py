@@ -1,0 +1,1 @@
+"""What is tried in the allocation before the program starts. Standard library only."""

@@ -1,0 +1,71 @@
+"""The ports that NCCL will use on this node, and how it will send from them."""
+
+from __future__ import annotations
+
+import ipaddress
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rdma_launch.fabric.facts import INFINIBAND, ROCE, Gid, Port
+from rdma_launch.nccl.variables import number, selects_port
+from rdma_launch.preflight.fault import Fault
+
+_DERIVE = "Remove it, and let the launcher derive it on each node."
+
+
+def ports_for_nccl(ports: Sequence[Port], env: Mapping[str, str]) -> list[Port]:
+    usable = [port for port in ports if port.active and port.kind in (INFINIBAND, ROCE)]
+    return [port for port in usable if selects_port(env.get("NCCL_IB_HCA", ""), port.device, port.number)]
+
+
+def setting_faults(chosen: Sequence[Port], env: Mapping[str, str]) -> Iterator[Fault]:
+    """What would put NCCL on sockets, or fail at its first contact."""
+    hcas = f"NCCL_IB_HCA={env.get('NCCL_IB_HCA', '')}"
+    if not chosen:
+        yield Fault("socket-fallback", f"{hcas} matches no active port", _DERIVE)
+    if len({port.kind for port in chosen}) > 1:
+        yield Fault("wrong-hca-selected", f"{hcas} mixes InfiniBand and RoCE ports", _DERIVE)
+    index = _stated_gid_index(env)
+    for port in chosen:
+        if port.kind == ROCE and index is not None and port.gids and not any(g.index == index for g in port.gids):
+            yield Fault("wrong-gid-index", f"{port.name} has no GID at NCCL_IB_GID_INDEX={index}", _DERIVE)
+
+
+def route_of(port: Port, env: Mapping[str, str]) -> dict[str, Any]:
+    def setting(name: str) -> int:
+        return max(0, number(env.get(name, "")) or 0)
+
+    return {
+        "device": port.device,
+        "port": port.number,
+        "gid_index": _gid_index(port, env) if port.kind == ROCE else 0,
+        "traffic_class": setting("NCCL_IB_TC"),
+        "service_level": setting("NCCL_IB_SL"),
+        "pkey_index": setting("NCCL_IB_PKEY"),
+    }
+
+
+def _stated_gid_index(env: Mapping[str, str]) -> int | None:
+    index = number(env.get("NCCL_IB_GID_INDEX", ""))
+    return index if index is not None and index >= 0 else None
+
+
+def _gid_index(port: Port, env: Mapping[str, str]) -> int:
+    if (stated := _stated_gid_index(env)) is not None:
+        return stated
+    ipv4 = env.get("NCCL_IB_ADDR_FAMILY") != "AF_INET6"
+    roce_v2 = env.get("NCCL_IB_ROCE_VERSION_NUM") != "1"
+
+    def merit(gid: Gid) -> tuple[bool, ...]:
+        link_local = gid.address.startswith("fe80:")
+        return gid.ipv4 == ipv4, _in_range(gid, env.get("NCCL_IB_ADDR_RANGE")), not link_local, gid.roce_v2 == roce_v2
+
+    return max(port.gids, key=merit).index if port.gids else 0
+
+
+def _in_range(gid: Gid, network: str | None) -> bool:
+    try:
+        address = ipaddress.IPv6Address(gid.address)
+        return (address.ipv4_mapped or address) in ipaddress.ip_network(network or "", strict=False)
+    except ValueError:
+        return True

@@ -1,0 +1,60 @@
+"""The partitions and their nodes, as sinfo lists them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from rdma_launch.slurm.commands import SlurmError, slurm
+
+_FORMAT = "%P|%a|%l|%s|%N|%T|%c|%m|%G"
+_ROW = re.compile(
+    r"^([^|\n]+?)(\*?)\|(\w+)\|([^|\n]*)\|([^|\n]*)\|([^|\n]+)\|([^|\n]*)\|([0-9]{1,9})\+?\|([0-9]{1,12})\+?\|(.*)$",
+    re.M,
+)
+_TIMEOUT_S = 10
+
+
+@dataclass(frozen=True)
+class ListedNode:
+    name: str
+    working: bool
+    cpus: int
+    memory_mib: int
+    gres: str
+
+
+@dataclass
+class Partition:
+    name: str
+    default: bool
+    up: bool
+    time_limit: str | None
+    most_nodes: int | None
+    nodes: list[ListedNode] = field(default_factory=list)
+
+
+def read_partitions(cluster: str | None = None) -> dict[str, Partition]:
+    command = [
+        "sinfo",
+        "--all",
+        "--noheader",
+        "--Node",
+        f"--format={_FORMAT}",
+        *[f"--clusters={cluster}"] * bool(cluster),
+    ]
+    partitions = parse_partitions(slurm(command, timeout_s=_TIMEOUT_S))
+    if not partitions:
+        raise SlurmError.of("sinfo lists no nodes")
+    return partitions
+
+
+def parse_partitions(rows: str) -> dict[str, Partition]:
+    partitions: dict[str, Partition] = {}
+    for name, star, availability, limit, sizes, node, state, cpus, memory, gres in _ROW.findall(rows):
+        time_limit = limit if re.fullmatch(r"([0-9]{1,5}-)?[0-9]{1,4}(:[0-9]{2}){1,2}", limit) else None
+        most = re.search(r"(?:^|-)([0-9]{1,9})$", sizes)
+        new = Partition(name, bool(star), availability == "up", time_limit, int(most[1]) if most else None)
+        working = not re.match(r"down|drain|fail|future|inval|.*\*$", state)
+        partitions.setdefault(name, new).nodes.append(ListedNode(node, working, int(cpus), int(memory), gres))
+    return partitions

@@ -1,0 +1,131 @@
+"""From the agents' first words until all is ready for the program: the preflight, the transport, and Ray."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Callable, Sequence
+
+from rdma_launch.errors import name_some
+from rdma_launch.fabric.facts import INFINIBAND, ROCE
+from rdma_launch.preflight.compare import compare_rails
+from rdma_launch.preflight.fault import Fault, of_nodes
+from rdma_launch.run.plan import Plan
+from rdma_launch.supervisor.crew import Crew
+from rdma_launch.supervisor.exchange import lead_exchange
+from rdma_launch.supervisor.journal import Journal
+from rdma_launch.supervisor.outcome import Ended, Outcome
+from rdma_launch.supervisor.transport import Transport, decide
+
+# Waits for one of these kinds of message from each node, and returns the nodes that had sent none by the deadline.
+Wait = Callable[[Sequence[str], Sequence[str], float], list[str]]
+
+
+class BringUp:
+    def __init__(self, plan: Plan, journal: Journal, crew: Crew, wait: Wait) -> None:
+        self._plan, self._journal, self._crew, self._wait = plan, journal, crew, wait
+        self._started = time.monotonic()
+
+    def run(self) -> Transport:
+        crew, plan = self._crew, self._plan
+        self._require("offer", crew.nodes, "did not report")
+        crew.hub.stop_listening()
+        transport = self._judge_offers()
+        verbs = crew.heard["offer"][crew.head]["fabric"] in (INFINIBAND, ROCE)
+        exchange = plan.preflight and verbs and transport.used == "unknown"
+        self._start(exchange)
+        if exchange:
+            transport = self._exchange()
+        self._journal.transport(transport)
+        crew.broadcast("settle", tcp_because=transport.reason if transport.force_tcp else None)
+        self._require("ready", [crew.head], "did not start Ray's head")
+        crew.broadcast("join")
+        self._require("ready", crew.nodes, "did not join Ray")
+        self._require("checked", crew.nodes, "did not finish its checks")
+        self._judge_checks()
+        what = "Ray is ready" if plan.runner == "ray" else "the agents are ready"
+        self._journal.say(f"{what} on {len(crew.nodes)} node(s) after {time.monotonic() - self._started:.1f} s")
+        return transport
+
+    def _require(self, kind: str, nodes: Sequence[str], otherwise: str) -> None:
+        timeout_s = self._plan.start_timeout_s
+        if late := self._wait([kind], nodes, self._started + timeout_s):
+            fix = "See `logs --job` and `logs --ray`, or raise `timeouts.start`."
+            blamed = tuple(late) if len(late) < len(nodes) else ()
+            reason = f"{name_some(late)} {otherwise} within {timeout_s:g} s"
+            raise Ended(Outcome.failed(reason, fix, blamed=blamed, transient=True))
+
+    def _judge_offers(self) -> Transport:
+        offers = {node: self._crew.heard["offer"][node] for node in self._crew.nodes}
+        self._report_findings(about_fabric=len(offers) > 1 and self._plan.rdma != "off")
+        transport = decide(self._plan.rdma, offers)
+        if transport.used == "unknown" and (earlier := self._journal.recovery["tcp_because"]):
+            transport = Transport.tcp_for(Fault("", earlier, "`resume` tries RDMA again."))
+        if transport.fault:
+            self._cannot_have_rdma(transport.fault)
+        elif transport.used == "unknown" and self._plan.preflight and (fault := compare_rails(offers)):
+            self._stop_if_required(fault)
+            self._journal.warn(f"{fault.message}, which slows the whole job. {fault.fix}")
+            self._journal.note(degraded=fault.message)
+        return transport
+
+    def _report_findings(self, about_fabric: bool) -> None:
+        nodes_with: dict[str, list[str]] = {}
+        for node in self._crew.nodes:
+            for finding in self._crew.heard["offer"][node]["findings"]:
+                wanted = finding["id"] == "shm-too-small" or (about_fabric and finding["id"] != "no-rdma")
+                if wanted and finding["severity"] != "info":
+                    nodes_with.setdefault(f"{finding['message']} {finding['fix']}", []).append(node)
+        for text, nodes in nodes_with.items():
+            self._journal.warn(f"{name_some(nodes)}: {text}")
+
+    def _start(self, exchange: bool) -> None:
+        crew = self._crew
+        reached = collections.Counter(crew.heard["hello"][node]["reached"] for node in crew.nodes[1:] or crew.nodes)
+        ports = {name: crew.heard["offer"][crew.head][name] for name in ("gcs_port", "rendezvous_port")}
+        for rank, node in enumerate(crew.nodes):
+            crew.hub.send(
+                node, "start", rank=rank, head_address=reached.most_common(1)[0][0], exchange=exchange, **ports
+            )
+
+    def _exchange(self) -> Transport:
+        def await_answers(kind: str) -> None:
+            # The nodes' own limit is the timeout itself. This one is for a driver that hangs.
+            deadline = time.monotonic() + 3 * self._plan.preflight_timeout_s
+            self._wait([kind, "exchange-failed"], self._crew.nodes, deadline)
+
+        started = time.monotonic()
+        fault, links = lead_exchange(self._crew, await_answers)
+        seconds = round(time.monotonic() - started, 3)
+        self._journal.note(preflight={"passed": fault is None, "links": links, "seconds": seconds})
+        if fault:
+            self._cannot_have_rdma(fault)
+            return Transport.tcp_for(fault)
+        self._journal.say(f"RDMA works on all {links} links between neighbours ({seconds:.2f} s)")
+        return Transport("unknown", "the fabric passed its preflight, but the job's processes were not seen to use it")
+
+    def _cannot_have_rdma(self, fault: Fault) -> None:
+        self._stop_if_required(fault)
+        self._journal.warn(f"this job runs over TCP, not RDMA. {fault.message}. {fault.fix}")
+
+    def _stop_if_required(self, fault: Fault) -> None:
+        if self._plan.rdma == "require":
+            self._journal.transport(Transport("none", fault.message))
+            reason = f"the job requires RDMA, but {fault.message}"
+            raise Ended(Outcome.failed(reason, fault.fix, cause=fault.cause, blamed=fault.blamed))
+
+    def _judge_checks(self) -> None:
+        faults, of_the_node = {}, True
+        for node in self._crew.nodes:
+            errors = []
+            for problem in self._crew.heard["checked"][node]["problems"]:
+                severity = problem.get("severity", "error")
+                self._journal.say(f"{severity}: {node}: {problem['message']}. {problem['fix']}")
+                errors += [problem] * (severity == "error")
+            if errors:
+                more = f" (and {len(errors) - 1} more; see `logs --job`)" if len(errors) > 1 else ""
+                faults[node] = Fault(errors[0]["cause"], errors[0]["message"] + more, errors[0]["fix"])
+                of_the_node &= all(problem.get("node_at_fault") for problem in errors)
+        if faults:
+            fault = of_nodes(faults, len(self._crew.nodes))
+            raise Ended(Outcome.failed(fault.message, fault.fix, cause=fault.cause, blamed=tuple(faults) * of_the_node))

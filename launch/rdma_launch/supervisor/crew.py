@@ -1,0 +1,80 @@
+"""An attempt's agents: starting them, hearing them, and taking them down."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import queue
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rdma_launch.channel import Message
+from rdma_launch.run.plan import Briefing, Plan
+from rdma_launch.supervisor.hub import Hub
+from rdma_launch.supervisor.journal import Journal
+from rdma_launch.supervisor.step import Placement, Step
+
+# Slurm's KillWait is 30 s by default, and run.json must be written before that.
+TEARDOWN_TIMEOUT_S = 20.0
+_STRAGGLER_GRACE_S = 5.0
+
+
+class Crew:
+    def __init__(self, plan: Plan, journal: Journal, take_in: Callable[[Message], None]) -> None:
+        """`take_in` sees every event, whatever the phase."""
+        self._plan, self._journal, self._take_in = plan, journal, take_in
+        self.events: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        # For each kind of message, the newest from each node.
+        self.heard: dict[str, dict[str, Message]] = collections.defaultdict(dict)
+        placement = Placement.of(plan)
+        self.nodes, self.head = placement.nodes, placement.nodes[0]
+        secret = os.urandom(32)
+        bind = placement.addresses[0] if len(placement.addresses) == 1 else ""
+        self.hub = Hub(bind, secret, plan.silence_timeout_s, self.events, journal)
+        briefing = Briefing(plan, journal.attempt, secret.hex(), self.head, placement.addresses, self.hub.port)
+        self.step = Step(briefing, journal, self.events)
+        self._step_ended = False
+
+    def broadcast(self, kind: str, **fields: Any) -> None:
+        self.hub.broadcast(kind, **fields)
+
+    def next_event(self, deadline: float) -> Message | None:
+        """None at the deadline."""
+        while (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(queue.Empty):
+                event = self.events.get(timeout=min(left, 1.0))
+                break
+        else:
+            return None
+        if "node" in event:
+            self.heard[event["kind"]][event["node"]] = event
+        if event["kind"] == "done" and event["survivors"]:
+            self._journal.warn(f"{event['node']}: could not kill {', '.join(event['survivors'])}")
+        self._step_ended |= event["kind"] == "step-ended"
+        self._take_in(event)
+        return event
+
+    def take_down(self, deadline: float) -> None:
+        self.broadcast("stop")
+        while self._still_connected() or not self._step_ended:
+            if not self._still_connected() and (self.heard["lost"] or len(self.heard["hello"]) < self._plan.nodes):
+                # srun would wait for ever for a node that we cannot hear.
+                deadline = min(deadline, time.monotonic() + _STRAGGLER_GRACE_S)
+            event = self.next_event(deadline)
+            if event is None:
+                self.step.terminate()
+                self.next_event(time.monotonic() + 2)
+                break
+            if event["kind"] == "hello":
+                self.hub.send(event["node"], "stop")
+        self.hub.close()
+
+    def dead_nodes(self) -> list[str]:
+        """After the take-down. A program can notice a dead node, and fail, before the heartbeats tell."""
+        unheard = [node for node in self.hub.silent_for(TEARDOWN_TIMEOUT_S / 2) if node not in self.heard["done"]]
+        return sorted({*self.heard["lost"], *unheard, *self.step.failed_nodes})
+
+    def _still_connected(self) -> bool:
+        return len(self.heard["hello"]) > len(self.heard["done"]) + len(self.heard["lost"])

@@ -1,0 +1,83 @@
+"""Takes in what the agents report while the program runs, and puts it on record."""
+
+from __future__ import annotations
+
+import collections
+
+from rdma_launch.channel import Message
+from rdma_launch.run.folder import FABRIC_REPORT, PROOF_REPORT
+from rdma_launch.supervisor.journal import Journal
+from rdma_launch.supervisor.pace import Pace
+from rdma_launch.supervisor.proof import Proof
+from rdma_launch.supervisor.transport import Transport
+
+
+class Findings:
+    def __init__(self, journal: Journal, pace: Pace) -> None:
+        self._journal, self._pace = journal, pace
+        self.proof = Proof()
+        self.planned: Transport | None = None
+        self._used: str | None = None
+        self._warned_of_host_copies = False
+        self.rdma_errors: dict[str, dict[str, str]] = collections.defaultdict(dict)
+        self.ports: dict[str, dict[str, Message]] = {}
+        self._checkpoint: int | None = None
+        self.saved = self.paused = False
+
+    def take_in(self, event: Message) -> None:
+        kind, node = event["kind"], event.get("node", "")
+        if kind == "metrics":
+            self._pace.note_step()
+            self._journal.metrics(event["line"].encode("latin-1"))
+        elif kind == "news":
+            self._on_news(event)
+        elif kind == "configured":
+            self._journal.node(node, **event["summary"])
+            self._journal.report(node, FABRIC_REPORT, event["probe"])
+        elif kind == "rank":
+            self.proof.add_rank(node, event["name"], event["summary"])
+            self._on_evidence(node)
+        elif kind == "queue-pairs":
+            self.proof.add_queue_pairs(node, event["pairs"])
+            self._on_evidence(node)
+        elif kind == "rdma-error" and node not in self.ports:
+            self.rdma_errors[event["cause"]][node] = event["line"]
+        elif kind == "stopping":
+            self.ports[node] = event["ports"]
+
+    def write_proof(self, nodes: list[str]) -> None:
+        if not self.planned:
+            return
+        for node in nodes:
+            self._journal.node(node, proof=self.proof.summary(node))
+            self._journal.report(node, PROOF_REPORT, {**self.proof.details(node), "ports": self.ports.get(node, {})})
+        self._journal.transport(self.proof.transport(self.planned))
+
+    def _on_news(self, news: Message) -> None:
+        self._pace.restart()
+        self.paused |= news.get("paused", False)
+        if "resumed" in news:
+            self._checkpoint = news["resumed"]
+            self._journal.say(f"resuming from the checkpoint of step {self._checkpoint}")
+            self._journal.note(resumed_step=self._checkpoint)
+            self._journal.metrics((news["line"] or "").encode(), recovered=True)
+        elif news["saved"] != self._checkpoint:
+            self._checkpoint, self.saved = news["saved"], True
+            self._journal.note(checkpoint_step=self._checkpoint)
+
+    def _on_evidence(self, node: str) -> None:
+        if not self.planned:
+            return
+        summary = self.proof.summary(node)
+        self._journal.node(node, proof=summary)
+        if summary["gpudirect"] is False and not self._warned_of_host_copies:
+            self._warned_of_host_copies = True
+            self._journal.warn(f"{node}: NCCL uses RDMA without GPUDirect, so traffic is copied through host memory")
+        transport = self.proof.transport(self.planned)
+        if transport.used != (self._used or self.planned.used):
+            self._used = transport.used
+            self._journal.transport(transport)
+            if transport.fault:
+                self._journal.warn(f"this job runs over TCP, not RDMA. {transport.reason}. {transport.fault.fix}")
+            else:
+                self._journal.say(f"transport {transport.used}: {transport.reason}")

@@ -1,0 +1,75 @@
+"""An attempt that must make way, for its time limit or for another job: asking it to save, and when to stop waiting."""
+
+from __future__ import annotations
+
+import time
+
+from rdma_launch.channel import Message
+from rdma_launch.run.plan import Plan
+from rdma_launch.supervisor.clock import NEVER, Clock
+from rdma_launch.supervisor.crew import TEARDOWN_TIMEOUT_S, Crew
+from rdma_launch.supervisor.journal import Journal
+from rdma_launch.supervisor.outcome import ENDED_BY_SLURM, OUT_OF_TIME, PREEMPTED, Outcome
+from rdma_launch.supervisor.stop_signal import StopSignal
+
+# EX_TEMPFAIL: with this, a program that was asked to stop says that it has saved and is not done.
+PAUSED_EXIT_CODE = 75
+
+# Of the 30 s from Slurm's signal to its SIGKILL.
+_SAVE_AFTER_SIGNAL_S = 15.0
+_DONE_AFTER_SIGNAL_S = 24.0
+# So that the job is requeued while it still runs, and Slurm never calls it timed out.
+_BEFORE_THE_LIMIT_S = 5.0
+
+
+class Interruption:
+    def __init__(self, plan: Plan, journal: Journal, crew: Crew, clock: Clock, stop: StopSignal) -> None:
+        self._plan, self._journal, self._crew, self._clock, self._stop = plan, journal, crew, clock, stop
+        self._give_up_at = NEVER
+        self.running = False
+        # Set once the program has been asked to save.
+        self.outcome: Outcome | None = None
+
+    def on_signal(self, event: Message) -> Outcome | None:
+        """Slurm signals the batch script when it ends a job, and only the steps when it warns of a preemption."""
+        if self.outcome and event["kind"] == "signalled":
+            return None
+        if self._stop.arrives():
+            outcome, self._give_up_at = self._stop.outcome(), (self._stop.received_at or 0) + _SAVE_AFTER_SIGNAL_S
+        else:
+            if not self._plan.local:
+                self._clock.ask_slurm()
+            if not self._clock.preempted:
+                reason = f"{event['node']}: the agent was told to stop by signal {event['number']}"
+                return Outcome.failed(reason, "", cause="killed", transient=True)
+            outcome = PREEMPTED
+        if not (self._plan.retries and self.running and outcome.cause == ENDED_BY_SLURM):
+            return outcome
+        self._ask_to_save(outcome)
+        return None
+
+    def check(self, time_to_save_s: float) -> Outcome | None:
+        clock, now = self._clock, time.monotonic()
+        ending = PREEMPTED if clock.preempted else OUT_OF_TIME
+        if not self._plan.retries:
+            return ending if now >= clock.end else None
+        # A short job must have time to train as well.
+        if (
+            self.running
+            and not self.outcome
+            and clock.end - now <= min(time_to_save_s, (clock.end - clock.started) / 2) < NEVER
+        ):
+            self._ask_to_save(ending)
+        if now >= min(self._give_up_at, clock.end - _BEFORE_THE_LIMIT_S * (not self._plan.local)):
+            return self.outcome or ending
+        return None
+
+    def teardown_deadline(self) -> float:
+        return min(time.monotonic() + TEARDOWN_TIMEOUT_S, (self._stop.received_at or NEVER) + _DONE_AFTER_SIGNAL_S)
+
+    def _ask_to_save(self, outcome: Outcome) -> None:
+        if not self.outcome:
+            why = "the time limit is near" if outcome is OUT_OF_TIME else outcome.reason
+            self._journal.say(f"{why}: asking the program to save and stop")
+            self._crew.broadcast("pause")
+        self.outcome = outcome

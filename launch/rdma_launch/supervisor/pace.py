@@ -1,0 +1,44 @@
+"""How fast the program goes: whether it has stalled, and how early it must be asked to save."""
+
+from __future__ import annotations
+
+import time
+
+from rdma_launch.run.plan import Plan
+
+# Before its first step, VERL may download a model, compile and validate.
+_FIRST_STEP_S = 7200.0
+_LEAST_PATIENCE_S = 3600.0
+_PATIENCE_IN_STEPS = 5
+
+
+class Pace:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._progressed = time.monotonic()
+        self._stepped: float | None = None
+        self._longest_step_s = 0.0
+
+    def restart(self) -> None:
+        self._progressed = time.monotonic()
+
+    def note_step(self) -> None:
+        self.restart()
+        if self._stepped is not None:
+            self._longest_step_s = max(self._longest_step_s, self._progressed - self._stepped)
+        self._stepped = self._progressed
+
+    def stalled_for(self, last_output: float) -> float | None:
+        """Output is progress only for a program that logs no steps: a VERL that is stuck goes on printing."""
+        logs_steps = self._plan.verl or self._stepped is not None
+        patience = self._plan.stall_timeout_s
+        if patience is None and logs_steps:
+            patience = (
+                max(_LEAST_PATIENCE_S, _PATIENCE_IN_STEPS * self._longest_step_s) if self._stepped else _FIRST_STEP_S
+            )
+        since = self._progressed if logs_steps else max(self._progressed, last_output)
+        return patience if patience and time.monotonic() - since > patience else None
+
+    def time_to_save(self) -> float:
+        """The step under way, one more in case the request just misses its end, and the saving."""
+        return 2 * self._longest_step_s + self._plan.save_timeout_s

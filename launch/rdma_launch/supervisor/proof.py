@@ -1,0 +1,78 @@
+"""The network that the job really uses, from its own processes: NCCL's logs, and the queue pairs that they own."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from rdma_launch.channel import Message
+from rdma_launch.errors import name_some
+from rdma_launch.preflight.fault import Fault
+from rdma_launch.supervisor.transport import Transport
+
+_SOCKET_FIX = (
+    "Look for `NET/IB` and `NET/Plugin` in `logs --nccl`: NCCL found no card, no libibverbs or no plug-in. "
+    "`rdma: prefer` allows TCP."
+)
+
+
+class Proof:
+    def __init__(self) -> None:
+        self._ranks: dict[str, dict[str, Message]] = collections.defaultdict(dict)
+        self._nodes_with: dict[str, set[str]] = collections.defaultdict(set)
+        # By a queue pair's own number and its peer's: the node and port of each that has them.
+        self._ends: dict[tuple[int, int], set[tuple[str, str]]] = collections.defaultdict(set)
+        self._connected: dict[str, set[tuple[str, int]]] = collections.defaultdict(set)
+        self._socket_networks: set[str] = set()
+
+    def add_rank(self, node: str, name: str, summary: Message) -> None:
+        self._ranks[node][name] = summary
+        self._nodes_with[summary["transport"]].add(node)
+        if summary["transport"] == "tcp":
+            self._socket_networks.update(summary["networks"])
+
+    def add_queue_pairs(self, node: str, pairs: list[tuple[str, int, int]]) -> None:
+        """One counts when the job also owns its other end, on another node. Storage clients' ends are elsewhere."""
+        for port, number, peer_number in pairs:
+            self._ends[number, peer_number].add((node, port))
+            for other_node, other_port in self._ends[peer_number, number]:
+                if other_node != node:
+                    self._connected[node].add((port, number))
+                    self._connected[other_node].add((other_port, peer_number))
+
+    def over_sockets(self) -> Fault | None:
+        nodes = sorted(self._nodes_with["tcp"])
+        if not nodes:
+            return None
+        networks = ", ".join(sorted(self._socket_networks))
+        message = f"NCCL on {name_some(nodes)} reaches other nodes over sockets (Using network {networks})"
+        return Fault("socket-fallback", message, _SOCKET_FIX)
+
+    def transport(self, planned: Transport) -> Transport:
+        if planned.used == "tcp":
+            return planned
+        if fault := self.over_sockets():
+            return Transport("tcp", fault.message, fault=fault)
+        if nodes := sorted(self._nodes_with["unknown"]):
+            return Transport("unknown", f"NCCL on {name_some(nodes)} uses a network that this release cannot judge")
+        if nodes := sorted(self._nodes_with["rdma"]):
+            return Transport("rdma", f"NCCL's logs show RDMA between nodes, on {name_some(nodes)}")
+        if nodes := sorted(self._connected):
+            return Transport("rdma", f"the job's processes own connected queue pairs on {name_some(nodes)}")
+        return planned
+
+    def summary(self, node: str) -> dict[str, Any]:
+        ranks = self._ranks[node].values()
+        direct = [rank["gpudirect"] for rank in ranks if rank["gpudirect"] is not None]
+        ports = {port for port, _ in self._connected.get(node, ())}
+        return {
+            "ranks": len(ranks),
+            "networks": sorted({network for rank in ranks for network in rank["networks"]}),
+            "hcas": sorted(ports.union(*(rank["hcas"] for rank in ranks))),
+            "gpudirect": all(direct) if direct else None,
+            "queue_pairs": len(self._connected.get(node, ())),
+        }
+
+    def details(self, node: str) -> dict[str, Any]:
+        pairs = [{"port": port, "number": number} for port, number in sorted(self._connected.get(node, ()))]
+        return {"ranks": self._ranks[node], "queue_pairs": pairs}

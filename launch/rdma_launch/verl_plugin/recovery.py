@@ -1,0 +1,91 @@
+"""Saves and stops at a step boundary when the agent asks, and looks after the run's checkpoints.
+
+VERL builds this class, as its checkpoint callback, in the trainer's process and before it loads a checkpoint.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
+from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+from verl.utils.import_utils import load_class_from_fqn
+
+from rdma_launch.run.checkpoints import Checkpoints
+from rdma_launch.run.folder import append
+from rdma_launch.verl_plugin import EVENTS_VARIABLE, STOP_VARIABLE, private
+
+_STEP_METRICS = "step-metrics.json"
+
+
+class Recovery(CheckpointCallback):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        ours = config.rdma_launch
+        self._inner = load_class_from_fqn(ours.callback, "CheckpointCallback")(config=config) if ours.callback else None
+        self._keep = ours.keep_checkpoints
+        self._checkpoints = Checkpoints(Path(config.trainer.default_local_dir))
+        # A folder that the user named may hold other runs' work, so nothing is removed from it.
+        self._own_folder = self._checkpoints.path == Path(os.environ["RDMA_LAUNCH_CHECKPOINT_DIR"])
+        self._pausing = False
+        self._step_metrics: dict[str, Any] | None = None
+        self._prepare_to_resume()
+        self._wrap_step()
+
+    def on_save(self, trainer: Any, global_step: int, checkpoint_dir: str, **more: Any) -> None:
+        if self._step_metrics:
+            with contextlib.suppress(OSError, TypeError, ValueError):
+                line = json.dumps({"step": global_step, "data": self._step_metrics}, default=float)
+                Path(checkpoint_dir, _STEP_METRICS).write_text(line)
+        if self._inner:
+            self._inner.on_save(trainer=trainer, global_step=global_step, checkpoint_dir=checkpoint_dir, **more)
+        # With asynchronous saving, the newest whole one is still an earlier step.
+        _tell(saved=self._checkpoints.newest(), paused=self._pausing)
+        if self._own_folder and self._keep:
+            self._checkpoints.keep_newest(self._keep)
+
+    def _prepare_to_resume(self) -> None:
+        if self._own_folder:
+            self._checkpoints.tidy()
+        step = self._checkpoints.newest()
+        if step is not None and self._own_folder:
+            # `disable` and `resume_path` say how the run begins, and this one has begun.
+            self.config.trainer.resume_mode = "auto"
+        if step is not None and self.config.trainer.resume_mode == "auto":
+            metrics = self._checkpoints.folder(step) / _STEP_METRICS
+            _tell(resumed=step, line=metrics.read_text() if metrics.exists() else None)
+
+    def _wrap_step(self) -> None:
+        train_step = PPOTrainer.step
+
+        def step(trainer: Any, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
+            started = time.monotonic()
+            batch = train_step(trainer, metrics, timing_raw)
+            self._after_step(trainer, batch, metrics, {**timing_raw, "step": time.monotonic() - started})
+            return batch
+
+        PPOTrainer.step = step
+
+    def _after_step(self, trainer: Any, batch: Any, metrics: dict[str, Any], timing: dict[str, float]) -> None:
+        settings, last = trainer.config.trainer, trainer.global_steps >= trainer.total_training_steps
+        if not last and os.path.exists(os.environ[STOP_VARIABLE]):
+            # VERL's own loop then saves, logs the step and ends. There is no time to validate.
+            self._pausing, trainer.total_training_steps = True, trainer.global_steps
+            settings.save_freq, settings.test_freq = 1, -1
+        self._step_metrics = None
+        if settings.save_freq > 0 and (last or trainer.global_steps % settings.save_freq == 0):
+            # VERL logs a step after it has saved and validated. A fault in between would lose the step for good.
+            try:
+                self._step_metrics = private.metrics_of_step(trainer, batch, metrics, timing)
+            except Exception:
+                logging.getLogger(__name__).warning("This checkpoint will lack its step's metrics.", exc_info=True)
+
+
+def _tell(**news: Any) -> None:
+    append(Path(os.environ[EVENTS_VARIABLE]), json.dumps(news).encode() + b"\n")
