@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import subprocess
 import sys
 
@@ -14,6 +15,18 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+BUILT_IN_INTERN = sys.intern
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Collecting the roles' tests imports Ansible, which replaces sys.intern with something that torch refuses."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("verl"):
+            patch.setattr(sys, "intern", BUILT_IN_INTERN)
+        return (yield)
 
 
 def pytest_runtest_setup(item):
@@ -35,7 +48,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def no_outer_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    for name in ("RDMA_LAUNCH_SITE", "CUDA_VISIBLE_DEVICES", "NCCL_NET", "NCCL_NET_PLUGIN", "NCCL_IB_DISABLE"):
+    for name in ("RDMA_LAUNCH_SITE", "CUDA_VISIBLE_DEVICES", *(it for it in os.environ if it.startswith("NCCL_"))):
         monkeypatch.delenv(name, raising=False)
 
 

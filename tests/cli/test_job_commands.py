@@ -32,7 +32,6 @@ def test_render_needs_no_slurm_and_writes_nothing(launcher):
     [
         ({"time": "12:00"}, [], 0, "minutes and seconds"),
         ({"memory": "64"}, [], 0, "64G"),
-        ({"retries": 2}, [], 0, "does not act on `retries`"),
         ({"python": "/absent/python"}, [], 0, "no Python at /absent/python"),
         ({"python": "/absent/python"}, ["--local"], 1, "no Python at /absent/python"),
         ({"setup": ["echo 'open"]}, [], 1, "bash cannot read"),
@@ -63,7 +62,10 @@ def test_check_looks_into_the_jobs_python(launcher):
 @pytest.mark.parametrize("recipe", recipes())
 def test_every_recipe_passes_check(launcher, recipe):
     launcher("init", "--recipe", recipe, "-o", "sub/mine.yaml")
-    assert launcher.json("check", "sub/mine.yaml")["ok"]
+    report = launcher.json("check", "sub/mine.yaml")
+    assert report["ok"] and not [
+        it for it in report["findings"] if "VERL has" in it["message"] or "never" in it["message"]
+    ]
     assert list((launcher.folder / "sub").glob("*.py"))
 
 

@@ -75,6 +75,9 @@ def test_what_the_launcher_fills_in(resolved):
     plan = resolved("name: x\nnodes: 4\ngpus_per_node: 8\nverl: {data.seed: 1}").plan
     assert plan.command[1:3] == ["-m", "verl.trainer.main_ppo"]
     assert set(plan.command[3:]) == {
+        "++trainer.checkpoint_callback_class='rdma_launch.verl_plugin.recovery.Recovery'",
+        "++rdma_launch.keep_checkpoints=0",
+        "++rdma_launch.callback=null",
         "data.seed=1",
         "trainer.nnodes=4",
         "trainer.n_gpus_per_node=8",
@@ -143,3 +146,20 @@ def test_a_name_cannot_move_the_run_folder(name):
 def test_a_run_folder_that_slurm_cannot_carry(path):
     with pytest.raises(InputError, match="cannot carry"):
         run_folder_for("x", Path(path))
+
+
+@pytest.mark.parametrize(
+    ("keys", "wanted"),
+    [
+        ("{}", ["trainer.save_freq=10", "++rdma_launch.keep_checkpoints=2"]),
+        (
+            "{trainer: {save_freq: 3, max_actor_ckpt_to_keep: 5}}",
+            ["trainer.save_freq=3", "++rdma_launch.keep_checkpoints=5"],
+        ),
+        ("{trainer.max_actor_ckpt_to_keep: null}", ["++rdma_launch.keep_checkpoints=0"]),
+        ("{trainer.checkpoint_callback_class: my.Own}", ["++rdma_launch.callback='my.Own'"]),
+    ],
+)
+def test_retries_turn_checkpoints_and_requeueing_on(resolved, keys, wanted):
+    job = resolved(f"name: x\nretries: 1\nverl: {keys}")
+    assert set(wanted) <= set(job.plan.command) and "#SBATCH --requeue\n" in job.script

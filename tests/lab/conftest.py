@@ -28,6 +28,14 @@ class Cluster(Launcher):
         wait_for(lambda: self.slurm_job(run)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"))
         return self.slurm_job(run)
 
+    def wait_for_run(self, run):
+        """Through all of its attempts and jobs."""
+        wait_for(lambda: run.ended and not run.record["interrupted"], timeout=240)
+        return run.record
+
+    def break_card(self, node, fault):
+        self.on(node, "sh", "-c", f"echo {fault} > /sys/class/infiniband/mlx5_1/fault")
+
     def assert_nothing_left(self):
         try:
             wait_for(lambda: not self.lab.job_processes(), timeout=40)
@@ -41,4 +49,10 @@ class Cluster(Launcher):
 def cluster(tmp_path):
     """Two nodes, each with 8 CPUs, 16 GiB, two stand-in GPUs and two stand-in InfiniBand ports."""
     with Lab.temporary(nodes=2, gpus=2, hcas=2) as lab:
+        yield Cluster(lab, tmp_path)
+
+
+@pytest.fixture
+def cluster_of_three(tmp_path):
+    with Lab.temporary(nodes=3, gpus=2, hcas=2) as lab:
         yield Cluster(lab, tmp_path)

@@ -1,7 +1,9 @@
 """Ray and VERL on real Slurm."""
 
 import json
+import os
 import shutil
+import signal
 import stat
 from pathlib import Path
 
@@ -36,26 +38,52 @@ while sys.argv[1:] and not os.path.exists(sys.argv[1]):
 SLEEP = python("import ray, time; ray.init(); print('up'); time.sleep(600)")
 
 
-def test_verl_trains_with_a_worker_on_each_node(cluster):
+# Holds the run at two of its steps, so that the test's faults strike there however fast the machine is.
+GATE = """
+import os, pathlib, time
+from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
+
+class Gate(CheckpointCallback):
+    def on_save(self, global_step, **_):
+        attempt = os.environ["RDMA_LAUNCH_ATTEMPT"]
+        if (attempt, global_step) in (("1", 2), ("2", 4)):
+            pathlib.Path(f"gate-{attempt}").touch()
+            while not os.path.exists(os.environ["RDMA_LAUNCH_STOP_FILE"]):
+                time.sleep(0.1)
+"""
+
+
+@pytest.mark.timeout(2400)
+def test_verl_trains_on_two_nodes_through_a_killed_driver_and_the_time_limit(cluster):
     cluster("init")
-    sets = ["nodes=2", "gpus_per_node=1", "cpus_per_node=2", "verl.trainer.device=cpu"]
-    sets += ["verl.trainer.total_training_steps=4", "verl.trainer.save_freq=4"]
+    (cluster.folder / "gate.py").write_text(GATE)
+    sets = ["nodes=2", "gpus_per_node=1", "cpus_per_node=2", "verl.trainer.device=cpu", "retries=1", "time=120"]
+    sets += ["verl.trainer.total_training_steps=7", "verl.trainer.save_freq=2", "timeouts.save=600"]
+    sets += ["verl.trainer.checkpoint_callback_class=gate.Gate", f"env.PYTHONPATH={cluster.folder}"]
     run = cluster.submit(*(f"--set={it}" for it in sets))
-    hosts = set()
 
-    def note_workers():
-        for node in cluster.node_names:
-            if "ray::WorkerDict" in cluster.on(node, "ps", "-eo", "args"):
-                hosts.add(node)
-        return len(hosts) == 2 or run.ended
+    def reach_gate(attempt):
+        wait_for(lambda: (cluster.folder / f"gate-{attempt}").exists() or run.ended, timeout=900)
+        assert not run.ended, run.job_log + run.output(attempt=attempt)[-3000:]
 
-    wait_for(note_workers, timeout=900)
+    reach_gate(1)
+    assert all("ray::WorkerDict" in cluster.on(node, "ps", "-eo", "args") for node in cluster.node_names)
+    # Step 2 is saved and not yet logged. A later checkpoint has been begun.
+    (run.path / "checkpoints/global_step_3/actor").mkdir(parents=True)
+    (driver,) = (pid for pid, line in cluster.lab.job_processes().items() if "-m verl.trainer.main_ppo" in line)
+    os.kill(driver, signal.SIGKILL)
+    reach_gate(2)
+    cluster.on("login", "scontrol", "update", "jobid=1", "EndTime=now+500")
     cluster("logs", "-f", "run")
-    assert run.record["state"] == "completed", run.job_log + run.output()[-3000:]
-    assert hosts == {"n1", "n2"}
-    assert [step["step"] for step in run.metrics] == [1, 2, 3, 4]
-    assert all(step["verl"]["actor/grad_norm"] > 0 for step in run.metrics[1:])
-    assert len(list(run.path.glob("checkpoints/global_step_4/actor/model_world_size_2_rank_*.pt"))) == 2
+
+    attempts = run.record["attempts"]
+    assert run.record["state"] == "completed", run.job_log + run.output(attempt=len(attempts))[-3000:]
+    history = [(it["cause"], it.get("resumed_step")) for it in attempts]
+    assert history == [("killed", None), ("slurm-ended-job", 2), (None, 5)] and run.record["recovery"]["used"] == 1
+    assert [(it["step"], it["attempt"]) for it in run.metrics] == list(enumerate([1, 2, 2, 2, 2, 3, 3], 1))
+    assert all(step["verl"]["actor/grad_norm"] > 0 for step in run.metrics[1:3])
+    assert sorted(path.name for path in run.path.glob("checkpoints/global_*")) == ["global_step_6", "global_step_7"]
+    assert len(list(run.path.glob("checkpoints/global_step_7/actor/model_world_size_2_rank_*.pt"))) == 2
     assert cluster.wait_for_slurm(run)["JobState"] == "COMPLETED"
     cluster.assert_nothing_left()
 
@@ -68,7 +96,10 @@ def test_each_nodes_own_environment_reaches_its_ray_workers(cluster):
     seen = run.printed()
     for number, hcas in [(1, "=mlx5_0:1,mlx5_1:1"), (2, "=mlx5_1:1")]:
         node = seen[f"n{number}"]
+        assert node["env"].pop("NCCL_DEBUG_FILE").startswith("/run/scratch/") and node["env"].pop("NCCL_IBVERBS_LIB")
         assert {name: value for name, value in node["env"].items() if name.startswith(("NCCL_", "GLOO_"))} == {
+            "NCCL_DEBUG": "INFO",
+            "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV",
             "NCCL_IB_DISABLE": "0",
             "NCCL_IB_HCA": hcas,
             "NCCL_IB_TIMEOUT": "22",
@@ -89,6 +120,15 @@ def test_each_nodes_own_environment_reaches_its_ray_workers(cluster):
     assert "n2: mlx5_0:1: is DOWN" in run.job_log
     assert run.record["transport"]["used"] == "unknown"
     cluster.assert_nothing_left()
+
+
+def test_a_fall_back_that_is_decided_during_rays_start_reaches_its_workers(cluster):
+    cluster.break_card("n2", "deaf")
+    cluster.job(nodes=2, gpus_per_node=1, command=python(SURVEY), timeouts={"preflight": 3})
+    seen = cluster.submit("--wait").printed()
+    assert [(node["env"]["NCCL_NET"], "NCCL_IB_HCA" in node["env"]) for node in seen.values()] == [
+        ("Socket", False)
+    ] * 2
 
 
 def test_a_driver_that_exits_7_ends_as_failed_with_7(cluster):

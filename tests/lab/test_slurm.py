@@ -49,9 +49,10 @@ def test_sbatch_reads_our_directives_as_typed(cluster, text):
 @pytest.mark.parametrize(
     ("keys", "cause", "fix"),
     [
-        ({"partition": "absent"}, "Invalid partition name", "`partition`"),
-        ({"gpus_per_node": 9}, "node configuration is not available", "`gpus_per_node`"),
-        ({"time": "9-0"}, "time limit is invalid", "`time`"),
+        ({"partition": "absent"}, "there is no partition `absent`", "lab, lenient, urgent"),
+        ({"gpus_per_node": 9}, "have at most 2", "`gpus_per_node`"),
+        ({"time": "9-0"}, "allows 2-00:00:00", "`time`"),
+        ({"sbatch": {"mincpus": "99"}}, "node configuration is not available", "`cpus_per_node`"),
         ({"sbatch": {"constrant": "a"}}, "--constrant", "`sbatch`"),
     ],
 )

@@ -51,9 +51,9 @@ class Run:
     def output(self, node="*", attempt=1):
         return "".join(path.read_text() for path in self.path.glob(f"logs/attempt-{attempt}/{node}/output.log"))
 
-    def printed(self, node="*"):
+    def printed(self, node="*", attempt=1):
         """What the program printed as `RESULT <json>`."""
-        return json.loads(self.output(node).rpartition("RESULT ")[2].partition("\n")[0])
+        return json.loads(self.output(node, attempt).rpartition("RESULT ")[2].partition("\n")[0])
 
     def wait_for_output(self, text, node="*", attempt=1):
         def seen():

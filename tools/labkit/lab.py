@@ -80,9 +80,9 @@ class Lab:
         if pid := self._find(node):
             enclosure.end(pid)
 
-    def job_processes(self) -> dict[int, str]:
+    def job_processes(self, *nodes: str) -> dict[int, str]:
         """What runs on the nodes besides their own daemons, by its id on this machine."""
-        alive = filter(None, map(self._find, Layout.load(self.folder).node_names))
+        alive = filter(None, map(self._find, nodes or Layout.load(self.folder).node_names))
         namespaces = {os.readlink(f"/proc/{pid}/ns/pid") for pid in alive}
         found = {}
         for pid, words in enclosure.command_lines():

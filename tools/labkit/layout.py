@@ -20,7 +20,6 @@ class Layout:
     hcas: int = 0
     cpus: int = 8
     memory_mib: int = 16384
-    node_timeout_s: int = 300
 
     @classmethod
     def load(cls, folder: Path) -> Layout:
@@ -93,7 +92,6 @@ EnforcePartLimits=ALL
 # The nodes claim more CPUs and memory than this machine has.
 SlurmdParameters=config_overrides
 ReturnToService=2
-SlurmdTimeout={self.node_timeout_s}
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu

@@ -23,6 +23,7 @@ class RayProcesses:
     def __init__(self, node: RayNode, env: Mapping[str, str], children: Children, channel: Channel) -> None:
         """Ray is imported at once, and then waits for `release`."""
         self._node, self._env, self._children, self._channel = node, env, children, channel
+        self._registered = False
         self._start = children.start(node.start_command(), env, self._on_output)
         self._daemons: dict[int, str] = {}
         self._placement_check: Child | None = None
@@ -38,12 +39,14 @@ class RayProcesses:
 
     def on_exit(self, pid: int, code: int, memory_ran_out: bool) -> None:
         if pid == self._start.process.pid:
-            if code:
+            if code and not self._registered:
                 raise LaunchError.of(f"Ray did not start: {self._start.last_line()}", "See `logs --ray`.")
             self._daemons = {p.pid: p.name for p in descendants(os.getpid()) if p.name in VITAL_PROCESSES}
-            if "raylet" not in self._daemons.values():
-                raise LaunchError.of("Ray's raylet ended as soon as it had started", "See `logs --ray`.")
-            self._channel.send("ready")
+            # The program may be running by now: `ray start` lingers after the node has registered.
+            if "raylet" in self._daemons.values():
+                self._channel.send("ready")
+            else:
+                self._channel.send("ray-died", why="Ray's raylet ended as soon as it had started")
         elif pid in self._daemons:
             why = f"Ray's {self._daemons[pid]} {describe_exit(code)}"
             self._channel.send("ray-died", why=why, out_of_memory=memory_ran_out and code == -signal.SIGKILL)
@@ -66,4 +69,5 @@ class RayProcesses:
     def _on_output(self, data: bytes) -> None:
         self._channel.send_log(RAY_START_LOG, data)
         if REGISTERED in data:
+            self._registered = True
             self._channel.send("ready")

@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rdma_launch.run.plan import Plan
+from rdma_launch.run.record import new_recovery
+from rdma_launch.slurm.allocation import parse_time_left
+from rdma_launch.supervisor import pace
+from rdma_launch.supervisor.endings import ending_of, fabric_behind, lost
+from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, OUT_OF_TIME, PREEMPTED
+from rdma_launch.supervisor.recovery import next_attempt
+
+PLAN = Plan("job", "/run", "/work", ["true"], nodes=2, retries=2)
+NODES = ["n1", "n2", "n3"]
+
+
+def exited(code, **more):
+    return ending_of({"kind": "exited", "node": "n1", "code": code, "why": "it ended", **more}, NODES)
+
+
+LOSS = fabric_behind(exited(1), {"fabric-loss-or-routing": {"n1": "status=12"}}, {})
+DEAD_PORT = fabric_behind(exited(1), {}, {"n2": {"a:1": {"state": "DOWN"}}})
+
+
+@pytest.mark.parametrize(
+    ("outcome", "state", "wanted"),
+    [
+        (COMPLETED, {}, None),
+        (CANCELLED, {}, None),
+        (exited(1), {}, None),
+        (exited(-11), {}, None),
+        (exited(-9, out_of_memory=True), {}, None),
+        (exited(-9), {}, ("here", True, False)),
+        (exited(-9), {"used": 2}, None),
+        (lost(["n2"], "", NODES), {}, ("resubmit", True, False)),
+        (PREEMPTED, {"used": 2}, ("requeue", False, False)),
+        (OUT_OF_TIME, {"used": 2, "saved": True}, ("requeue", False, False)),
+        (OUT_OF_TIME, {}, ("requeue", True, False)),
+        (OUT_OF_TIME, {"used": 2}, None),
+        (LOSS, {}, ("here", True, False)),
+        (LOSS, {"rdma_errors": 1}, ("here", True, True)),
+        (LOSS, {"used": 1}, ("here", True, True)),
+        (DEAD_PORT, {"used": 1}, ("resubmit", True, False)),
+    ],
+)
+def test_what_follows_an_attempt(outcome, state, wanted):
+    following = next_attempt(PLAN, outcome, {**new_recovery(2), **state}, state.get("saved", False))
+    assert (following and (following.how, following.spends_a_retry, bool(following.tcp_because))) == wanted
+    assert next_attempt(replace(PLAN, retries=0), outcome, new_recovery(0), True) is None
+
+
+def test_a_job_that_requires_rdma_never_gets_a_tcp_attempt():
+    recovery = {**new_recovery(2), "used": 1, "rdma_errors": 1}
+    assert next_attempt(replace(PLAN, rdma="require"), LOSS, recovery, False).tcp_because is None
+
+
+def test_the_blame_goes_to_the_node_at_fault_and_not_to_those_that_complain():
+    complaints = {"fabric-loss-or-routing": {"n1": "status=12", "n3": "status=12"}}
+    assert fabric_behind(exited(1), {**complaints, "pcie-acs-iommu": {"n2": "status=4"}}, {}).blamed == ("n2",)
+    assert fabric_behind(exited(1), complaints, {}).blamed == ()
+    assert fabric_behind(exited(1), {"link-down": {"n2": "port error"}}, {"n2": {"a:1": {"state": "ACTIVE"}}}) is None
+    assert lost(["n2", "n3"], "", NODES).blamed == ("n1",)
+
+
+def test_the_watchdogs_patience_follows_the_longest_step(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(pace.time, "monotonic", lambda: now[0])
+    trainer, quiet_program = pace.Pace(replace(PLAN, verl=True)), pace.Pace(PLAN)
+    now[0] = 7201
+    assert (trainer.stalled_for(last_output=7200), quiet_program.stalled_for(last_output=0)) == (7200, None)
+    for now[0] in (8000, 9000):
+        trainer.note_step()
+    now[0] = 13999
+    assert (trainer.stalled_for(0), trainer.time_to_save()) == (None, 2120)
+    now[0] = 14001
+    assert trainer.stalled_for(last_output=14000) == 5000
+
+
+@pytest.mark.parametrize(
+    ("row", "wanted"),
+    [
+        ("1-02:03:04 N/A", (93784, False)),
+        ("1:59 2026-01-01T10:00:00", (119, True)),
+        ("UNLIMITED N/A", (None, False)),
+        ("INVALID N/A", (0, False)),
+    ],
+)
+def test_time_left(row, wanted):
+    assert parse_time_left(row) == wanted
+
+
+@given(st.text())
+def test_no_answer_of_squeue_breaks_the_clock(row):
+    seconds, _ = parse_time_left(row)
+    assert seconds is None or seconds >= 0
