@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import stat
+import time
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,8 @@ def test_verl_trains_on_two_nodes_through_a_killed_driver_and_the_time_limit(clu
     sets += ["verl.trainer.checkpoint_callback_class=gate.Gate", f"env.PYTHONPATH={cluster.folder}"]
     run = cluster.submit(*(f"--set={it}" for it in sets))
 
+    started = time.monotonic()
+
     def reach_gate(attempt):
         wait_for(lambda: (cluster.folder / f"gate-{attempt}").exists() or run.ended, timeout=900)
         assert not run.ended, run.job_log + run.output(attempt=attempt)[-3000:]
@@ -73,7 +76,8 @@ def test_verl_trains_on_two_nodes_through_a_killed_driver_and_the_time_limit(clu
     (driver,) = (pid for pid, line in cluster.lab.job_processes().items() if "-m verl.trainer.main_ppo" in line)
     os.kill(driver, signal.SIGKILL)
     reach_gate(2)
-    cluster.on("login", "scontrol", "update", "jobid=1", "EndTime=now+500")
+    # A job is asked to save only in the second half of its time.
+    cluster.on("login", "scontrol", "update", "jobid=1", f"EndTime=now+{int(0.9 * (time.monotonic() - started))}")
     cluster("logs", "-f", "run")
 
     attempts = run.record["attempts"]

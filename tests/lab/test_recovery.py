@@ -69,7 +69,9 @@ def test_when_the_heads_node_dies_slurm_starts_the_next_attempt(cluster_of_three
 def test_a_node_that_slurm_finds_dead_first_gives_one_more_attempt(cluster_of_three, requeue):
     cluster = cluster_of_three
     run = start(cluster, sbatch={"no-requeue": not requeue})
-    cluster.on("login", "scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=silent")
+    # Drained too, or its live slurmd would bring it back.
+    for state in ("DRAIN", "DOWN"):
+        cluster.on("login", "scontrol", "update", "NodeName=n2", f"State={state}", "Reason=silent")
     assert [cause for _, cause, _ in history(cluster, run)] == ["node-failure"]
     assert (sorted(run.nodes), run.submission["job_id"]) == (["n1", "n3"], "1" if requeue else "2")
 
@@ -87,7 +89,7 @@ def test_a_restart_of_the_controller_disturbs_nothing(cluster):
     wait_for(lambda: "slurmctld" not in cluster.on("login", "ps", "-eo", "comm"))
     assert run.record["state"] == "running"
     cluster.on("login", "slurmctld")
-    cluster.on("login", "scontrol", "update", "jobid=1", "EndTime=now+60")
+    cluster.on("login", "scontrol", "update", "jobid=1", "EndTime=now+45")
     assert history(cluster, run) == [("1", "slurm-ended-job", [])]
     assert run.record["attempts"][0]["reason"] == "the job reached its time limit"
     assert (run.output("n2", attempt=2), run.record["recovery"]["used"]) == ("started\nwhole\n", 0)

@@ -22,7 +22,7 @@ VERBS = """\
 set -e
 device=$(echo "$NCCL_IB_HCA" | sed -E 's/.*[=,]([^:]+):1$/\\1/')
 echo "settings $NCCL_IB_HCA $NCCL_IB_TC $(ulimit -l) $(grep -o 'job_[0-9]*' /proc/self/cgroup)"
-write() { ib_write_bw -d "$device" -x 1 --tclass="$NCCL_IB_TC" -n 20 -F --report_gbits "$@"; }
+write() { ib_write_bw -d "$device" -x 1 --tclass="$NCCL_IB_TC" -D 4 -F --report_gbits "$@"; }
 for try in 1 2 3 4 5 6 7 8; do
     if [ "$RDMA_LAUNCH_NODE_RANK" = 0 ]; then write && exit; else sleep 2; write "$RDMA_LAUNCH_HEAD_ADDRESS" && exit; fi
 done
@@ -49,6 +49,14 @@ def site():
         yield site
 
 
+def submit(site, name, **keys):
+    """The run's record."""
+    job = json.dumps({**JOB, "timeouts": {"preflight": 20}, **keys})
+    script = f"cd /shared; ulimit -l 64; cat > job.yaml <<'END'\n{job}\nEND\n"
+    script += f"rdma-launch submit job.yaml --wait --run-dir {name} >&2 || true; cat {name}/run.json"
+    return json.loads(site.on("m1", script, user="research"))
+
+
 def qos(site, host, interface):
     return " ".join(
         site.on(host, f"dcb pfc show dev {interface} prio-pfc; dcb -N app show dev {interface} dscp-prio").split()
@@ -72,11 +80,43 @@ def test_site_yml_makes_a_cluster_and_the_second_run_changes_nothing(site):
 def test_a_job_moves_data_over_verbs(site):
     sent = "cat /sys/class/infiniband/rxe_eth2/ports/1/hw_counters/sent_pkts"
     before = int(site.on("m2", sent))
-    script = f"cd /shared; ulimit -l 64; cat > job.yaml <<'END'\n{json.dumps(JOB)}\nEND\n"
-    site.on("m1", script + "rdma-launch submit job.yaml --wait --run-dir /shared/run", user="research")
+    record = submit(site, "run")
+    assert (record["state"], record["transport"]["used"]) == ("completed", "rdma"), record
+    (attempt,) = record["attempts"]
+    assert attempt["preflight"]["links"] == 4 and attempt["nodes"]["m2"]["proof"]["hcas"] == ["rxe_eth2:1"]
     output = site.on("m1", "cat /shared/run/logs/*/m2/output.log", user="research")
     assert "settings =rxe_eth1:1,rxe_eth2:1 106 unlimited job_" in output and "4096[B]" in output
     assert int(site.on("m2", sent)) - before >= 20 * 65536 // 4096
+
+
+def test_someone_elses_traffic_is_no_proof(site):
+    perftest = "systemd-run --quiet --unit=neighbour ib_write_bw -d rxe_eth1 -x 1 -F -s 64 -t 1 --run_infinitely"
+    site.on("m1", perftest)
+    wait_for(lambda: ":18515" in site.on("m1", "ss -ltn"))
+    site.on("m2", f"{perftest} 10.77.0.11")
+    try:
+        wait_for(lambda: "RTS" in site.on("m2", "rdma resource show qp type RC"))
+        record = submit(site, "beside", command=["sh", "-c", "hostname; sleep 2"])
+        ports = json.loads(site.on("m1", "cat /shared/beside/logs/*/m2/proof.json", user="research"))["ports"]
+    finally:
+        for host in ("m2", "m1"):
+            site.on(host, "systemctl stop neighbour || true")
+    assert (record["state"], record["transport"]["used"]) == ("completed", "unknown"), record
+    assert ports["rxe_eth1:1"]["counters"]["sent_packets"] > 0
+
+
+def test_with_4791_dropped_on_one_node_require_names_it_and_prefer_completes_on_tcp(site):
+    rule = "table inet test { chain input { type filter hook input priority -1; udp dport 4791 drop; }; }"
+    site.on("m2", f"systemctl stop rdma-launch-firewall; echo '{rule}' | nft -f -")
+    keys = {"command": ["printenv", "NCCL_NET"], "timeouts": {"preflight": 10}}
+    try:
+        required, preferred = (submit(site, policy, rdma=policy, **keys) for policy in ("require", "prefer"))
+    finally:
+        site.on("m2", "nft delete table inet test; systemctl start rdma-launch-firewall")
+    assert (required["state"], required["attempts"][0]["blamed"]) == ("failed", ["m2"]), required
+    assert "m2 rxe_eth1:1: receives no RDMA from m1" in required["reason"] and "UDP 4791" in required["fix"]
+    assert (preferred["state"], preferred["transport"]["used"]) == ("completed", "tcp"), preferred
+    assert site.on("m1", "cat /shared/prefer/logs/*/*/output.log", user="research") == "Socket\nSocket\n"
 
 
 def test_a_dropped_4791_is_named_and_mended_and_everything_survives_a_reboot(site):
