@@ -21,8 +21,12 @@ test: setup
 test-fast: .venv/.dev
 	$(PYTEST) -m 'not (verl or slurm or guests or soak)' --junitxml=build/junit/fast.xml
 
-test-verl test-slurm: test-%: setup
-	$(PYTEST) -m '$* and not soak' --junitxml=build/junit/$*.xml
+test-verl: setup
+	$(PYTEST) -m 'verl and not soak' --junitxml=build/junit/verl.xml
+
+# The tests without Ray mostly wait for Slurm, each in a lab of its own.
+test-slurm: setup
+	$(PYTEST) --numprocesses=2 --dist=loadgroup -m 'slurm and not soak' --junitxml=build/junit/slurm.xml
 
 # The emulated guests often leave a core idle, which the containers take.
 test-guests: .venv/.dev

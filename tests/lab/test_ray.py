@@ -14,7 +14,7 @@ from support.launcher import python, wait_for
 from support.places import unavailable
 from support.traces import contacted
 
-pytestmark = [pytest.mark.slurm, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slurm, pytest.mark.timeout(1200), pytest.mark.xdist_group("ray")]
 
 SURVEY = """
 import json, os, ray, socket, subprocess, sys

@@ -31,6 +31,6 @@ def combined(faults: Iterable[Fault]) -> Fault | None:
     found = sorted(faults, key=lambda fault: not fault.blamed)
     if not found:
         return None
-    more = f" (and {len(found) - 1} more faults)" if len(found) > 1 else ""
+    more = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
     blamed = tuple(dict.fromkeys(node for fault in found for node in fault.blamed))
     return Fault(found[0].cause, found[0].message + more, found[0].fix, blamed)

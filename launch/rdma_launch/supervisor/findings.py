@@ -13,8 +13,8 @@ from rdma_launch.supervisor.transport import Transport
 
 
 class Findings:
-    def __init__(self, journal: Journal, pace: Pace) -> None:
-        self._journal, self._pace = journal, pace
+    def __init__(self, journal: Journal, pace: Pace, rdma: str) -> None:
+        self._journal, self._pace, self._rdma = journal, pace, rdma
         self.proof = Proof()
         self.planned: Transport | None = None
         self._used: str | None = None
@@ -77,7 +77,7 @@ class Findings:
         if transport.used != (self._used or self.planned.used):
             self._used = transport.used
             self._journal.transport(transport)
-            if transport.fault:
+            if transport.fault and self._rdma == "prefer":
                 self._journal.warn(f"this job runs over TCP, not RDMA. {transport.reason}. {transport.fault.fix}")
             else:
                 self._journal.say(f"transport {transport.used}: {transport.reason}")
