@@ -90,9 +90,7 @@ def test_a_job_moves_data_over_verbs(site):
 
 
 def test_someone_elses_traffic_is_no_proof(site):
-    perftest = (
-        "systemd-run -qG --unit=neighbour -p CPUQuota=10% ib_write_bw -d rxe_eth1 -x 1 -F -t 1 --run_infinitely"
-    )
+    perftest = "systemd-run -qG --unit=neighbour -p CPUQuota=10% ib_write_bw -d rxe_eth1 -x 1 -F -t 1 --run_infinitely"
     site.on("m1", perftest)
     wait_for(lambda: ":18515" in site.on("m1", "ss -ltn"))
     site.on("m2", f"{perftest} 10.77.0.11")
