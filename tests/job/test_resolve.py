@@ -75,7 +75,9 @@ def test_what_the_launcher_fills_in(resolved):
     plan = resolved("name: x\nnodes: 4\ngpus_per_node: 8\nverl: {data.seed: 1}").plan
     assert plan.command[1:3] == ["-m", "verl.trainer.main_ppo"]
     assert set(plan.command[3:]) == {
-        "++trainer.checkpoint_callback_class='rdma_launch.verl_plugin.recovery.Recovery'",
+        "++trainer.checkpoint_callback_class='rdma_launch.verl_plugin.entry.Entry'",
+        "++rdma_launch.reward_transport='auto'",
+        "++rdma_launch.require_rdma=False",
         "++rdma_launch.keep_checkpoints=0",
         "++rdma_launch.callback=null",
         "data.seed=1",

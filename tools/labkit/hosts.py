@@ -61,7 +61,7 @@ def _start_login(layout: Layout) -> None:
     run("slurmctld", "-c")
     for node in layout.node_names:
         init = [sys.executable, "-m", "labkit.hosts", str(layout.folder), node]
-        subprocess.Popen(["nsenter", f"--net=/run/netns/{node}", *UNSHARE, *init])
+        subprocess.Popen(["nsenter", f"--net=/run/netns/{node}", *UNSHARE, "--ipc", *init])
 
 
 def _start_node(layout: Layout, host: str) -> None:

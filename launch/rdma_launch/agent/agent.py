@@ -177,10 +177,12 @@ class Agent:
         self._channel.send("stacks-kept")
 
     def _forward(self) -> None:
-        for line in self._followers["metrics"].new_lines():
-            self._channel.send("metrics", line=line.decode("latin-1"))
+        # Read first and sent last, so that no step overtakes the news from before it.
+        steps = list(self._followers["metrics"].new_lines())
         for line in self._followers["news"].new_lines():
             self._channel.send("news", **json.loads(line))
+        for line in steps:
+            self._channel.send("metrics", line=line.decode("latin-1"))
         if self._evidence:
             self._evidence.nccl.poll()
 

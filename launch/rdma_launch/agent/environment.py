@@ -45,7 +45,7 @@ def job_environment(
     env.update({STOP_VARIABLE: str(scratch.stop_request), EVENTS_VARIABLE: str(scratch.events)})
     env.update(derived)
     env.update(stated)
-    if plan.verl or plan.verl_plugin:
+    if plan.verl or plan.verl_plugin or any(word.startswith("rdma_launch.") for word in plan.command):
         _extend(env, "PYTHONPATH", str(scratch.kit), os.pathsep)
     if plan.verl_plugin:
         _extend(env, "VERL_USE_EXTERNAL_MODULES", PLUGIN_MODULE, ",")

@@ -23,6 +23,7 @@ from rdma_launch.fabric.node import read_node
 from rdma_launch.nccl.log import shows_network
 from rdma_launch.nccl.variables import selects_port, variable_problems, with_config_files
 from rdma_launch.preflight.routes import ports_for_nccl, route_of, setting_faults
+from rdma_launch.run import folder as files
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.plan import Briefing
 
@@ -87,6 +88,8 @@ class Node:
         self._derived = {
             **nccl_logging(self._scratch),
             "RDMA_LAUNCH_RUN_DIR": plan.run_dir,
+            "RDMA_LAUNCH_SECRET_FILE": str(self._scratch.program_secret),
+            "RDMA_LAUNCH_UCX_DEVICES": ",".join([*self._rails_to_others(), interface.name]),
             "RDMA_LAUNCH_CHECKPOINT_DIR": str(RunFolder(Path(plan.run_dir)).checkpoints),
             "RDMA_LAUNCH_ATTEMPT": str(self._briefing.attempt),
             "RDMA_LAUNCH_NUM_NODES": str(plan.nodes),
@@ -94,10 +97,12 @@ class Node:
             "RDMA_LAUNCH_NODE_ADDRESS": address,
             "RDMA_LAUNCH_HEAD_ADDRESS": head_address,
         }
+        secret = bytes.fromhex(self._briefing.secret)
+        files.replace(self._scratch.program_secret, derive(secret, b"program").hex().encode())
         if plan.runner == "ray":
             gcs = f"{head_address}:{decision['gcs_port']}"
             self.ray = RayNode(plan, self._grant, self._scratch, self._ports, self._name, address, self.head, gcs)
-            self.ray.prepare(derive(bytes.fromhex(self._briefing.secret), b"ray").hex())
+            self.ray.prepare(derive(secret, b"ray").hex())
             self._derived.update(self.ray.environment())
         else:
             self._derived.update(MASTER_ADDR=head_address, MASTER_PORT=str(decision["rendezvous_port"]))
@@ -106,8 +111,8 @@ class Node:
     def settle(self, tcp_because: str | None) -> dict[str, Any]:
         """Gives the final environment, and returns the node's report for the run folder."""
         found = self._set_environment(tcp_because)
-        if self._plan.nodes > 1 and not tcp_because:
-            self.rails = [port.name for port in self._nccl_ports] or found.rails
+        if not tcp_because:
+            self.rails = self._rails_to_others()
         summary = {
             "address": self._derived["RDMA_LAUNCH_NODE_ADDRESS"],
             "interface": self._wishes.interface,
@@ -119,6 +124,9 @@ class Node:
             "temp_dir": str(self._scratch.path),
         }
         return {"summary": summary, "probe": found.to_json()}
+
+    def _rails_to_others(self) -> list[str]:
+        return ([port.name for port in self._nccl_ports] or self._found.rails) if self._plan.nodes > 1 else []
 
     def _set_environment(self, tcp_because: str | None) -> Assessment:
         plan = self._plan

@@ -65,6 +65,10 @@ class Scratch:
         return self.path / "verl-metrics.jsonl"
 
     @property
+    def program_secret(self) -> Path:
+        return self.path / "secret"
+
+    @property
     def nccl(self) -> Path:
         return self.path / "nccl"
 

@@ -71,7 +71,7 @@ def check(
         problems, exit_code = _checked(job, assignments, site_file, local, run_dir)[2], 0
     except LaunchError as error:
         problems, exit_code = list(error.problems), error.exit_code
-    _show(problems)
+    show_problems(problems)
     if as_json:
         options.print_json({"ok": not exit_code, "findings": list(map(asdict, problems))})
     elif not exit_code:
@@ -115,7 +115,7 @@ def submit(
     loaded, target, warnings = _checked(job, assignments, site_file, local, run_dir)
     if not local:
         submitting.require_sbatch()
-    _show(warnings)
+    show_problems(warnings)
     folder, submission = submitting.submit(loaded, target, run_dir)
     _started(folder, submission, loaded, local, wait, as_json)
 
@@ -137,10 +137,10 @@ def resume(
 
     folder = find_runs(run)[0]
     loaded, target = resuming.load_run(folder, assignments, site_file)
-    warnings = _warnings(loaded, target, folder.path)
+    warnings = checked_warnings(loaded, target, folder.path)
     if not target.local:
         require_sbatch()
-    _show(warnings)
+    show_problems(warnings)
     submission = resuming.resume(
         folder, loaded, target, all_nodes, lambda text: click.echo(f"warning: {text}", err=True)
     )
@@ -180,10 +180,10 @@ def _checked(
         more = key_problems(faulty.rest, target, sizes=False) if faulty.rest else []
         errors = [problem for problem in more if problem.severity == "error"]
         raise InputError(*_in_order([*faulty.problems, *errors])) from None
-    return loaded, target, _warnings(loaded, target, run_dir or Path("runs"))
+    return loaded, target, checked_warnings(loaded, target, run_dir or Path("runs"))
 
 
-def _warnings(loaded: LoadedJob, target: Target, run_dir: Path) -> list[Problem]:
+def checked_warnings(loaded: LoadedJob, target: Target, run_dir: Path) -> list[Problem]:
     from rdma_launch.job.checks import check_job
     from rdma_launch.job.resolve import resolve
     from rdma_launch.run.folder import RunFolder
@@ -199,6 +199,6 @@ def _in_order(problems: Sequence[Problem]) -> list[Problem]:
     return sorted(problems, key=lambda problem: (problem.line is None, problem.file or "", problem.line or 0))
 
 
-def _show(problems: Sequence[Problem]) -> None:
+def show_problems(problems: Sequence[Problem]) -> None:
     for problem in problems:
         click.echo(str(problem), err=True)

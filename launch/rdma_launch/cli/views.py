@@ -51,6 +51,7 @@ def show_run(run: Record) -> None:
         "Reward": _reward(run),
         "Transport": f"{transport['used']} (asked: {transport['requested']}): {transport['reason']}",
         "Proof": _proof(attempt),
+        "Rewards": (rewards := attempt.get("reward_transport")) and f"{rewards['used']}: {rewards['reason']}",
         "Degraded": attempt.get("degraded"),
         "Run folder": run["run_dir"],
     }
@@ -95,6 +96,31 @@ def show_probe(facts: NodeFacts, found: Assessment) -> None:
     for finding in found.findings:
         severity = (finding.severity, _COLOURS.get(finding.severity, ""))
         _print(Text.assemble("\n", severity, f": {finding.message} [{finding.id}]\n  fix: {finding.fix}"))
+
+
+def show_reward_bench(results: Iterable[Record]) -> None:
+    def row(result: Record) -> list[object]:
+        case = [result["transport"], "on" if result["rdma"] else "off", result["nodes"]]
+        if "skipped" in result:
+            return [*case, *[None] * 6, f"skipped: {result['skipped']}"]
+        times = [*(result["scores"][f"{name}_s"] for name in ("p50", "p99", "jitter")), result["small_operation_s"]]
+        verdict = f"missed: {', '.join(result['missed'])}" if result["missed"] else "ok"
+        figures = [*(seconds and f"{seconds * 1e6:.0f}" for seconds in times), f"{result['gb_per_s']:.3g}"]
+        return [*case, " ".join(result["routes"]), *figures, verdict]
+
+    headings = [
+        "TRANSPORT",
+        "RDMA",
+        "NODES",
+        "ROUTE",
+        "P50 µs",
+        "P99 µs",
+        "JITTER µs",
+        "SMALL OP µs",
+        "GB/S",
+        "VERDICT",
+    ]
+    _table(headings, map(row, results))
 
 
 def _state(run: Record) -> Text:

@@ -189,9 +189,9 @@ def _contradictions(loaded: LoadedJob) -> Iterator[Problem]:
     if job.runner == "torchrun":
         fix = "Use `runner: none`, which sets MASTER_ADDR, MASTER_PORT and RDMA_LAUNCH_NODE_RANK on each node."
         yield place("runner").problem("this release has no torchrun runner", fix)
-    if job.reward_transport in ("ucx", "collective"):
-        message = f"this release has no `{job.reward_transport}` reward transport"
-        yield place("reward_transport").problem(message, "Use `auto` or `stock`.")
+    if job.reward_transport in ("ucx", "collective") and job.verl is None:
+        fix = "Remove it. A `command` chooses for itself, with `rdma_launch.reward`."
+        yield place("reward_transport").problem("`reward_transport` is for a `verl` job", fix)
 
 
 def _to_node(value: Value) -> yaml.Node:

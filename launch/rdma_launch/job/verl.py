@@ -10,7 +10,7 @@ from rdma_launch.job.hydra import Override, Overrides, literal
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.source import Place, Value
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.verl_plugin import RECOVERY_CLASS, ROLLOUT_NAME
+from rdma_launch.verl_plugin import ENTRY_CLASS, ROLLOUT_NAME
 
 ENTRY_MODULE = "verl.trainer.main_ppo"
 ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
@@ -96,7 +96,7 @@ def verl_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
     ours = {
         key.lstrip("+"): Override(key.lstrip("+"), value, "++" * key.startswith("+")) for key, value in values.items()
     }
-    overrides = {**ours, **given, "trainer.logger": _loggers(given.get("trainer.logger")), **_recovery(loaded)}
+    overrides = {**ours, **given, "trainer.logger": _loggers(given.get("trainer.logger")), **_plugin_keys(loaded)}
     workers = count_of(overrides, "trainer.n_gpus_per_node", job.gpus_per_node or 1)
     remote_scorers = text_of(overrides, "reward.reward_manager.name") == "remote"
     helpers = count_of(overrides, _STORAGE_UNITS_KEY, 8) + remote_scorers * count_of(overrides, "reward.num_workers", 8)
@@ -124,14 +124,16 @@ def ray_cpus_for_verl(workers: int, helpers: int = 8) -> int:
     return 3 * workers + helpers + 2
 
 
-def _recovery(loaded: LoadedJob) -> Overrides:
+def _plugin_keys(loaded: LoadedJob) -> Overrides:
     """The plug-in takes the place of the user's checkpoint callback, and calls it. With `++`, any VERL takes these."""
     given = loaded.verl
     keep = count_of(given, _KEEP_KEY, 0) if _KEEP_KEY in given else _CHECKPOINTS_KEPT * bool(loaded.job.retries)
     values = {
-        _CALLBACK_KEY: literal(RECOVERY_CLASS),
+        _CALLBACK_KEY: literal(ENTRY_CLASS),
         "rdma_launch.callback": given[_CALLBACK_KEY].value if _CALLBACK_KEY in given else Value("null", _OURS),
         "rdma_launch.keep_checkpoints": Value(str(keep), _OURS),
+        "rdma_launch.reward_transport": Value(loaded.job.reward_transport, _OURS),
+        "rdma_launch.require_rdma": Value(str(loaded.job.rdma == "require"), _OURS),
     }
     return {key: Override(key, value, "++") for key, value in values.items()}
 

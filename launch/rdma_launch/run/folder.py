@@ -14,6 +14,8 @@ RAY_START_LOG = "ray-start.log"
 VERL_METRICS = "verl-metrics.jsonl"
 FABRIC_REPORT = "fabric.json"
 PROOF_REPORT = "proof.json"
+# In the output of a job of our own, before its result as one line of JSON.
+RESULT_MARK = "rdma-launch-result "
 STACKS_LOG = "stacks.txt"
 
 

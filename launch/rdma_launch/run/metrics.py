@@ -9,6 +9,8 @@ from rdma_launch.run.folder import VERL_METRICS, RunFolder, append, replace, tai
 
 Step = dict[str, Any]
 _REWARD = "critic/score/mean"
+REWARD_FIGURES = "reward_transport/"
+_REWARD_FIGURE_NAMES = ("aggregation_time_s", "aggregation_bytes", "batch_wait_s", "nccl_comm_time")
 
 
 def parse_step(line: bytes, attempt: int) -> Step | None:
@@ -18,8 +20,17 @@ def parse_step(line: bytes, attempt: int) -> Step | None:
         step, data = logged["step"], logged["data"]
         if not isinstance(step, int) or _REWARD not in data:
             return None
-        seconds = data.get("timing_s/step")
-        return {"step": step, "reward": data[_REWARD], "step_time_s": seconds, "attempt": attempt, "verl": data}
+        # VERL's loggers take only numbers, so the transport's name is in a key.
+        transport = next((name for name in ("ucx", "collective") if REWARD_FIGURES + name in data), "stock")
+        return {
+            "step": step,
+            "reward": data[_REWARD],
+            "step_time_s": data.get("timing_s/step"),
+            "attempt": attempt,
+            "reward_transport": transport,
+            **{name: data.get(REWARD_FIGURES + name) for name in _REWARD_FIGURE_NAMES},
+            "verl": data,
+        }
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
 

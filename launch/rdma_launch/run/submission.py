@@ -29,7 +29,7 @@ class Submission:
     def of_local(cls, pid: int) -> Submission:
         process = read_process(pid)
         started = process.start_ticks if process else None
-        return cls(host=os.uname().nodename, pid=pid, boot_id=_boot_id(), start_ticks=started)
+        return cls(host=os.uname().nodename, pid=pid, boot_id=boot_id(), start_ticks=started)
 
     @classmethod
     def read(cls, folder: RunFolder) -> Submission:
@@ -55,9 +55,9 @@ class Submission:
         if self.pid is None or self.host != os.uname().nodename:
             return None
         process = read_process(self.pid)
-        same = process and process.start_ticks == self.start_ticks and self.boot_id == _boot_id()
+        same = process and process.start_ticks == self.start_ticks and self.boot_id == boot_id()
         return bool(process and same and not process.zombie)
 
 
-def _boot_id() -> str | None:
+def boot_id() -> str | None:
     return read(Path("/proc/sys/kernel/random/boot_id"))

@@ -6,6 +6,7 @@ import collections
 
 from rdma_launch.channel import Message
 from rdma_launch.run.folder import FABRIC_REPORT, PROOF_REPORT
+from rdma_launch.run.plan import Plan
 from rdma_launch.supervisor.journal import Journal
 from rdma_launch.supervisor.pace import Pace
 from rdma_launch.supervisor.proof import Proof
@@ -13,8 +14,9 @@ from rdma_launch.supervisor.transport import Transport
 
 
 class Findings:
-    def __init__(self, journal: Journal, pace: Pace, rdma: str) -> None:
-        self._journal, self._pace, self._rdma = journal, pace, rdma
+    def __init__(self, journal: Journal, pace: Pace, plan: Plan) -> None:
+        self._journal, self._pace, self._plan = journal, pace, plan
+        self._rewards_known = not plan.verl
         self.proof = Proof()
         self.planned: Transport | None = None
         self._used: str | None = None
@@ -28,6 +30,8 @@ class Findings:
         kind, node = event["kind"], event.get("node", "")
         if kind == "metrics":
             self._pace.note_step()
+            if not self._rewards_known:
+                self._on_rewards({"used": "stock", "reason": "this VERL did not load the plug-in", "warning": True})
             self._journal.metrics(event["line"].encode("latin-1"))
         elif kind == "news":
             self._on_news(event)
@@ -56,7 +60,9 @@ class Findings:
     def _on_news(self, news: Message) -> None:
         self._pace.restart()
         self.paused |= news.get("paused", False)
-        if "resumed" in news:
+        if "rewards" in news:
+            self._on_rewards(news["rewards"])
+        elif "resumed" in news:
             self._checkpoint = news["resumed"]
             self._journal.say(f"resuming from the checkpoint of step {self._checkpoint}")
             self._journal.note(resumed_step=self._checkpoint)
@@ -64,6 +70,15 @@ class Findings:
         elif news["saved"] != self._checkpoint:
             self._checkpoint, self.saved = news["saved"], True
             self._journal.note(checkpoint_step=self._checkpoint)
+
+    def _on_rewards(self, choice: Message) -> None:
+        text = f"rewards go by `{choice['used']}`: {choice['reason']}"
+        if choice.pop("warning", False):
+            self._journal.warn(text)
+        elif not self._rewards_known:
+            self._journal.say(text)
+        self._rewards_known = True
+        self._journal.note(reward_transport=choice)
 
     def _on_evidence(self, node: str) -> None:
         if not self.planned:
@@ -77,7 +92,7 @@ class Findings:
         if transport.used != (self._used or self.planned.used):
             self._used = transport.used
             self._journal.transport(transport)
-            if transport.fault and self._rdma == "prefer":
+            if transport.fault and self._plan.rdma == "prefer":
                 self._journal.warn(f"this job runs over TCP, not RDMA. {transport.reason}. {transport.fault.fix}")
             else:
                 self._journal.say(f"transport {transport.used}: {transport.reason}")

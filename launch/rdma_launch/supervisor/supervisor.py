@@ -33,7 +33,7 @@ class Supervisor:
     def __init__(self, plan: Plan, journal: Journal, clock: Clock, stop: StopSignal) -> None:
         self._plan, self._journal, self._stop = plan, journal, stop
         self._pace = Pace(plan)
-        self.findings = Findings(journal, self._pace, plan.rdma)
+        self.findings = Findings(journal, self._pace, plan)
         self._crew = crew = Crew(plan, journal, self.findings.take_in)
         self._interruption = Interruption(plan, journal, crew, clock, stop)
         self._next_tick = 0.0

@@ -1,11 +1,11 @@
-"""A CPU platform, a transformers rollout and recovery for unmodified VERL.
+"""A CPU platform, a transformers rollout, recovery and fast rewards for unmodified VERL.
 
 This module imports nothing of VERL: an actor that imports the package first would re-enter it half-built.
 VERL loads `register` through VERL_USE_EXTERNAL_MODULES.
 """
 
 ROLLOUT_NAME = "transformers"
-RECOVERY_CLASS = "rdma_launch.verl_plugin.recovery.Recovery"
+ENTRY_CLASS = "rdma_launch.verl_plugin.entry.Entry"
 # A file that appears when the program should save and stop, and one in which the plug-in tells the agent what it did.
 STOP_VARIABLE = "RDMA_LAUNCH_STOP_FILE"
 EVENTS_VARIABLE = "RDMA_LAUNCH_EVENTS_FILE"

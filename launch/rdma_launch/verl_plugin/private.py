@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 
@@ -20,6 +21,45 @@ def metrics_of_step(trainer: Any, batch: Any, so_far: dict[str, Any], timing: di
     epoch = (trainer.global_steps - 1) // trainer.steps_per_epoch
     twin._compute_metrics(batch, metrics, timing, global_steps=trainer.global_steps, epoch=epoch)
     return metrics
+
+
+def agent_worker_class() -> Any:
+    """Without Ray's wrapping."""
+    from verl.trainer.ppo.v1 import agent_loop_tq
+
+    return agent_loop_tq.AgentLoopWorkerTQ.__ray_actor_class__
+
+
+def replace_workers(agent_worker: Any, scorer: Any) -> None:
+    """VERL's managers look these up as they start."""
+    from verl.experimental.reward_loop import reward_loop
+    from verl.trainer.ppo.v1 import agent_loop_tq
+
+    keep_samples_as_dicts()  # Here too: Ray ships the worker's methods with this process's globals.
+    agent_loop_tq.AgentLoopWorkerTQ = agent_worker
+    reward_loop.RewardLoopWorker = scorer or reward_loop.RewardLoopWorker
+
+
+def keep_samples_as_dicts() -> None:
+    """So that an agent worker's puts can be joined."""
+    from verl.trainer.ppo.v1 import agent_loop_tq
+
+    agent_loop_tq.list_of_dict_to_tensordict = list
+
+
+def replace_polling(sleep: Callable[[Any, str], None]) -> None:
+    """In every replay buffer, the user's own too. Unlike `custom_sampler`, this leaves group filtering on."""
+    from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+
+    wait_and_log = ReplayBuffer._wait_for_next_poll
+
+    def wait(buffer: Any, partition_id: str, last_debug_time: float) -> Any:
+        sleep(buffer, partition_id)
+        without_pause = copy.copy(buffer)
+        without_pause.poll_interval = 0
+        return wait_and_log(without_pause, partition_id, last_debug_time)
+
+    ReplayBuffer._wait_for_next_poll = wait
 
 
 def train_on_cpu() -> None:

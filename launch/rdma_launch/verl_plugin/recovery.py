@@ -1,7 +1,4 @@
-"""Saves and stops at a step boundary when the agent asks, and looks after the run's checkpoints.
-
-VERL builds this class, as its checkpoint callback, in the trainer's process and before it loads a checkpoint.
-"""
+"""Saves and stops at a step boundary when the agent asks, and looks after the run's checkpoints."""
 
 from __future__ import annotations
 
@@ -18,8 +15,8 @@ from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.utils.import_utils import load_class_from_fqn
 
 from rdma_launch.run.checkpoints import Checkpoints
-from rdma_launch.run.folder import append
-from rdma_launch.verl_plugin import EVENTS_VARIABLE, STOP_VARIABLE, private
+from rdma_launch.verl_plugin import STOP_VARIABLE, private
+from rdma_launch.verl_plugin.news import tell
 
 _STEP_METRICS = "step-metrics.json"
 
@@ -46,7 +43,7 @@ class Recovery(CheckpointCallback):
         if self._inner:
             self._inner.on_save(trainer=trainer, global_step=global_step, checkpoint_dir=checkpoint_dir, **more)
         # With asynchronous saving, the newest whole one is still an earlier step.
-        _tell(saved=self._checkpoints.newest(), paused=self._pausing)
+        tell(saved=self._checkpoints.newest(), paused=self._pausing)
         if self._own_folder and self._keep:
             self._checkpoints.keep_newest(self._keep)
 
@@ -59,7 +56,7 @@ class Recovery(CheckpointCallback):
             self.config.trainer.resume_mode = "auto"
         if step is not None and self.config.trainer.resume_mode == "auto":
             metrics = self._checkpoints.folder(step) / _STEP_METRICS
-            _tell(resumed=step, line=metrics.read_text() if metrics.exists() else None)
+            tell(resumed=step, line=metrics.read_text() if metrics.exists() else None)
 
     def _wrap_step(self) -> None:
         train_step = PPOTrainer.step
@@ -85,7 +82,3 @@ class Recovery(CheckpointCallback):
                 self._step_metrics = private.metrics_of_step(trainer, batch, metrics, timing)
             except Exception:
                 logging.getLogger(__name__).warning("This checkpoint will lack its step's metrics.", exc_info=True)
-
-
-def _tell(**news: Any) -> None:
-    append(Path(os.environ[EVENTS_VARIABLE]), json.dumps(news).encode() + b"\n")

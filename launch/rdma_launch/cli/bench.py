@@ -1,0 +1,105 @@
+"""`bench reward`: a job that measures reward aggregation on the user's own fabric."""
+
+from __future__ import annotations
+
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rdma_launch.cli import options
+from rdma_launch.cli.jobs import checked_warnings, run_dir_option, set_option, show_problems
+from rdma_launch.errors import InputError, LaunchError, suggest
+
+_NEED_RAY = ("stock", "ray", "ray-call")
+_WAYS = ("ucx", "collective", *_NEED_RAY, "bare")
+_SIZES = (4, 8, 16, 32)
+_TARGETS = {"aggregation under 1 ms": 1e-3, "over 1 GB/s": 1.0, "small operation under 10 µs": 1e-5}
+
+
+@click.group()
+def bench() -> None:
+    """Measure something on this cluster, as a job."""
+
+
+@bench.command()
+@click.option(
+    "--nodes",
+    "sizes",
+    type=click.IntRange(2, 513),
+    multiple=True,
+    help="How many, with the aggregator's; may be repeated. [default: 4, 8, 16, 32, up to --set nodes]",
+)
+@click.option("--transports", default="ucx,collective,stock", show_default=True, help=f"Any of {', '.join(_WAYS)}.")
+@click.option("--rounds", type=click.IntRange(3, 100_000), default=300, show_default=True, help="For each figure.")
+@set_option
+@options.site
+@run_dir_option
+@options.as_json
+def reward(
+    sizes: Sequence[int],
+    transports: str,
+    rounds: int,
+    assignments: Sequence[str],
+    site_file: Path | None,
+    run_dir: Path | None,
+    as_json: bool,
+) -> None:
+    """Time each reward transport, with RDMA on and off. The job's keys, such as python, are given with --set."""
+    from rdma_launch.cli.views import show_reward_bench
+    from rdma_launch.cli.watch import watch
+    from rdma_launch.job import submit as submitting
+    from rdma_launch.job.load import load_job
+    from rdma_launch.job.resolve import Target
+    from rdma_launch.run.folder import RESULT_MARK
+    from rdma_launch.run.logs import log_files
+    from rdma_launch.run.plan import JOB_PYTHON
+
+    ways = transports.split(",")
+    for way in set(ways) - set(_WAYS):
+        raise InputError.of(f"{way!r} is no transport", suggest(way, _WAYS))
+    keys = {"name": "bench-reward", "nodes": max(sizes, default=_SIZES[0]), "time": "1:00:00", "command": ["true"]}
+    with tempfile.NamedTemporaryFile("w", prefix="bench-reward-", suffix=".yaml") as file:
+        json.dump({**keys, "runner": "ray" if set(ways) & set(_NEED_RAY) else "none"}, file)
+        file.flush()
+        job = load_job(Path(file.name), assignments).job
+        if not 2 <= max(sizes, default=2) <= job.nodes:
+            raise InputError.of(f"the job has {job.nodes} node(s), too few for this", "Leave --set nodes out.")
+        sizes = sorted(set(sizes or [*(size for size in _SIZES if size < job.nodes), job.nodes]))
+        plan = {
+            "senders": [size - 1 for size in sizes],
+            "transports": ways,
+            "rounds": rounds,
+            "gpus": job.gpus_per_node,
+        }
+        command = json.dumps([JOB_PYTHON, "-m", "rdma_launch.reward.bench", json.dumps(plan)])
+        loaded = replace(load_job(Path(file.name), [*assignments, f"command={command}"]), folder=Path.cwd())
+    target = Target.find(site_file, local=False)
+    submitting.require_sbatch()
+    show_problems(checked_warnings(loaded, target, run_dir or Path("runs")))
+    folder, submission = submitting.submit(loaded, target, run_dir)
+    click.echo(f"Job id:     {submission.label}\nRun folder: {folder.path}", err=True)
+    status = watch(folder, local=False, show_output=False, to_stderr=True)
+    if status["state"] != "completed":
+        sys.exit(1)
+    output = "".join(path.read_text(errors="replace") for path in log_files(folder, "output").values())
+    if RESULT_MARK not in output:
+        raise LaunchError.of("the job's result cannot be seen from here yet", f"Read `logs {submission.label}`.")
+    rows = [{**row, "missed": _missed(row)} for row in json.loads(output.rpartition(RESULT_MARK)[2].partition("\n")[0])]
+    if as_json:
+        options.print_json({"run_dir": str(folder.path), "transport": status["transport"], "results": rows})
+    else:
+        show_reward_bench(rows)
+
+
+def _missed(row: dict[str, Any]) -> list[str]:
+    if "skipped" in row:
+        return []
+    latency, rate, small = _TARGETS.values()
+    met = [row["scores"]["p50_s"] < latency, row["gb_per_s"] > rate, (row["small_operation_s"] or 0) < small]
+    return [target for target, ok in zip(_TARGETS, met, strict=True) if not ok]

@@ -1,0 +1,190 @@
+"""A step's rewards, from any number of senders into one tensor. Every sample keeps its own."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rdma_launch.errors import name_some
+from rdma_launch.reward.link import LARGEST_MESSAGE, Inbox, Outbox
+from rdma_launch.reward.roster import Address, RewardError
+
+# The step; the first sample; the count of samples; tokens a sample (-1 for one score); bytes of JSON at the end.
+_HEAD = struct.Struct("=qqqqq")
+_ROOM = LARGEST_MESSAGE - _HEAD.size
+_FLOAT = np.dtype(np.float32)
+
+
+@dataclass(frozen=True)
+class Batch:
+    # float32, of the shape that was asked for.
+    scores: Any
+    # For each sample that has any.
+    extras: dict[int, dict[str, Any]]
+    bytes: int
+    # The time of each collective, for that transport.
+    collective_seconds: list[float]
+
+    def statistics(self) -> dict[str, float]:
+        """Over all samples. A sample's reward is the sum over its tokens, and the deviation is the population's."""
+        if not len(self.scores):
+            return dict.fromkeys(("mean", "std", "min", "max"), math.nan)
+        rewards = self.scores.reshape(len(self.scores), -1).sum(axis=1, dtype=np.float64)
+        return {name: float(getattr(rewards, name)()) for name in ("mean", "std", "min", "max")}
+
+
+class Sender:
+    """`name` is how errors name this sender. For one thread at a time."""
+
+    def __init__(self, address: Address, name: str, timeout_s: float = 60) -> None:
+        self._name = name
+        self._outbox = Outbox(address, name, timeout_s)
+        self.route = self._outbox.route
+
+    def send(self, step: int, first: int, scores: Any, extras: Sequence[Mapping[str, Any]] | None = None) -> None:
+        """The rewards of the samples from `first` on: one score each, or one for each token."""
+        data = np.asarray(scores.detach().float().cpu() if hasattr(scores, "detach") else scores, _FLOAT, order="C")
+        if data.ndim not in (1, 2) or (extras is not None and len(extras) != len(data)):
+            given = f"scores of shape {data.shape}" + (f" and {len(extras)} extras" if extras is not None else "")
+            raise RewardError(f"sender {self._name} has {given}; they need one row, and one extra, for each sample")
+        self._send(step, first, data, extras)
+
+    def close(self) -> None:
+        self._outbox.close()
+
+    def __enter__(self) -> Sender:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._outbox.close(cleanly=failure is None)
+
+    def _send(self, step: int, first: int, data: Any, extras: Sequence[Mapping[str, Any]] | None) -> None:
+        text = json.dumps(list(extras), default=_plain).encode() if extras and data.nbytes <= _ROOM else b""
+        if data.nbytes + len(text) <= _ROOM:
+            head = _HEAD.pack(step, first, len(data), data.shape[1] if data.ndim == 2 else -1, len(text))
+            body = data.reshape(-1).view(np.uint8).data
+            self._outbox.post(head, body.tobytes() + text if text else body)
+        elif len(data) > 1:
+            rows = min(max(_ROOM // max(data[0].nbytes, 1), 1), (len(data) + 1) // 2)
+            for start in range(0, len(data), rows):
+                self._send(step, first + start, data[start : start + rows], extras and extras[start : start + rows])
+        else:
+            raise RewardError(f"sender {self._name}: sample {first} alone is larger than a message, 1 MiB")
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"an extra reward field must be JSON, a NumPy value or a tensor, not {type(value).__name__}")
+
+
+class Aggregator:
+    """Listens on `host`, which its senders must be able to reach. For one thread at a time."""
+
+    def __init__(self, senders: int, transport: str = "ucx", host: str | None = None, **options: Any) -> None:
+        self._inbox = Inbox(senders, transport, host, **options)
+        self._senders = senders
+        self.address, self.routes = self._inbox.address, self._inbox.routes
+        self._step: _Step | None = None
+        self._finished: int | None = None
+        self._early: list[tuple[int, bytes]] = []
+
+    def await_senders(self, timeout_s: float = 60) -> None:
+        """`collect` does this too. A `ucx` sender's start waits for one of the two."""
+        self._inbox.await_senders(self._deliver, timeout_s)
+
+    def collect(self, step: int, shape: int | Sequence[int], timeout_s: float = 60) -> Batch:
+        """Returns as soon as every sample of `step` is there. Steps must rise."""
+        if self._finished is not None and step <= self._finished:
+            raise ValueError(f"step {step} does not follow step {self._finished}")
+        deadline = time.monotonic() + timeout_s
+        inbox, current = self._inbox, _Step(step, shape, self._inbox.names)
+        self._step, early, self._early = current, self._early, []
+        try:
+            for index, message in early:
+                self._deliver(index, memoryview(message))
+            while current.missing:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise current.incomplete(timeout_s, self._senders)
+                inbox.receive(self._deliver, left)
+        finally:
+            self._step, self._finished = None, step
+        collectives = inbox.collective_seconds[:]
+        inbox.collective_seconds.clear()
+        return Batch(current.scores, current.extras, current.bytes, collectives)
+
+    def close(self) -> None:
+        self._inbox.close()
+
+    def __enter__(self) -> Aggregator:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _deliver(self, index: int, message: memoryview) -> None:
+        head = _HEAD.unpack_from(message)
+        step, current = head[0], self._step
+        if current and step == current.number:
+            current.add(index, message, *head[1:])
+        elif step > (current.number if current else -math.inf if self._finished is None else self._finished):
+            self._early.append((index, bytes(message)))
+        elif head[2]:  # No step waits for an empty shard, which may therefore be late.
+            raise RewardError(f"sender {self._inbox.names[index]} sent rewards for step {step}, which is over")
+
+
+class _Step:
+    def __init__(self, number: int, shape: int | Sequence[int], names: Sequence[str]) -> None:
+        self.number, self._names = number, names
+        self.scores = np.empty(shape, _FLOAT)
+        if self.scores.ndim not in (1, 2):
+            raise ValueError("the shape is a count of samples, or (samples, tokens)")
+        self._tokens = self.scores.shape[1] if self.scores.ndim == 2 else -1
+        self._flat = self.scores.reshape(-1)
+        self.missing = len(self.scores)
+        self._there = bytearray(self.missing)
+        self._shards: list[tuple[int, int, int]] = []
+        self.extras: dict[int, dict[str, Any]] = {}
+        self.bytes = 0
+
+    def add(self, index: int, message: memoryview, first: int, count: int, tokens: int, text_size: int) -> None:
+        end = first + count
+        if count and (tokens != self._tokens or first < 0 or end > len(self._there)):
+            shape = (count,) if tokens < 0 else (count, tokens)
+            raise self._fault(index, f"the shape {shape} at sample {first}, which does not fit {self.scores.shape}")
+        if count and (again := self._there.find(1, first, end)) >= 0:
+            earlier = next(self._names[sender] for sender, start, stop in self._shards if start <= again < stop)
+            raise self._fault(index, f"sample {again}, which {earlier} had sent")
+        self._shards.append((index, first, end))
+        self.bytes += len(message)
+        if not count:
+            return
+        width = abs(tokens)
+        values = self._flat[first * width : end * width]
+        values[:] = np.frombuffer(message, _FLOAT, count * width, _HEAD.size)
+        if not np.isfinite(values).all():
+            place = int(np.isfinite(values).argmin())
+            raise self._fault(index, f"{values[place]} for sample {first + place // width}")
+        if text_size:
+            self.extras.update(enumerate(json.loads(bytes(message[-text_size:])), first))
+        self._there[first:end] = b"\1" * count
+        self.missing -= count
+
+    def incomplete(self, timeout_s: float, senders: int) -> RewardError:
+        heard = {index for index, _, _ in self._shards}
+        silent = [name for index, name in enumerate(self._names) if index not in heard]
+        who = f"nothing came from {name_some(silent)}" if silent else f"all of {name_some(self._names)} sent some"
+        if len(self._names) < senders:
+            who = f"{senders - len(self._names)} of {senders} senders never joined"
+        lack = f"{self.missing} sample(s), from sample {self._there.find(0)},"
+        return RewardError(f"step {self.number} lacks {lack} after {timeout_s:g} s: {who}")
+
+    def _fault(self, index: int, what: str) -> RewardError:
+        return RewardError(f"sender {self._names[index]} sent {what} in step {self.number}")

@@ -1,0 +1,155 @@
+"""The first node of the benchmark. Senders act at agreed times, so that no order of ours is in what is measured."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rdma_launch.channel import Message
+from rdma_launch.reward.bench.ways import SAMPLES, way_of
+from rdma_launch.reward.link import over_tcp
+from rdma_launch.reward.roster import RewardError, Roster
+from rdma_launch.run.submission import boot_id
+
+TOKENS = 4096
+_ANSWER_TIMEOUT_S = 300
+_WARM_UP_ROUNDS, _WARM_UP_PERIOD_S = 5, 0.2
+_SHORTEST_PERIOD_S = 0.005
+_LONGEST_MEASUREMENT_S = 20
+
+
+class Leader:
+    def __init__(self, roster: Roster) -> None:
+        self._roster, self._step = roster, 0
+        clocks = self._answers(roster.size)
+        self._offsets = [0.0 if it["clock"] == boot_id() else self._offset(index) for index, it in enumerate(clocks)]
+
+    def run(self, plan: dict[str, Any]) -> list[dict[str, Any]]:
+        rows = []
+        for senders in plan["senders"]:
+            for transport, rdma, options in _cases(plan):
+                print(f"{transport}, RDMA {'on' if rdma else 'off'}, {senders + 1} nodes", file=sys.stderr)
+                row: dict[str, Any] = {"transport": transport, "rdma": rdma, "nodes": senders + 1}
+                if transport == "ucx" and (missing := _why_no_ucx()):
+                    rows.append({**row, "skipped": missing})
+                    continue
+                with self._opened(senders, transport, options) as (way, routes):
+                    row.update(routes=routes, over_tcp=any(map(over_tcp, routes)))
+                    row["scores"] = self._measure(way, senders, 0, plan["rounds"])
+                    row["tokens"] = self._measure(way, senders, TOKENS, max(plan["rounds"] // 10, 3))
+                row["gb_per_s"] = SAMPLES * TOKENS * 4 / row["tokens"]["p50_s"] / 1e9
+                row["small_operation_s"] = self._small_operation(options) if transport == "ucx" else None
+                rows.append(row)
+        self._roster.close()
+        return rows
+
+    @contextlib.contextmanager
+    def _opened(self, senders: int, transport: str, options: dict[str, Any]) -> Iterator[tuple[Any, list[str]]]:
+        way = way_of(transport)(senders, transport, options)
+        self._tell(senders, "open", transport=transport, contact=way.contact)
+        routes = way.await_senders()
+        self._answers(senders)
+        yield way, routes
+        way.close()
+        self._tell(senders, "close")
+        self._answers(senders)
+
+    def _measure(self, way: Any, senders: int, tokens: int, rounds: int) -> dict[str, float]:
+        """From the last sender's scores being ready until the whole tensor is in hand."""
+        warm, _, _ = self._rounds(way, senders, tokens, _WARM_UP_ROUNDS, _WARM_UP_PERIOD_S)
+        period_s = max(_SHORTEST_PERIOD_S, 5 * min(warm[1:]))
+        rounds = max(min(rounds, int(_LONGEST_MEASUREMENT_S / period_s)), 3)
+        seconds, own_cpu_s, sender_cpu_s = self._rounds(way, senders, tokens, rounds, period_s)
+        return {
+            "rounds": rounds,
+            "p50_s": statistics.median(seconds),
+            "p99_s": sorted(seconds)[(99 * rounds - 1) // 100],
+            "jitter_s": statistics.pstdev(seconds),
+            "aggregator_cpu_s": own_cpu_s / rounds,
+            "sender_cpu_s": sender_cpu_s / rounds / senders,
+        }
+
+    def _rounds(
+        self, way: Any, senders: int, tokens: int, rounds: int, period_s: float
+    ) -> tuple[list[float], float, float]:
+        steps, self._step = range(self._step, self._step + rounds), self._step + rounds
+        start, order = (
+            time.monotonic() + 0.1,
+            {"steps": [steps.start, steps.stop], "period_s": period_s, "tokens": tokens},
+        )
+        for index in range(senders):
+            share = {"first": SAMPLES * index // senders, "end": SAMPLES * (index + 1) // senders}
+            self._roster.tell(index, "send", start=start + self._offsets[index], **share, **order)
+        before = time.process_time()
+        done = way.collect(steps, tokens)
+        cpu_s = time.process_time() - before
+        answers = self._answers(senders)
+        ready = [[moment - offset for moment in it["ready"]] for it, offset in zip(answers, self._offsets)]
+        seconds = [max(end - max(moments), 1e-9) for end, moments in zip(done, zip(*ready))]
+        return seconds, cpu_s, sum(it["cpu_s"] for it in answers)
+
+    def _small_operation(self, options: dict[str, Any]) -> float:
+        """One sender's one-sided read of eight bytes, there and back, by its own clock."""
+        with self._opened(1, "bare", options) as (way, _):
+            self._tell(1, "small")
+            way.collect(range(1), 0)
+            return float(statistics.median(self._answers(1)[0]["seconds"]))
+
+    def _offset(self, index: int) -> float:
+        """Its clock less ours, from the quickest of some round trips. It is off by at most half of that trip."""
+        trips = []
+        for _ in range(50):
+            sent = time.monotonic()
+            self._roster.tell(index, "ping")
+            theirs = self._answers_of([index])[0]["now"]
+            trip = time.monotonic() - sent
+            trips.append((trip, theirs - sent - trip / 2))
+        return float(min(trips)[1])
+
+    def _tell(self, senders: int, kind: str, **fields: Any) -> None:
+        for index in range(senders):
+            self._roster.tell(index, kind, **fields)
+
+    def _answers(self, senders: int) -> list[Message]:
+        return self._answers_of(range(senders))
+
+    def _answers_of(self, indices: Sequence[int]) -> list[Message]:
+        answers: dict[int, Message] = {}
+        deadline = time.monotonic() + _ANSWER_TIMEOUT_S
+        while len(answers) < len(indices):
+            if time.monotonic() > deadline:
+                raise RewardError(f"{len(indices) - len(answers)} node(s) did not answer in {_ANSWER_TIMEOUT_S} s")
+            self._roster.wait(1)
+            for index, event in self._roster.events():
+                if event["kind"] != "answer":
+                    raise RewardError(f"{self._roster.names[index]} left the benchmark: {event.get('why')}")
+                answers[index] = event
+        return [answers[index] for index in indices]
+
+
+def _cases(plan: dict[str, Any]) -> Iterator[tuple[str, bool, dict[str, Any]]]:
+    """The transport, whether it may use RDMA, and its options."""
+    with_rdma = os.environ.get("NCCL_NET") != "Socket"
+    for transport in plan["transports"]:
+        if transport in ("ucx", "bare"):
+            for rdma in [True] * with_rdma + [False]:
+                yield transport, rdma, {"rdma": rdma, "shared_memory": False}
+            continue
+        if transport == "collective" and plan["gpus"]:
+            yield transport, with_rdma, {"device": "cuda"}
+        yield transport, False, {"poll_s": 0} if transport == "stock" else {}
+
+
+def _why_no_ucx() -> str | None:
+    from rdma_launch.reward.ucx import library
+
+    try:
+        library()
+    except RewardError as error:
+        return str(error)
+    return None

@@ -1,0 +1,149 @@
+"""Each way to bring a step's scores to the first node, as its two ends."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from rdma_launch.reward import Address, Aggregator, RewardError, Sender
+from rdma_launch.reward.link import Inbox, Outbox
+
+SAMPLES = 512
+_TIMEOUT_S = 120
+
+
+def scores_of(step: int, first: int, end: int, tokens: int) -> Any:
+    scores = np.arange(first, end, dtype=np.float32) + step
+    return np.repeat(scores[:, None], tokens, axis=1) if tokens else scores
+
+
+def _check(step: int, scores: Any) -> None:
+    if not np.array_equal(scores.reshape(SAMPLES, -1)[:, -1], scores_of(step, 0, SAMPLES, 0)):
+        raise RewardError(f"step {step} of the benchmark came back wrong")
+
+
+class Aggregated:
+    """The library, whole."""
+
+    def __init__(self, senders: int, transport: str, options: dict[str, Any]) -> None:
+        self._aggregator = Aggregator(senders, transport, **options)
+        self.contact = asdict(self._aggregator.address)
+        self.close = self._aggregator.close
+
+    def await_senders(self) -> list[str]:
+        self._aggregator.await_senders(_TIMEOUT_S)
+        return sorted(set(self._aggregator.routes.values()))
+
+    def collect(self, steps: range, tokens: int) -> list[float]:
+        """When each step's whole tensor was in hand."""
+        done = []
+        for step in steps:
+            scores = self._aggregator.collect(step, (SAMPLES, tokens) if tokens else SAMPLES, _TIMEOUT_S).scores
+            done.append(time.monotonic())
+            _check(step, scores)
+        return done
+
+    class Sending:
+        def __init__(self, contact: dict[str, Any], name: str) -> None:
+            sender = Sender(Address(**contact), name, _TIMEOUT_S)
+            self.send, self.close = sender.send, sender.close
+
+
+class Bare:
+    """The floor: the same bytes and notifications over UCX, with nothing checked or assembled."""
+
+    def __init__(self, senders: int, transport: str, options: dict[str, Any]) -> None:
+        self._inbox, self._senders, self._count = Inbox(senders, "ucx", **options), senders, 0
+        self.contact = asdict(self._inbox.address)
+        self.close = self._inbox.close
+
+    def await_senders(self) -> list[str]:
+        self._inbox.await_senders(self._note, _TIMEOUT_S)
+        return sorted(set(self._inbox.routes.values()))
+
+    def collect(self, steps: range, tokens: int) -> list[float]:
+        done = []
+        for _ in steps:
+            while self._count < self._senders:
+                self._inbox.receive(self._note, _TIMEOUT_S)
+            done.append(time.monotonic())
+            self._count -= self._senders
+        return done
+
+    def _note(self, _index: int, message: memoryview) -> None:
+        self._count += message[0]
+
+    class Sending:
+        def __init__(self, contact: dict[str, Any], name: str) -> None:
+            self.outbox = Outbox(Address(**contact), name, _TIMEOUT_S)
+            self.close = self.outbox.close
+
+        def send(self, step: int, first: int, scores: Any) -> None:
+            data, size = scores.reshape(-1).view(np.uint8).data, (1 << 20) - 64
+            for start in range(0, len(data), size):
+                self.outbox.post(b"\1" if start + size >= len(data) else b"\0", data[start : start + size])
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self._parts: dict[int, dict[int, Any]] = {}
+        self._done: dict[int, float] = {}
+
+    def add(self, step: int, first: int, scores: Any) -> None:
+        parts = self._parts.setdefault(step, {})
+        parts[first] = scores
+        if sum(map(len, parts.values())) == SAMPLES:
+            whole = np.concatenate([part for _, part in sorted(self._parts.pop(step).items())])
+            self._done[step] = time.monotonic()
+            _check(step, whole)
+
+    def times(self, steps: range) -> list[float]:
+        return [self._done[step] for step in steps if step in self._done]
+
+
+class RayPut:
+    """A baseline: `ray.put` on each sender, and an actor on the first node that gets the values."""
+
+    def __init__(self, senders: int, transport: str, options: dict[str, Any]) -> None:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self.contact = {"actor": f"collector-{time.time_ns()}", "put": transport == "ray"}
+        self._actor = ray.remote(_Collector).options(name=self.contact["actor"], scheduling_strategy=here).remote()
+        self._ray = ray
+
+    def await_senders(self) -> list[str]:
+        self._ray.get(self._actor.times.remote(range(0)))
+        return ["ray"]
+
+    def collect(self, steps: range, tokens: int) -> list[float]:
+        deadline = time.monotonic() + _TIMEOUT_S
+        while len(done := list(self._ray.get(self._actor.times.remote(steps)))) < len(steps):
+            if time.monotonic() > deadline:
+                raise RewardError("Ray's collector did not get every step")
+            time.sleep(1)
+        return done
+
+    def close(self) -> None:
+        self._ray.kill(self._actor)
+
+    class Sending:
+        def __init__(self, contact: dict[str, Any], name: str) -> None:
+            import ray
+
+            self._actor, self._pack = ray.get_actor(contact["actor"]), ray.put if contact["put"] else np.asarray
+
+        def send(self, step: int, first: int, scores: Any) -> None:
+            self._actor.add.remote(step, first, self._pack(scores))
+
+        def close(self) -> None:
+            pass
+
+
+def way_of(transport: str) -> Any:
+    """`ray-call` passes the scores inside the actor's call, with no put."""
+    return {"bare": Bare, "ray": RayPut, "ray-call": RayPut}.get(transport, Aggregated)

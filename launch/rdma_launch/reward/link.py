@@ -1,0 +1,128 @@
+"""Messages from many senders to one receiver, over a transport chosen by name."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import Any, Protocol, Union
+
+from rdma_launch.channel import Message
+from rdma_launch.reward.roster import Address, Member, RewardError, Roster
+
+TRANSPORTS = ("ucx", "collective", "stock")
+LARGEST_MESSAGE = 1 << 20
+
+Buffer = Union[bytes, memoryview]
+# Given a sender's index and its message, which is valid only during the call.
+Deliver = Callable[[int, memoryview], None]
+
+
+class Receiving(Protocol):
+    """What a transport's module has as `Receiving(roster, **options)`."""
+
+    welcome: dict[str, Any]
+    # Of the collectives so far.
+    collective_seconds: list[float]
+
+    def receive(self, deliver: Deliver, timeout_s: float) -> None:
+        """Returns after some messages, when the roster rings, or at the timeout."""
+
+    def on_event(self, index: int, event: Message) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Sending(Protocol):
+    """What it has as `Sending(member)`."""
+
+    # Such as tcp/eth0, or rc_mlx5/mlx5_0:1.
+    route: str
+
+    def post(self, head: bytes, body: Buffer) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def over_tcp(route: str) -> bool:
+    """NCCL's own route is not known here: the job's proof has it."""
+    return bool(re.search(r"tcp/|gloo|transfer-queue|ray", route)) and not re.search(r"(^|,)(rc|dc|ud|srd)\w*/", route)
+
+
+def _module(transport: str) -> Any:
+    if transport not in TRANSPORTS:
+        raise ValueError(f"{transport!r} is no transport. Use one of: {', '.join(TRANSPORTS)}.")
+    return importlib.import_module(f"rdma_launch.reward.over_{transport}")
+
+
+class Inbox:
+    """For one thread at a time."""
+
+    def __init__(self, senders: int, transport: str, host: str | None = None, **options: Any) -> None:
+        if senders < 1:
+            raise ValueError("an aggregator needs at least one sender")
+        self.transport, module = transport, _module(transport)
+        self._roster = Roster(senders, host or os.environ.get("RDMA_LAUNCH_NODE_ADDRESS", "127.0.0.1"))
+        try:
+            self._receiving: Receiving = module.Receiving(self._roster, **options)
+        except BaseException:
+            self._roster.close()
+            raise
+        self._roster.open(transport=transport, **self._receiving.welcome)
+        self.address, self.names = self._roster.address, self._roster.names
+        self.collective_seconds = self._receiving.collective_seconds
+        self.routes: dict[str, str] = {}
+        self.size = senders
+        # With this, a sender that cannot connect is only listed.
+        self.tolerates_failed_joins = False
+        self.failed_joins: list[str] = []
+        self._lost: str | None = None
+
+    def receive(self, deliver: Deliver, timeout_s: float) -> None:
+        """May return early, with nothing delivered."""
+        if self._lost:
+            raise RewardError(self._lost)
+        if self._roster.ringing:
+            for index, event in self._roster.events():
+                if event["kind"] == "ready":
+                    self.routes[self.names[index]] = event["route"]
+                elif event["kind"] == "lost" and self.tolerates_failed_joins and self.names[index] not in self.routes:
+                    self.failed_joins.append(self.names[index])
+                elif event["kind"] == "lost":
+                    self._lost = self._lost or f"sender {self.names[index]} died: {event['why']}"
+                self._receiving.on_event(index, event)
+            # What arrived before a death may still complete the step, so that error waits for the next call.
+            timeout_s = 0
+        self._receiving.receive(deliver, timeout_s)
+
+    def await_senders(self, deliver: Deliver, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while len(self.routes) < self._roster.size:
+            if time.monotonic() > deadline:
+                raise RewardError(f"only {len(self.routes)} of {self._roster.size} senders joined in {timeout_s:g} s")
+            self.receive(deliver, deadline - time.monotonic())
+
+    def close(self) -> None:
+        self._roster.close()
+        self._receiving.close()
+
+
+class Outbox:
+    """For one thread at a time."""
+
+    def __init__(self, address: Address, name: str, timeout_s: float) -> None:
+        self._member = Member(address, name, timeout_s)
+        try:
+            self.sending: Sending = _module(self._member.welcome["transport"]).Sending(self._member)
+        except BaseException:
+            self._member.close(cleanly=False)
+            raise
+        # The head and the body together hold at most LARGEST_MESSAGE bytes.
+        self.post, self.route = self.sending.post, self.sending.route
+        self._member.channel.send("ready", route=self.route)
+
+    def close(self, cleanly: bool = True) -> None:
+        self.sending.close()
+        self._member.close(cleanly)

@@ -1,0 +1,210 @@
+"""The `ucx` transport: a sender writes into its own ring in the receiver's registered memory, and sends a notification.
+
+A ring, and not the result itself, takes the writes, so that no late message can change rewards that were handed out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import struct
+import time
+import zlib
+from typing import Any
+
+import numpy as np
+
+from rdma_launch.channel import Message
+from rdma_launch.nccl.variables import number
+from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
+from rdma_launch.reward.roster import Member, RewardError, Roster
+from rdma_launch.reward.ucx import IN_PROGRESS, NO_OPTIONS, Worker
+
+DEVICES_VARIABLE = "RDMA_LAUNCH_UCX_DEVICES"
+
+# Where in the sender's stream of bytes the message begins, its size, and its checksum.
+_FRAME = struct.Struct("=QII")
+_TAKEN = struct.Struct("=Q")
+_ALIGNMENT = 64
+# Room for the largest message wherever the last one ended, and before it the count of bytes taken.
+_RING = 2 * (LARGEST_MESSAGE + _ALIGNMENT)
+_AREA = _ALIGNMENT + _RING
+# A small message is not flushed before its notification. That may then overtake it, which the checksum shows.
+_SMALL = 8192
+_STRAGGLE_S = 10.0
+# A notification is only a tag: the sender's index, and where the message begins.
+_INDEX_SHIFT = 48
+_SENDER_SPIN_S = 50e-6
+_WITHOUT_RDMA = "tcp,self,sm"
+# So that rewards travel in the fabric's lossless class too.
+_AS_NCCL = {"UCX_IB_TRAFFIC_CLASS": "NCCL_IB_TC", "UCX_IB_SL": "NCCL_IB_SL", "UCX_IB_GID_INDEX": "NCCL_IB_GID_INDEX"}
+
+
+def _settings(rdma: bool, shared_memory: bool) -> dict[str, str]:
+    os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")  # Or shared memory is passed over where peers may fail.
+    for ucx_name, nccl_name in _AS_NCCL.items():
+        if (value := number(os.environ.get(nccl_name, ""))) is not None and value >= 0:
+            os.environ.setdefault(ucx_name, str(value))
+    settings = {}
+    if (devices := os.environ.get(DEVICES_VARIABLE)) and "UCX_NET_DEVICES" not in os.environ:
+        settings["NET_DEVICES"] = devices
+    stated = os.environ.get("UCX_TLS", "")
+    if not rdma or stated.startswith(_WITHOUT_RDMA):
+        settings["TLS"] = _WITHOUT_RDMA if shared_memory else "tcp"
+    elif not stated or not shared_memory:
+        # Rewards lie in host memory, and UCX would otherwise start CUDA in every scorer.
+        settings["TLS"] = "^cuda,cuda_copy,cuda_ipc,gdr_copy,rocm" + ",sm" * (not shared_memory)
+    return settings
+
+
+class Receiving:
+    def __init__(self, roster: Roster, rdma: bool = True, shared_memory: bool = True, spin_s: float = 300e-6) -> None:
+        self._roster, self._spin_s = roster, spin_s
+        self._worker = Worker(_settings(rdma, shared_memory))
+        self._memory, access = self._worker.share(roster.size * _AREA)
+        for index in range(roster.size):
+            _TAKEN.pack_into(self._memory, index * _AREA, 0)
+        self.welcome: dict[str, Any] = {"access": access, "rdma": rdma, "shared_memory": shared_memory}
+        self.collective_seconds: list[float] = []
+        self._notice = (ctypes.c_uint64 * 2)()
+
+    def receive(self, deliver: Deliver, timeout_s: float) -> None:
+        ucp, worker, notice = self._worker.ucp, self._worker.handle, self._notice
+        started = time.monotonic()
+        while True:
+            busy = ucp.worker_progress(worker)
+            if message := ucp.tag_probe_nb(worker, 0, 0, 1, notice):
+                if (request := ucp.tag_msg_recv_nbx(worker, None, 0, message, NO_OPTIONS)) > 0:
+                    ucp.request_free(request)
+                self._take(notice[0], deliver)
+                return
+            waited = time.monotonic() - started
+            if not busy and (self._roster.ringing or waited >= timeout_s):
+                return
+            if not busy and waited >= self._spin_s and self._worker.may_sleep():
+                self._roster.wait(timeout_s - waited, self._worker.descriptor)
+
+    def on_event(self, index: int, event: Message) -> None:
+        pass
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _take(self, tag: int, deliver: Deliver) -> None:
+        index, position = tag >> _INDEX_SHIFT, tag & (1 << _INDEX_SHIFT) - 1
+        if index >= len(self._roster.names):
+            return  # From no sender of ours.
+        start = index * _AREA + _ALIGNMENT + position % _RING
+        deadline = None
+        while (message := self._whole_message(start, position)) is None:
+            deadline = deadline or time.monotonic() + _STRAGGLE_S
+            if time.monotonic() > deadline:
+                raise RewardError(f"a message that sender {self._roster.names[index]} announced did not arrive whole")
+            self._worker.ucp.worker_progress(self._worker.handle)
+        deliver(index, message)
+        _TAKEN.pack_into(self._memory, index * _AREA, position + _padded(len(message)))
+
+    def _whole_message(self, start: int, position: int) -> memoryview | None:
+        written_at, size, checksum = _FRAME.unpack_from(self._memory, start)
+        message = self._memory[start + _FRAME.size : start + _FRAME.size + size]
+        # Position 0 is never used, so that fresh memory is no message.
+        if written_at != position or not 0 < size <= LARGEST_MESSAGE:
+            return None
+        whole = _checksum(message if size <= _SMALL else b"", position, size) == checksum
+        return message if whole else None
+
+
+class Sending:
+    def __init__(self, member: Member) -> None:
+        welcome, self._member = member.welcome, member
+        self._worker = Worker(_settings(welcome["rdma"], welcome["shared_memory"]))
+        self._ucp = self._worker.ucp
+        self._endpoint, self._key = self._worker.connect(welcome["access"])
+        self._area = welcome["access"]["base"] + welcome["index"] * _AREA
+        self._tag = welcome["index"] << _INDEX_SHIFT
+        self._position = self._taken = _ALIGNMENT
+        self._events = select.poll()
+        for descriptor in (self._worker.descriptor, member.fileno()):
+            self._events.register(descriptor, select.POLLIN)
+        self.round_trip()  # This also makes the connection, which the first reward should not wait for.
+        self.route = self._worker.route(self._endpoint)
+
+    def post(self, head: bytes, body: Buffer) -> None:
+        ucp, endpoint = self._ucp, self._endpoint
+        size = len(head) + len(body)
+        position = self._make_room(_padded(size))
+        target = self._area + _ALIGNMENT + position % _RING
+        if size <= _SMALL:
+            message = head + body
+            framed = _FRAME.pack(position, size, _checksum(message, position, size)) + message
+            self._finish(ucp.put_nbx(endpoint, framed, len(framed), target, self._key, NO_OPTIONS))
+        else:
+            framed = _FRAME.pack(position, size, _checksum(b"", position, size)) + head
+            self._finish(ucp.put_nbx(endpoint, framed, len(framed), target, self._key, NO_OPTIONS))
+            source = np.frombuffer(body, np.uint8).ctypes.data
+            self._finish(ucp.put_nbx(endpoint, source, len(body), target + len(framed), self._key, NO_OPTIONS))
+            self.flush()
+        self._finish(ucp.tag_send_nbx(endpoint, None, 0, self._tag | position, NO_OPTIONS))
+        ucp.worker_progress(self._worker.handle)
+
+    def flush(self) -> None:
+        """Returns when all that was written is in the receiver's memory."""
+        self._finish(self._ucp.ep_flush_nbx(self._endpoint, NO_OPTIONS))
+
+    def close(self) -> None:
+        with contextlib.suppress(RewardError):  # The aggregator may have gone first.
+            self.flush()
+        self._worker.close()
+
+    def _make_room(self, size: int) -> int:
+        position = self._position
+        if position % _RING + size > _RING:
+            position += -position % _RING
+        deadline, pause = None, 50e-6
+        while position + size - self._taken > _RING:
+            if deadline:
+                if time.monotonic() > deadline:
+                    raise self._too_long()
+                time.sleep(pause := min(2 * pause, 0.01))
+            deadline = deadline or time.monotonic() + self._member.timeout_s
+            self.round_trip()
+        self._position = position + size
+        return position
+
+    def round_trip(self) -> None:
+        """Reads how much of the ring the receiver has taken."""
+        count = ctypes.c_uint64()
+        address = ctypes.addressof(count)
+        self._finish(self._ucp.get_nbx(self._endpoint, address, _TAKEN.size, self._area, self._key, NO_OPTIONS))
+        self._taken = max(self._taken, count.value)
+
+    def _finish(self, request: int) -> None:
+        if not request:
+            return
+        ucp, status = self._ucp, request
+        if request > 0:
+            started = time.monotonic()
+            while (status := ucp.request_check_status(request)) == IN_PROGRESS:
+                if ucp.worker_progress(self._worker.handle) or (waited := time.monotonic() - started) < _SENDER_SPIN_S:
+                    continue
+                if waited > self._member.timeout_s:
+                    raise self._too_long()
+                # Not every completion wakes us: a card's own acknowledgement of a write does not.
+                woken = self._events.poll(1 + 1000 * min(waited, 0.1)) if self._worker.may_sleep() else []
+                if any(descriptor == self._member.fileno() for descriptor, _ in woken):
+                    raise RewardError(f"{self._member.name} has lost the aggregator")
+            ucp.request_free(request)
+        ucp.check(status, f"send from {self._member.name}")
+
+    def _too_long(self) -> RewardError:
+        return RewardError(f"the aggregator took nothing from {self._member.name} for {self._member.timeout_s:g} s")
+
+
+def _padded(size: int) -> int:
+    return (_FRAME.size + size + _ALIGNMENT - 1) & -_ALIGNMENT
+
+
+def _checksum(data: Buffer, position: int, size: int) -> int:
+    return zlib.crc32(data, (position + size) & 0xFFFFFFFF)

@@ -1,0 +1,146 @@
+"""Who sends to an aggregator. Each sender holds an authenticated TCP link to it, whose end tells of its death."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import select
+import socket
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from rdma_launch.channel import Channel, ChannelLost, Message
+from rdma_launch.processes import in_background
+
+# The kernel watches the link, since a busy reward function could hold up a heartbeat: 25 s for a dead node.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3, socket.TCP_USER_TIMEOUT: 25_000}
+
+
+class RewardError(Exception):
+    """The rewards cannot be trusted to be whole and right. The message names the sender."""
+
+
+@dataclass(frozen=True)
+class Address:
+    """All that a sender needs. Pass it only by ways that other users cannot read."""
+
+    host: str
+    port: int
+    secret: str = field(repr=False)
+
+
+def _open_channel(connection: socket.socket, secret: str, listening: bool) -> Channel:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    return Channel(connection, bytes.fromhex(secret), listening, silence_timeout_s=0)
+
+
+class Roster:
+    def __init__(self, size: int, host: str, port: int = 0, secret: str | None = None) -> None:
+        self.size = size
+        self.names: list[str] = []
+        self._channels: list[Channel] = []
+        self._lock = threading.Lock()
+        self._events: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
+        # Readable whenever there may be an event, so that one poll can wait for these and for a transport.
+        self.bell, self._clapper = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.ringing = False
+        self._listener = socket.create_server((host, port), backlog=4096)
+        self.address = Address(host, self._listener.getsockname()[1], secret or os.urandom(32).hex())
+
+    def open(self, **welcome: Any) -> None:
+        """Each sender is told its index, and these."""
+        self._welcome = welcome
+        in_background(self._accept)
+
+    def tell(self, index: int, kind: str, **fields: Any) -> None:
+        self._channels[index].send(kind, **fields)
+
+    def events(self) -> list[tuple[int, Message]]:
+        """A sender's last is `bye`, or `lost`."""
+        self.ringing = False
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.bell, 1 << 16)
+        return [self._events.get() for _ in range(self._events.qsize())]
+
+    def wait(self, timeout_s: float, *others: int) -> None:
+        waiting = select.poll()
+        for descriptor in (self.bell, *others):
+            waiting.register(descriptor, select.POLLIN)
+        if any(descriptor == self.bell for descriptor, _ in waiting.poll(max(timeout_s, 0) * 1000)):
+            self.ringing = True
+
+    def close(self) -> None:
+        with self._lock:
+            with contextlib.suppress(OSError):
+                self._listener.shutdown(socket.SHUT_RDWR)
+            self._listener.close()
+            for channel in self._channels:
+                channel.hang_up()
+            os.close(self.bell)
+            os.close(self._clapper)
+
+    def _accept(self) -> None:
+        while self._listener.fileno() >= 0:
+            with contextlib.suppress(OSError):
+                in_background(self._serve, self._listener.accept()[0])
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection:
+            try:
+                channel = _open_channel(connection, self.address.secret, listening=True)
+                name = channel.receive()["name"]
+            except (ChannelLost, OSError):
+                return
+            with self._lock:
+                index = len(self.names)
+                if index == self.size or name in self.names:
+                    why = f"it has a sender {name} already" if name in self.names else f"it has its {self.size} senders"
+                    channel.send("refused", why=why)
+                    return
+                self._channels.append(channel)
+                self.names.append(name)
+            channel.send("welcome", index=index, size=self.size, **self._welcome)
+            message: Message = {"kind": "joined"}
+            while message["kind"] not in ("bye", "lost"):
+                try:
+                    message = channel.receive()
+                except ChannelLost as error:
+                    message = {"kind": "lost", "why": str(error)}
+                self._publish(index, message)
+
+    def _publish(self, index: int, message: Message) -> None:
+        self._events.put((index, message))
+        with self._lock, contextlib.suppress(BlockingIOError):
+            self.ringing = True
+            if self._listener.fileno() >= 0:
+                os.write(self._clapper, b".")
+
+
+class Member:
+    """A sender's end."""
+
+    def __init__(self, address: Address, name: str, timeout_s: float) -> None:
+        self.address, self.name, self.timeout_s = address, name, timeout_s
+        try:
+            self._connection = socket.create_connection((address.host, address.port), timeout_s)
+            self.channel = _open_channel(self._connection, address.secret, listening=False)
+            self.channel.send("hello", name=name)
+            self.welcome = self.channel.receive()
+        except (OSError, ChannelLost) as error:
+            raise RewardError(f"{name} cannot join the aggregator at {address.host}:{address.port}: {error}") from None
+        if self.welcome["kind"] == "refused":
+            self._connection.close()
+            raise RewardError(f"the aggregator refuses {name}: {self.welcome['why']}")
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def close(self, cleanly: bool = True) -> None:
+        if cleanly:
+            self.channel.send("bye")
+        self.channel.hang_up()
+        self._connection.close()

@@ -1,0 +1,14 @@
+"""Where the plug-in enters the trainer's process: VERL builds this, as its checkpoint callback, before any worker."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rdma_launch.verl_plugin.recovery import Recovery
+from rdma_launch.verl_plugin.reward_choice import set_up_rewards
+
+
+class Entry(Recovery):
+    def __init__(self, config: Any) -> None:
+        set_up_rewards(config)
+        super().__init__(config)

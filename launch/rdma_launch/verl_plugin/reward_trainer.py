@@ -1,0 +1,137 @@
+"""Makes VERL's trainer sleep until its batch is done, and read its rewards from the ledger."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+import ray
+import torch
+import transfer_queue as tq
+from tensordict import NonTensorStack, TensorDict
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+
+from rdma_launch.errors import name_some
+from rdma_launch.reward.link import Inbox, over_tcp
+from rdma_launch.reward.roster import RewardError
+from rdma_launch.run.metrics import REWARD_FIGURES
+from rdma_launch.verl_plugin import private
+from rdma_launch.verl_plugin.news import tell
+from rdma_launch.verl_plugin.reward_ledger import Ledger
+from rdma_launch.verl_plugin.reward_messages import SENT_BY, Received
+from rdma_launch.verl_plugin.reward_workers import TIMEOUT_S, AgentWorker, Scorer
+
+
+class TrainerRewards:
+    def __init__(self, inbox: Inbox, reason: str, carries_rewards: bool, named: bool, require_rdma: bool) -> None:
+        self._inbox, self._reason, self._carries_rewards = inbox, reason, carries_rewards
+        self._named, self._require_rdma = named, require_rdma
+        inbox.tolerates_failed_joins = not named and inbox.transport == "ucx"
+        self._ledger = Ledger(inbox, self._report_routes)
+        # By partition and key: the scorer and the response's length, for each sample whose reward is ours.
+        self._samples: dict[str, dict[str, tuple[str, int]]] = {}
+        self._batch_wait_s: float | None = None
+        self._list, self._get = tq.kv_list, tq.kv_batch_get
+
+    def install(self) -> None:
+        settings = {"address": self._inbox.address, "may_fall_back": self._inbox.tolerates_failed_joins}
+        scorer = type("RewardLoopWorker", (Scorer,), settings) if self._carries_rewards else None
+        private.replace_workers(ray.remote(type("AgentLoopWorkerTQ", (AgentWorker,), settings)), scorer)
+        private.replace_polling(self._sleep)
+        tq.kv_list, tq.kv_batch_get = self._list_samples, self._get_samples
+        sample, train_step = ReplayBuffer.sample, PPOTrainer.step
+
+        def timed_sample(*arguments: Any, **options: Any) -> Any:
+            batch = sample(*arguments, **options)
+            newest = self._ledger.newest
+            self._batch_wait_s = max(time.time() - newest[0], 0) if newest else None
+            return batch
+
+        def step(trainer: Any, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
+            self._ledger.take_figures()  # Validation's are not this step's.
+            batch = train_step(trainer, metrics, timing_raw)
+            figures = {self._inbox.transport: 1, "batch_wait_s": self._batch_wait_s, **self._ledger.take_figures()}
+            metrics.update({REWARD_FIGURES + name: value for name, value in figures.items() if value is not None})
+            return batch
+
+        ReplayBuffer.sample, PPOTrainer.step = timed_sample, step
+        tell(rewards={"used": self._inbox.transport, "reason": self._reason})
+        self._ledger.start()
+
+    def _report_routes(self) -> None:
+        inbox = self._inbox
+        if len(inbox.routes) + len(inbox.failed_joins) < inbox.size:
+            return
+        troubles = [f"{name_some(inbox.failed_joins)} could not connect, and so use VERL's own way"] * bool(
+            inbox.failed_joins
+        )
+        remote = {
+            name: route for name, route in inbox.routes.items() if not name.endswith(f" on {os.uname().nodename}")
+        }
+        if self._require_rdma and (slow := [name for name, route in remote.items() if over_tcp(route)]):
+            troubles.append(f"the job requires RDMA, but the rewards of {name_some(slow)} travel over TCP")
+            if self._named and inbox.transport == "ucx":
+                raise RewardError(f"{troubles[-1]}. Install a UCX that drives these cards, or write `auto`.")
+        reason, routes = "; ".join([self._reason, *troubles]), sorted(set(inbox.routes.values()))
+        tell(rewards={"used": inbox.transport, "reason": reason, "routes": routes, "warning": bool(troubles)})
+
+    def _sleep(self, buffer: Any, partition: str) -> None:
+        running = buffer.pending_keys[partition] | buffer.running_keys[partition]
+        count = len(running)
+        if partition == "train":
+            # Group filtering, and a sampler of the user's own, must see each prompt as it ends.
+            plain = buffer.filter_groups_metric is None and buffer.train_batch_size
+            ended = len(buffer.finished_keys[partition]) + len(buffer.failure_keys[partition])
+            count = min(count, buffer.train_batch_size - ended if plain else 1)
+        unheard = not running or self._inbox.failed_joins
+        self._ledger.await_ends(running, max(count, 1), buffer.poll_interval if unheard else TIMEOUT_S)
+
+    def _list_samples(self, partition_id: str | None = None) -> Any:
+        listed = self._list(partition_id)
+        for partition in [partition_id] if partition_id else {*self._samples, *(listed or ())}:
+            tags, before = (listed or {}).get(partition, {}), self._samples.get(partition, {})
+            self._samples[partition] = {
+                key: (tag.pop(SENT_BY), tag["response_len"]) for key, tag in tags.items() if SENT_BY in tag
+            }
+            self._ledger.forget([_session(key) for key in before if key not in tags])
+        return listed
+
+    def _get_samples(self, keys: Any, partition_id: str, select_fields: Any = None) -> Any:
+        keys = [keys] if isinstance(keys, str) else keys
+        fields = [select_fields] if isinstance(select_fields, str) else select_fields
+        ours = self._samples.get(partition_id, {})
+        wanted = [name for name in ("rm_scores", "extra_fields") if fields is None or name in fields]
+        scorers = {_session(key): ours[key][0] for key in keys if key in ours} if wanted else {}
+        if not scorers:
+            return self._get(keys=keys, partition_id=partition_id, select_fields=select_fields)
+        arrived = self._ledger.rewards_of(scorers, TIMEOUT_S)
+        others = fields and [name for name in fields if name != "rm_scores"]
+        data = TensorDict({}, [len(keys)]) if others == [] else self._get(keys, partition_id, others)
+        if "rm_scores" in wanted:
+            # Padding, and what an agent loop scored itself, lie in TransferQueue as ever.
+            rest = [key for key in keys if key not in ours]
+            stock = iter(self._get(rest, partition_id, ["rm_scores"])["rm_scores"].unbind() if rest else ())
+            rows = [
+                _on_last_token(arrived[_session(key)], ours[key][1]) if key in ours else next(stock) for key in keys
+            ]
+            data["rm_scores"] = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+        if "extra_fields" in wanted:
+            extras = [
+                {**extra, "reward_extra_info": arrived[_session(key)].extras} if key in ours else extra
+                for key, extra in zip(keys, data.pop("extra_fields").tolist(), strict=True)
+            ]
+            data["extra_fields"] = NonTensorStack(*extras)
+        return data
+
+
+def _session(key: str) -> str:
+    """An agent loop may give a session several samples, which share its reward."""
+    return key.rpartition("_")[0]
+
+
+def _on_last_token(reward: Received, length: int) -> Any:
+    row = torch.zeros(length, dtype=torch.float32)
+    row[-1] = reward.score
+    return row

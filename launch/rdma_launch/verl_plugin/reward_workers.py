@@ -1,0 +1,121 @@
+"""VERL's scorers and agent workers, each with a way of its own to the trainer. Neither knows the rollout engine."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import transfer_queue as tq
+from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
+from verl.utils.tensordict_utils import list_of_dict_to_tensordict
+
+from rdma_launch.reward.link import Outbox
+from rdma_launch.reward.roster import Address, RewardError
+from rdma_launch.verl_plugin import private
+from rdma_launch.verl_plugin.reward_messages import SENT_BY, encode_end, encode_score
+
+TIMEOUT_S = 60.0
+
+
+class _Sends:
+    # Set on the subclass that the trainer hands to Ray: VERL prints its config, and the address holds a secret.
+    address: Address
+    may_fall_back: bool
+
+    def _join(self, role: str) -> None:
+        self.sender_name = f"{role} {os.getpid()} on {os.uname().nodename}"
+        self.outbox: Outbox | None = None
+        try:
+            self.outbox = Outbox(self.address, self.sender_name, TIMEOUT_S)
+        except RewardError as error:
+            if not self.may_fall_back:
+                raise
+            logging.getLogger(__name__).warning("%s takes VERL's own way: %s", self.sender_name, error)
+
+
+class Scorer(_Sends, RewardLoopWorker):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._join("scorer")
+
+    async def compute_score(self, data: Any) -> dict[str, Any]:
+        result: dict[str, Any] = await super().compute_score(data)
+        sample = data.non_tensor_batch
+        if self.outbox is None or "session_id" not in sample:
+            return result
+        session = f"{sample['uid'][-1]}_{sample['session_id'][-1]}"
+        message = encode_score(session, result["reward_score"], result.get("reward_extra_info"))
+        if message is None:
+            return result
+        self.outbox.post(*message)
+        # With no score, the agent worker puts none into TransferQueue.
+        return {"reward_score": None, "reward_extra_info": {SENT_BY: self.sender_name}}
+
+
+class AgentWorker(_Sends, private.agent_worker_class()):  # type: ignore[misc]
+    """Says when a prompt is done. The trainer then waits only for its puts into TransferQueue, so it joins them."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._join("agent worker")
+        private.keep_samples_as_dicts()
+        self._puts = JoinedPuts(tq.async_kv_batch_put, list_of_dict_to_tensordict)
+        tq.async_kv_batch_put, tq.async_kv_put = self._put_samples, self._put_status(tq.async_kv_put)
+
+    async def _put_samples(
+        self, keys: list[str], partition_id: str, fields: Any = None, tags: Any = None, **more: Any
+    ) -> Any:
+        if not isinstance(fields, list):  # An agent loop's own put.
+            return await self._puts.put_now(keys=keys, partition_id=partition_id, fields=fields, tags=tags, **more)
+        if scorer := fields[-1]["extra_fields"].get("reward_extra_info", {}).get(SENT_BY):
+            tags = [{**tag, SENT_BY: scorer} for tag in tags]
+        await self._puts.put(partition_id, keys, fields, tags)
+
+    def _put_status(self, put: Callable[..., Any]) -> Callable[..., Any]:
+        async def put_status(key: str, partition_id: str, fields: Any = None, tag: Any = None, **more: Any) -> Any:
+            if fields is not None or more or list(tag or ()) != ["status"]:
+                return await put(key=key, partition_id=partition_id, fields=fields, tag=tag, **more)
+            await self._puts.put(partition_id, [key], [], [tag])
+            if self.outbox and tag["status"] in ("finished", "failure"):
+                self.outbox.post(*encode_end(key, failed=tag["status"] == "failure"))
+
+        return put_status
+
+
+class JoinedPuts:
+    """One put for all that became ready while the last was under way: a put costs much the same whatever its size."""
+
+    def __init__(self, put_now: Callable[..., Any], to_tensordict: Callable[[list[Any]], Any]) -> None:
+        self.put_now, self._to_tensordict = put_now, to_tensordict
+        self._waiting: dict[object, list[tuple[list[str], list[Any], list[Any], asyncio.Future[None]]]] = {}
+        self._tasks: dict[object, asyncio.Task[None]] = {}
+
+    async def put(self, partition: str, keys: list[str], samples: list[Any], tags: list[Any]) -> None:
+        # Only samples with the same fields, and tensors that differ at most in length, make one TensorDict.
+        kind = (
+            partition,
+            frozenset((name, getattr(it, "shape", ())[1:], type(it)) for name, it in (samples or [{}])[0].items()),
+        )
+        done = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(kind, []).append((keys, samples, tags, done))
+        if kind not in self._tasks:
+            self._tasks[kind] = asyncio.create_task(self._drain(kind, partition))
+        await done
+
+    async def _drain(self, kind: object, partition: str) -> None:
+        while puts := self._waiting.pop(kind, []):
+            keys, samples, tags = ([item for put in puts for item in put[part]] for part in (0, 1, 2))
+            try:
+                fields = self._to_tensordict(samples) if samples else None
+                await self.put_now(keys=keys, partition_id=partition, fields=fields, tags=tags)
+            except Exception as error:
+                outcome: Exception | None = error
+            else:
+                outcome = None
+            for *_, done in puts:
+                if not done.done():
+                    done.set_exception(outcome) if outcome else done.set_result(None)
+        del self._tasks[kind]

@@ -1,0 +1,77 @@
+"""Reward transports between lab nodes."""
+
+import json
+
+import numpy as np
+import pytest
+
+pytestmark = [pytest.mark.slurm, pytest.mark.timeout(2400), pytest.mark.xdist_group("ray")]
+
+# Any mix-up of samples, and any loss of precision, changes this reward.
+REWARD = """
+import zlib
+
+def compute_score(solution_str, extra_info, **_):
+    score = zlib.crc32(f"{extra_info['index']} {solution_str}".encode()) / 2**32 - 0.5
+    # Every fourth prompt gives all its samples the same `acc`, so that group filtering drops it.
+    index = extra_info["index"]
+    return {"score": score, "acc": score if index % 4 else 0.0, "index": index, "text": solution_str}
+"""
+
+
+def dumped(folder):
+    return [json.loads(line) for path in sorted(folder.glob("*.jsonl")) for line in path.read_text().splitlines()]
+
+
+def test_verl_gets_the_same_reward_for_each_sample_under_each_transport(cluster):
+    cluster("init")
+    (cluster.folder / "reward.py").write_text(REWARD)
+    scope = {}
+    exec(REWARD, scope)
+    keys = [
+        "trainer.device=cpu",
+        "trainer.total_training_steps=2",
+        "trainer.val_before_train=true",
+        "reward.num_workers=2",
+    ]
+    keys += ["algorithm.filter_groups.enable=true", "algorithm.filter_groups.metric=acc"]
+    # With this mini batch, VERL pads each batch with samples of its own.
+    keys += ["actor_rollout_ref.actor.ppo_mini_batch_size=3"]
+    validated = {}
+    for transport in ("stock", "ucx", "collective"):
+        dumps = [f"trainer.rollout_data_dir={transport}-train", f"trainer.validation_data_dir={transport}-val"]
+        sets = ["nodes=2", "gpus_per_node=1", f"reward_transport={transport}", *(f"verl.{key}" for key in keys + dumps)]
+        run = cluster.submit("--wait", *(f"--set={it}" for it in sets), name=transport)
+        samples = dumped(cluster.folder / f"{transport}-val")
+        validated[transport] = sorted((it["index"], it["output"], it["score"], it["acc"]) for it in samples)
+        for sample in samples:
+            assert sample["acc"] == scope["compute_score"](sample["text"], sample)["acc"]
+        trained = [it for it in dumped(cluster.folder / f"{transport}-train") if it["score"]]
+        assert len(trained) == 2 * 8 * 4
+        for sample in trained:
+            possible = (
+                scope["compute_score"](sample["output"], {"index": index})["score"] for index in range(512) if index % 4
+            )
+            assert sample["score"] in map(float, map(np.float32, possible))
+        assert sum(step["verl"].get("training/filter_groups/evicted_samples", 0) for step in run.metrics) > 0
+        for step in run.metrics:
+            assert step["reward_transport"] == transport and bool(step["nccl_comm_time"]) == (transport == "collective")
+            assert bool(step["aggregation_bytes"]) == bool(step["batch_wait_s"]) == (transport != "stock")
+        if transport == "ucx":
+            assert "tcp/eth0" in run.record["attempts"][0]["reward_transport"]["routes"]
+    assert validated["stock"] and validated["stock"] == validated["ucx"] == validated["collective"]
+    cluster.assert_nothing_left()
+
+
+def test_bench_reward_judges_each_transport_and_size(cluster_of_three):
+    options = ["--transports=ucx,collective", "--nodes=2", "--nodes=3", "--rounds=5", "--set=rdma=off"]
+    results = cluster_of_three.json("bench", "reward", *options)["results"]
+    assert [(it["transport"], it["nodes"], it["routes"]) for it in results] == [
+        (transport, nodes, [route])
+        for nodes in (2, 3)
+        for transport, route in (("ucx", "tcp/eth0"), ("collective", "gloo"))
+    ]
+    for result in results:
+        assert ("aggregation under 1 ms" in result["missed"]) == (result["scores"]["p50_s"] >= 1e-3)
+        assert 0 < result["scores"]["p50_s"] <= result["scores"]["p99_s"] and result["over_tcp"] and not result["rdma"]
+    cluster_of_three.assert_nothing_left()

@@ -1,0 +1,88 @@
+"""In real VERL, on the quickstart: from the last reward function's return until the trainer has its batch."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+_OFFLINE = Path(__file__).resolve().parents[1] / "offline"
+# The same two clocks on every side, whatever the plug-in reports of itself.
+_TIMED_REWARD = """
+import time
+_score = compute_score
+
+def compute_score(*arguments, **options):
+    score = _score(*arguments, **options)
+    with open("scored", "a") as file:
+        print(time.time(), file=file)
+    return score
+"""
+_PROBE = """
+import os, time
+from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+
+class Probe(CheckpointCallback):
+    def __init__(self, config):
+        sample = ReplayBuffer.sample
+
+        def timed(buffer, *arguments, **options):
+            buffer.poll_interval = float(os.environ["POLL_S"])
+            batch = sample(buffer, *arguments, **options)
+            now = time.time()
+            with open("waits", "a") as file:
+                print(now - max(map(float, open("scored"))), file=file)
+            return batch
+
+        ReplayBuffer.sample = timed
+"""
+_SIDES = {
+    "ours": ("ucx", 2.0),
+    "baseline": ("stock", 2.0),
+    "poll_10ms": ("stock", 0.01),
+    "collective": ("collective", 2.0),
+}
+
+
+def run(repeats: int) -> dict[str, Any]:
+    """`repeats` is not used: each side is one run, and gives the median of its steps after the first."""
+    waits, steps = {}, {}
+    for name, (transport, poll_s) in _SIDES.items():
+        waits[name], steps[name] = _train(transport, poll_s)
+        print(f"{name}: {waits[name]} s of {steps[name]} s", file=sys.stderr)
+    return {
+        "name": "step",
+        "unit": "s",
+        **waits,
+        "ratio": round(waits["baseline"] / waits["ours"], 1),
+        "ratio_to_poll_10ms": round(waits["poll_10ms"] / waits["ours"], 1),
+        "step_s": steps,
+        "step_saved": round(1 - steps["ours"] / steps["baseline"], 2),
+    }
+
+
+def _train(transport: str, poll_s: float) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+
+        def launch(*words: str) -> None:
+            command = [str(_OFFLINE), sys.executable, "-m", "rdma_launch", *words]
+            subprocess.run(
+                command, cwd=folder, env={**os.environ, "XDG_STATE_HOME": name}, stdout=subprocess.PIPE, check=True
+            )
+
+        launch("init")
+        (folder / "reward.py").write_text((folder / "reward.py").read_text() + _TIMED_REWARD)
+        (folder / "probe.py").write_text(_PROBE)
+        keys = [f"reward_transport={transport}", f"env.POLL_S={poll_s}", f"env.PYTHONPATH={folder}"]
+        keys.append("verl.trainer.checkpoint_callback_class=probe.Probe")
+        launch("submit", "job.yaml", "--local", "--run-dir=run", *(f"--set={key}" for key in keys))
+        waits = list(map(float, (folder / "waits").read_text().split()))
+        steps = [json.loads(line)["step_time_s"] for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+    return round(statistics.median(waits[1:]), 4), round(statistics.median(steps[1:]), 3)
