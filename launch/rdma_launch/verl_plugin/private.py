@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -62,30 +63,32 @@ def replace_polling(sleep: Callable[[Any, str], None]) -> None:
     ReplayBuffer._wait_for_next_poll = wait
 
 
-def train_on_cpu() -> None:
+def adapt_training_workers(on_cpu: bool) -> None:
     """Must run before `verl.workers.engine_workers` is imported, which binds the function by name."""
     from verl.utils import distributed
 
     initialize = distributed.initialize_global_process_group_ray
 
-    def initialize_with_gloo(timeout_second: int | None = None, backend: str | None = None) -> None:
+    def adapt_and_initialize(timeout_second: int | None = None, backend: str | None = None) -> None:
         # Only training workers get here, so the other processes are spared these imports.
-        _build_models_without_cuda()
+        _adapt_models(on_cpu)
         # VERL would ask for "cpu:gloo,cpu:gloo", which torch refuses.
-        initialize(timeout_second=timeout_second, backend=backend or "gloo")
+        initialize(timeout_second=timeout_second, backend=backend or ("gloo" if on_cpu else None))
 
-    distributed.initialize_global_process_group_ray = initialize_with_gloo
+    distributed.initialize_global_process_group_ray = adapt_and_initialize
 
 
 @functools.cache
-def _build_models_without_cuda() -> None:
+def _adapt_models(on_cpu: bool) -> None:
     from verl.utils import model
     from verl.workers.engine.fsdp import transformer_impl
 
-    offload_policy = transformer_impl.CPUOffloadPolicy
-    # The reference model's memory cannot be pinned without an accelerator.
-    transformer_impl.CPUOffloadPolicy = lambda **_: offload_policy(pin_memory=False)
-    model.load_valuehead_model = _load_critic
+    if on_cpu:
+        offload_policy = transformer_impl.CPUOffloadPolicy
+        # The reference model's memory cannot be pinned without an accelerator.
+        transformer_impl.CPUOffloadPolicy = lambda **_: offload_policy(pin_memory=False)
+    if on_cpu or not importlib.util.find_spec("flash_attn"):
+        model.load_valuehead_model = _load_critic
 
 
 def _load_critic(local_path: str, torch_dtype: Any, model_config: Any, trust_remote_code: bool) -> Any:

@@ -22,6 +22,5 @@ def _register_rollout() -> None:
 
 
 PlatformRegistry.register(platform="cpu")(CpuPlatform)
-if os.environ.get("VERL_PLATFORM") == "cpu":
-    private.train_on_cpu()
+private.adapt_training_workers(on_cpu=os.environ.get("VERL_PLATFORM") == "cpu")
 _register_rollout()
