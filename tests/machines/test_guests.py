@@ -89,6 +89,22 @@ def test_a_job_moves_data_over_verbs(site):
     assert int(site.on("m2", sent)) - before >= 20 * 65536 // 4096
 
 
+@pytest.mark.soak
+def test_rewards_travel_over_verbs(site):
+    for host in ("m1", "m2"):
+        site.on(host, "apt-get install -y -qq --no-install-recommends libucx0 python3-numpy")
+    options = (
+        "--transports ucx --nodes 2 --rounds 3 --set rdma=require --set memory=1G --run-dir /shared/rewards --json"
+    )
+    report = json.loads(site.on("m1", f"cd /shared; rdma-launch bench reward {options}", user="research"))
+    with_rdma, without = report["results"]
+    assert "rc_verbs/rxe_" in with_rdma["routes"][0] and without["routes"] == ["tcp/eth0"]
+    assert report["transport"]["used"] == "rdma"
+    ports = json.loads(site.on("m1", "cat /shared/rewards/logs/*/m2/proof.json", user="research"))["ports"]
+    # At least three steps of 512 x 4096 floats, in packets of 4 KiB.
+    assert sum(port["counters"]["sent_packets"] for port in ports.values()) >= 3 * 512 * 4096 * 4 // 4096
+
+
 def test_someone_elses_traffic_is_no_proof(site):
     perftest = "systemd-run -qG --unit=neighbour -p CPUQuota=10% ib_write_bw -d rxe_eth1 -x 1 -F -t 1 --run_infinitely"
     site.on("m1", perftest)

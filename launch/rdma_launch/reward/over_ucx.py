@@ -54,8 +54,14 @@ def _settings(rdma: bool, shared_memory: bool) -> dict[str, str]:
     if not rdma or stated.startswith(_WITHOUT_RDMA):
         settings["TLS"] = _WITHOUT_RDMA if shared_memory else "tcp"
     elif not stated or not shared_memory:
-        # Rewards lie in host memory, and UCX would otherwise start CUDA in every scorer.
-        settings["TLS"] = "^cuda,cuda_copy,cuda_ipc,gdr_copy,rocm" + ",sm" * (not shared_memory)
+        # UCX would start CUDA in every scorer, and set connections up over datagrams, which fails on Soft-RoCE.
+        present = {
+            "cuda": os.path.exists("/dev/nvidiactl"),
+            "ud": os.path.exists("/dev/infiniband"),
+            "sm": not shared_memory,
+        }
+        unwanted = ",".join(name for name, there in present.items() if there)
+        settings["TLS"] = f"^{unwanted}" if unwanted else "all"
     return settings
 
 

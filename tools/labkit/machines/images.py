@@ -22,7 +22,7 @@ _PLAIN = "systemd-sysv udev dbus openssh-server sudo python3 iproute2 kmod procp
 _MIRRORED = """
     rdma-core ibverbs-providers ibverbs-utils rdmacm-utils infiniband-diags perftest pciutils iputils-ping opensm
     libfabric-bin munge slurmctld slurmd slurm-client slurmdbd mariadb-server chrony nfs-kernel-server nfs-common
-    python3-venv ufw firewalld apt-utils rpm dnf dnf-plugins-core
+    python3-venv ufw firewalld apt-utils rpm dnf dnf-plugins-core libucx0 python3-numpy
 """
 _LAUNCHER_NEEDS = ("click", "pydantic<3", "pyyaml", "rich")
 _BOOT_MODULES = ("virtio_pci", "virtio_blk", "ext4", "crc32c_generic")
