@@ -12,12 +12,12 @@ from labkit.lab import Lab
 
 SENDERS = 8
 _SCALING = (2, 4, 8, 16, 32)
-_BASELINES = ("ray", "stock")
+_BASELINES = ("ray", "ray-call", "stock")
 
 
 def run(repeats: int) -> dict[str, Any]:
     rounds = f"--rounds={100 * repeats}"
-    ways = f"--transports=ucx,bare,collective,ray-call,{','.join(_BASELINES)}"
+    ways = f"--transports=ucx,bare,collective,{','.join(_BASELINES)}"
     rows = {row["transport"]: row for row in _bench(SENDERS + 1, ways, rounds, f"--nodes={SENDERS + 1}")}
     sizes = [f"--nodes={senders + 1}" for senders in _SCALING]
     scaling = _bench(max(_SCALING) + 1, "--transports=ucx", rounds, *sizes)

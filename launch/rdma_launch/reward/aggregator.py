@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import mmap
 import struct
 import time
 from collections.abc import Mapping, Sequence
@@ -148,6 +149,7 @@ class _Step:
             raise ValueError("the shape is a count of samples, or (samples, tokens)")
         self._tokens = self.scores.shape[1] if self.scores.ndim == 2 else -1
         self._flat = self.scores.reshape(-1)
+        self._flat[:: mmap.PAGESIZE // _FLOAT.itemsize] = 0  # The page faults come now, while we would only wait.
         self.missing = len(self.scores)
         self._there = bytearray(self.missing)
         self._shards: list[tuple[int, int, int]] = []
