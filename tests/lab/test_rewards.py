@@ -15,7 +15,9 @@ def compute_score(solution_str, extra_info, **_):
     score = zlib.crc32(f"{extra_info['index']} {solution_str}".encode()) / 2**32 - 0.5
     # Every fourth prompt gives all its samples the same `acc`, so that group filtering drops it.
     index = extra_info["index"]
-    return {"score": score, "acc": score if index % 4 else 0.0, "index": index, "text": solution_str}
+    # JSON would change a tuple, so some rewards must take VERL's own way.
+    text = (solution_str,) if index % 16 == 7 else [solution_str]
+    return {"score": score, "acc": score if index % 4 else 0.0, "index": index, "text": text}
 """
 
 
@@ -45,7 +47,7 @@ def test_verl_gets_the_same_reward_for_each_sample_under_each_transport(cluster)
         samples = dumped(cluster.folder / f"{transport}-val")
         validated[transport] = sorted((it["index"], it["output"], it["score"], it["acc"]) for it in samples)
         for sample in samples:
-            assert sample["acc"] == scope["compute_score"](sample["text"], sample)["acc"]
+            assert sample["acc"] == scope["compute_score"](sample["text"][0], sample)["acc"]
         trained = [it for it in dumped(cluster.folder / f"{transport}-train") if it["score"]]
         assert len(trained) == 2 * 8 * 4
         for sample in trained:

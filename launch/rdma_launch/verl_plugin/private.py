@@ -25,10 +25,24 @@ def metrics_of_step(trainer: Any, batch: Any, so_far: dict[str, Any], timing: di
 
 
 def agent_worker_class() -> Any:
-    """Without Ray's wrapping."""
+    """VERL's agent worker, without Ray's wrapping, and with the end of a session opened up for a subclass."""
     from verl.trainer.ppo.v1 import agent_loop_tq
 
-    return agent_loop_tq.AgentLoopWorkerTQ.__ray_actor_class__
+    verls_own: Any = agent_loop_tq.AgentLoopWorkerTQ.__ray_actor_class__
+
+    class Opened(verls_own):
+        async def _agent_loop_postprocess(self, output: Any, validate: bool, **sample: Any) -> None:
+            await self.end_session(output if isinstance(output, list) else [output], validate, sample)
+
+        async def score(self, outputs: list[Any], sample: dict[str, Any]) -> None:
+            await self._compute_score(outputs, kwargs=sample)
+
+        async def store(self, outputs: list[Any], validate: bool, sample: dict[str, Any], scoring: bool) -> None:
+            worker = copy.copy(self)
+            worker.reward_loop_worker_handles = self.reward_loop_worker_handles if scoring else None
+            await verls_own._agent_loop_postprocess(worker, outputs, validate, **sample)
+
+    return Opened
 
 
 def replace_workers(agent_worker: Any, scorer: Any) -> None:

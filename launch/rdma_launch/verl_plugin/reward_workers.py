@@ -56,14 +56,33 @@ class Scorer(_Sends, RewardLoopWorker):
 
 
 class AgentWorker(_Sends, private.agent_worker_class()):  # type: ignore[misc]
-    """Says when a prompt is done. The trainer then waits only for its puts into TransferQueue, so it joins them."""
+    """Tells the trainer when a prompt is done, and keeps its puts into TransferQueue from delaying that."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._join("agent worker")
+        self._overlaps = self.reward_loop_worker_handles is not None and not self.distillation_enabled
         private.keep_samples_as_dicts()
         self._puts = JoinedPuts(tq.async_kv_batch_put, list_of_dict_to_tensordict)
         tq.async_kv_batch_put, tq.async_kv_put = self._put_samples, self._put_status(tq.async_kv_put)
+
+    async def end_session(self, outputs: list[Any], validate: bool, sample: dict[str, Any]) -> None:
+        """With no reward in them, the samples are stored while they are scored, and not afterwards."""
+        if not (self._overlaps and outputs and outputs[-1].reward_score is None):
+            await self.store(outputs, validate, sample, scoring=True)
+            return
+        mark = {"reward_extra_info": {SENT_BY: "a scorer"}}
+        marked = [it.model_copy(update={"extra_fields": {**it.extra_fields, **mark}}) for it in outputs]
+        tasks = self.score(outputs, sample), self.store(marked, validate, sample, scoring=False)
+        errors = [it for it in await asyncio.gather(*tasks, return_exceptions=True) if it]
+        if not errors and outputs[-1].reward_score is None and SENT_BY in outputs[-1].extra_fields["reward_extra_info"]:
+            return
+        keys = [f"{sample['uid']}_{sample['session_id']}_{index}" for index in range(len(outputs))]
+        await tq.async_kv_clear(keys=keys, partition_id="val" if validate else "train")
+        if errors:
+            raise errors[0]
+        self._overlaps = False  # This reward came back VERL's own way, and others may too.
+        await self.store(outputs, validate, sample, scoring=False)
 
     async def _put_samples(
         self, keys: list[str], partition_id: str, fields: Any = None, tags: Any = None, **more: Any
