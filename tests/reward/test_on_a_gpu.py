@@ -5,7 +5,6 @@ import os
 
 import pytest
 
-
 pytestmark = [pytest.mark.soak, pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="there is no GPU")]
 
 GATHER = """
