@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from labkit.layout import NETWORKS
 from support.launcher import python, wait_for
 from support.places import unavailable
 from support.traces import contacted
@@ -218,6 +219,8 @@ def test_ray_on_two_nodes_contacts_nothing_outside(cluster):
     cluster.job(nodes=2, gpus_per_node=1, command=python(SURVEY), setup=[f"PATH={traced}:$PATH"])
     cluster.submit("--wait")
     for node in cluster.node_names:
-        outside = {it for it in contacted((cluster.folder / f"trace.{node}").read_text()) if it[0][:6] != "10.77."}
+        seen = contacted((cluster.folder / f"trace.{node}").read_text())
+        # The second of the lab's networks carries the stand-in cards' preflight.
+        outside = {it for it in seen if it[0][:5] not in NETWORKS}
         # To learn its own address, Ray connects a UDP socket to these. That sends nothing.
         assert outside <= {("8.8.8.8", 53), ("2001:4860:4860::8888", 53)}

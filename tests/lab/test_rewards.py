@@ -9,15 +9,15 @@ pytestmark = [pytest.mark.slurm, pytest.mark.timeout(2400), pytest.mark.xdist_gr
 
 # Any mix-up of samples, and any loss of precision, changes this reward.
 REWARD = """
-import zlib
+import numpy, zlib
 
 def compute_score(solution_str, extra_info, **_):
     score = zlib.crc32(f"{extra_info['index']} {solution_str}".encode()) / 2**32 - 0.5
     # Every fourth prompt gives all its samples the same `acc`, so that group filtering drops it.
     index = extra_info["index"]
-    # JSON would change a tuple, so some rewards must take VERL's own way.
-    text = (solution_str,) if index % 16 == 7 else [solution_str]
-    return {"score": score, "acc": score if index % 4 else 0.0, "index": index, "text": text}
+    # JSON would change a float32, so some rewards must take VERL's own way.
+    one = numpy.float32(1) if index % 16 == 15 else 1.0
+    return {"score": score, "acc": score if index % 4 else 0.0, "index": index, "text": solution_str, "one": one}
 """
 
 
@@ -45,9 +45,9 @@ def test_verl_gets_the_same_reward_for_each_sample_under_each_transport(cluster)
         sets = ["nodes=2", "gpus_per_node=1", f"reward_transport={transport}", *(f"verl.{key}" for key in keys + dumps)]
         run = cluster.submit("--wait", *(f"--set={it}" for it in sets), name=transport)
         samples = dumped(cluster.folder / f"{transport}-val")
-        validated[transport] = sorted((it["index"], it["output"], it["score"], it["acc"]) for it in samples)
+        validated[transport] = sorted((it["index"], it["output"], it["reward"], it["acc"]) for it in samples)
         for sample in samples:
-            assert sample["acc"] == scope["compute_score"](sample["text"][0], sample)["acc"]
+            assert sample["acc"] == scope["compute_score"](sample["text"], sample)["acc"]
         trained = [it for it in dumped(cluster.folder / f"{transport}-train") if it["score"]]
         assert len(trained) == 2 * 8 * 4
         for sample in trained:

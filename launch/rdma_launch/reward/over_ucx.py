@@ -44,7 +44,7 @@ _AS_NCCL = {"UCX_IB_TRAFFIC_CLASS": "NCCL_IB_TC", "UCX_IB_SL": "NCCL_IB_SL", "UC
 
 def _settings(rdma: bool, shared_memory: bool) -> dict[str, str]:
     os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")  # Or shared memory is passed over where peers may fail.
-    os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "64k")  # As it receives. Its default of 8 KiB halves the rate.
+    os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "64k")  # As it receives. With its default of 8 KiB, it is slow.
     for ucx_name, nccl_name in _AS_NCCL.items():
         if (value := number(os.environ.get(nccl_name, ""))) is not None and value >= 0:
             os.environ.setdefault(ucx_name, str(value))

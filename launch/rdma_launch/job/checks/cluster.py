@@ -30,7 +30,9 @@ def cluster_problems(loaded: LoadedJob) -> Iterator[Problem]:
     wanted = named.split(",") if named else [name for name, it in partitions.items() if it.default]
     for name in wanted:
         if name not in partitions:
-            yield loaded.place("partition").problem(f"there is no partition `{name}`", suggest(name, partitions))
+            yield loaded.place("partition").problem(
+                f"there is no partition `{name}`", suggest(name, sorted(partitions))
+            )
     misfits = {name: list(_misfits(loaded, partition)) for name, partition in partitions.items()}
     fitting = [name for name in partitions if not any(it.severity == "error" for it in misfits[name])]
     instead = f" Or set `partition` to {' or '.join(fitting[:3])}." if fitting else ""
