@@ -73,6 +73,7 @@ def test_a_sender_may_be_a_step_ahead(group):
         ([(2, -1, [1])], "at sample -1"),
         ([(2, 0, [1, float("nan")])], "s1 sent nan for sample 1"),
         ([(2, 0, [float("inf")])], "s1 sent inf for sample 0"),
+        ([(2, 0, [1, -float("inf")])], "s1 sent -inf for sample 1"),
     ],
 )
 def test_a_bad_message_is_an_error_that_names_its_sender(group, sends, words):

@@ -171,7 +171,8 @@ class _Step:
         width = abs(tokens)
         values = self._flat[first * width : end * width]
         values[:] = np.frombuffer(message, _FLOAT, count * width, _HEAD.size)
-        if not np.isfinite(values).all():
+        # A NaN spoils both extremes, and two passes are quicker than a mask.
+        if width and not (math.isfinite(values.max()) and math.isfinite(values.min())):
             place = int(np.isfinite(values).argmin())
             raise self._fault(index, f"{values[place]} for sample {first + place // width}")
         if text_size:

@@ -19,7 +19,8 @@ from rdma_launch.run.submission import boot_id
 TOKENS = 4096
 _ANSWER_TIMEOUT_S = 300
 _WARM_UP_ROUNDS, _WARM_UP_PERIOD_S = 5, 0.2
-_SHORTEST_PERIOD_S = 0.005
+# Nodes may share cores, as in a lab, and one round must not run into the next.
+_PERIOD_S_A_SENDER = 0.001
 _LONGEST_MEASUREMENT_S = 20
 
 
@@ -62,7 +63,7 @@ class Leader:
     def _measure(self, way: Any, senders: int, tokens: int, rounds: int) -> dict[str, float]:
         """From the last sender's scores being ready until the whole tensor is in hand."""
         warm, _, _ = self._rounds(way, senders, tokens, _WARM_UP_ROUNDS, _WARM_UP_PERIOD_S)
-        period_s = max(_SHORTEST_PERIOD_S, 5 * min(warm[1:]))
+        period_s = max(_PERIOD_S_A_SENDER * (senders + 1), 5 * min(warm[1:]))
         rounds = max(min(rounds, int(_LONGEST_MEASUREMENT_S / period_s)), 3)
         seconds, own_cpu_s, sender_cpu_s = self._rounds(way, senders, tokens, rounds, period_s)
         return {

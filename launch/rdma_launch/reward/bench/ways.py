@@ -44,6 +44,7 @@ class Aggregated:
             scores = self._aggregator.collect(step, (SAMPLES, tokens) if tokens else SAMPLES, _TIMEOUT_S).scores
             done.append(time.monotonic())
             _check(step, scores)
+            del scores  # Freeing it is no part of the next step.
         return done
 
     class Sending:
