@@ -10,8 +10,8 @@ from typing import Any
 
 from rdma_launch.agent.nccl_logs import NcclLogs
 from rdma_launch.channel import Channel
+from rdma_launch.fabric.adapters import read_label
 from rdma_launch.fabric.counters import port_folder, read_counters
-from rdma_launch.fabric.files import read
 from rdma_launch.fabric.queue_pairs import QueuePair, read_queue_pairs
 from rdma_launch.processes import descends_from
 
@@ -47,8 +47,7 @@ class Evidence:
         report = {}
         for rail, before in self._counters.items():
             moved = {name: count - before[name] for name, count in read_counters(_ROOT, rail).items() if name in before}
-            state = read(port_folder(_ROOT, rail) / "state") or "gone"
-            report[rail] = {"state": state.rpartition(":")[2].strip(), "counters": moved}
+            report[rail] = {"state": read_label(port_folder(_ROOT, rail) / "state") or "gone", "counters": moved}
         return report
 
 

@@ -40,8 +40,8 @@ def _read_port(device: Path, port: Path) -> Port:
         device=device.name,
         number=int(port.name),
         kind=kind,
-        state=_label(port / "state"),
-        physical_state=_label(port / "phys_state"),
+        state=read_label(port / "state"),
+        physical_state=read_label(port / "phys_state"),
         rate_gbps=rate,
         lanes=lanes,
         model=" ".join(filter(None, [read(device / "hca_type"), read(device / "board_id")])) or None,
@@ -51,7 +51,7 @@ def _read_port(device: Path, port: Path) -> Port:
     )
 
 
-def _label(path: Path) -> str | None:
+def read_label(path: Path) -> str | None:
     """`ACTIVE`, from `4: ACTIVE`."""
     text = read(path)
     return text.rpartition(":")[2].strip() if text else None
@@ -62,7 +62,7 @@ def _kind(device: Path, port: Path) -> str | None:
     driver = os.path.basename(os.path.realpath(device / "device/driver"))
     if driver == "efa" or read(device / "device/vendor") == _AMAZON:
         return EFA
-    if _label(device / "node_type") == "RNIC":
+    if read_label(device / "node_type") == "RNIC":
         return "iwarp"
     if link_layer in _KIND_OF_LINK_LAYER:
         return _KIND_OF_LINK_LAYER[link_layer]

@@ -9,6 +9,7 @@ from ..site_file import SITE_KEYS, Site
 from .facts import ROCE, Finding, NodeFacts, Port
 from .rails import Rails, is_named, top_rate
 
+MEMLOCK_FIX = "Set LimitMEMLOCK=infinity for slurmd, and PropagateResourceLimitsExcept=MEMLOCK in slurm.conf."
 _ENOUGH_LOCKED_MEMORY = 1 << 30
 
 
@@ -72,7 +73,7 @@ def host_findings(facts: NodeFacts) -> Iterator[Finding]:
             "memlock-limit",
             "warning",
             f"Locked memory is limited to {facts.memlock_limit_bytes // 1024} KiB, too little for RDMA buffers.",
-            "Set LimitMEMLOCK=infinity for slurmd, and PropagateResourceLimitsExcept=MEMLOCK in slurm.conf.",
+            MEMLOCK_FIX,
         )
     if facts.gpus and not facts.gpudirect:
         yield Finding(

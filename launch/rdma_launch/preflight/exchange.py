@@ -20,6 +20,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rdma_launch.agent.helper_protocol import answer, orders
+from rdma_launch.fabric.findings import MEMLOCK_FIX
 from rdma_launch.preflight.fault import Fault
 from rdma_launch.preflight.verbs import Connection, Library, OpenPort, Route, VerbsError
 
@@ -163,8 +164,7 @@ def _explain(subject: str, error: VerbsError) -> Unusable:
     if error.function == "ibv_query_gid":
         return Unusable("wrong-gid-index", message, "Leave NCCL_IB_GID_INDEX unset.")
     if error.code in (errno.ENOMEM, errno.EPERM):
-        fix = "Set LimitMEMLOCK=infinity for slurmd, and PropagateResourceLimitsExcept=MEMLOCK in slurm.conf."
-        return Unusable("memlock-limit", message, fix)
+        return Unusable("memlock-limit", message, MEMLOCK_FIX)
     return Unusable("link-down", message, "Look for the card's errors in dmesg.")
 
 

@@ -14,6 +14,7 @@ FORMAT = 1
 ENDED = ("completed", "failed", "cancelled")
 CANCELLED_EXIT_CODE = 143
 NODE_FAILURE = "node-failure"
+ENDED_BY_SLURM = "slurm-ended-job"
 RESUME = "`rdma-launch resume` goes on from the last checkpoint."
 
 Record = dict[str, Any]

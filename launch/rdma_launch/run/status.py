@@ -6,15 +6,23 @@ from collections.abc import Sequence
 
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.metrics import last_step
-from rdma_launch.run.record import CANCELLED_EXIT_CODE, NODE_FAILURE, RESUME, Record, is_final, read_record
+from rdma_launch.run.record import (
+    CANCELLED_EXIT_CODE,
+    ENDED_BY_SLURM,
+    NODE_FAILURE,
+    RESUME,
+    Record,
+    is_final,
+    read_record,
+)
 from rdma_launch.run.submission import Submission
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.queue import QueuedJob, look_up
 
 _CAUSES = {
     "NODE_FAIL": NODE_FAILURE,
-    "TIMEOUT": "slurm-ended-job",
-    "PREEMPTED": "slurm-ended-job",
+    "TIMEOUT": ENDED_BY_SLURM,
+    "PREEMPTED": ENDED_BY_SLURM,
     "OUT_OF_MEMORY": "host-oom",
 }
 

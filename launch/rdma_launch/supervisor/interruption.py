@@ -6,10 +6,11 @@ import time
 
 from rdma_launch.channel import Message
 from rdma_launch.run.plan import Plan
+from rdma_launch.run.record import ENDED_BY_SLURM
 from rdma_launch.supervisor.clock import NEVER, Clock
 from rdma_launch.supervisor.crew import TEARDOWN_TIMEOUT_S, Crew
 from rdma_launch.supervisor.journal import Journal
-from rdma_launch.supervisor.outcome import ENDED_BY_SLURM, OUT_OF_TIME, PREEMPTED, Outcome
+from rdma_launch.supervisor.outcome import OUT_OF_TIME, PREEMPTED, Outcome
 from rdma_launch.supervisor.stop_signal import StopSignal
 
 # EX_TEMPFAIL: with this, a program that was asked to stop says that it has saved and is not done.

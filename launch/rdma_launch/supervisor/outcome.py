@@ -5,9 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from rdma_launch.run.record import CANCELLED_EXIT_CODE, NODE_FAILURE, RESUME
-
-ENDED_BY_SLURM = "slurm-ended-job"
+from rdma_launch.run.record import CANCELLED_EXIT_CODE, ENDED_BY_SLURM, NODE_FAILURE, RESUME
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rdma_launch.run.plan import Plan
-from rdma_launch.supervisor.outcome import ENDED_BY_SLURM, Outcome
+from rdma_launch.run.record import ENDED_BY_SLURM
+from rdma_launch.supervisor.outcome import Outcome
 
 HERE, REQUEUE, RESUBMIT = "here", "requeue", "resubmit"
 
