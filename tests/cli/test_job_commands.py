@@ -38,7 +38,7 @@ def test_render_needs_no_slurm_and_writes_nothing(launcher):
         ({"setup": ["echo 'open"]}, [], 1, "bash cannot read"),
         ({"nodes": 2}, ["--local"], 1, "one node"),
         ({"verl": {"trainer.nnodes": 2}}, [], 1, "`nodes` is 1"),
-        ({"verl": {"actor_rollout_ref.rollout.name": "vllm"}}, [], 1, "needs GPUs"),
+        ({"verl": {"actor_rollout_ref.rollout.name": "sglang"}}, [], 1, "needs GPUs"),
         ({"verl": {"data.train_files": ["a.parquet"]}}, ["--local"], 1, "a.parquet does not exist"),
         ({"verl": {"trainer.logger": "${x}"}}, [], 2, "interpolation"),
     ],

@@ -28,23 +28,28 @@ _OURS = Place("rdma-launch")
 _CPU_DEFAULTS = {
     "trainer.device": "cpu",
     ROLLOUT_KEY: ROLLOUT_NAME,
-    # FSDP1 refuses parameters on the CPU, and flash-attn needs a GPU.
-    "actor_rollout_ref.actor.strategy": "fsdp2",
-    "critic.strategy": "fsdp2",
+    # flash-attn needs a GPU.
     "actor_rollout_ref.model.use_remove_padding": "false",
     "critic.model.use_remove_padding": "false",
     "++actor_rollout_ref.model.override_config.attn_implementation": "sdpa",
     "++critic.model.override_config.attn_implementation": "sdpa",
-    # Most CPUs only emulate bfloat16, many times slower.
-    "++actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype": "fp32",
-    "++actor_rollout_ref.ref.fsdp_config.mixed_precision.param_dtype": "fp32",
-    "++critic.fsdp.mixed_precision.param_dtype": "fp32",
     # VERL starts eight of each, and every one imports torch.
     "actor_rollout_ref.rollout.agent.num_workers": "1",
     "reward.num_workers": "1",
     _STORAGE_UNITS_KEY: "1",
     "data.dataloader_num_workers": "0",
 }
+_FSDP_CPU_DEFAULTS = {
+    # FSDP1 refuses parameters on the CPU.
+    "actor_rollout_ref.actor.strategy": "fsdp2",
+    "critic.strategy": "fsdp2",
+    # Most CPUs only emulate bfloat16, many times slower.
+    "++actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype": "fp32",
+    "++actor_rollout_ref.ref.fsdp_config.mixed_precision.param_dtype": "fp32",
+    "++critic.fsdp.mixed_precision.param_dtype": "fp32",
+}
+# For the rollout, and for a reward model that vLLM serves.
+_VLLM_CPU_DEFAULTS = {"tensor_model_parallel_size": "1", "dtype": "float32", "enforce_eager": "true"}
 _SFT_CPU_DEFAULTS = {
     "trainer.device": "cpu",
     "engine.strategy": "fsdp2",
@@ -99,7 +104,7 @@ def verl_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
 
 def _ppo_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
     job, cpu = loaded.job, on_cpu(loaded)
-    defaults: Keys = {**(_CPU_DEFAULTS if cpu else {ROLLOUT_KEY: "vllm"})}
+    defaults: Keys = _cpu_defaults(loaded.verl) if cpu else {ROLLOUT_KEY: "vllm"}
     rollout = text_of(loaded.verl, ROLLOUT_KEY) or defaults[ROLLOUT_KEY]
     if rollout == ROLLOUT_NAME:
         defaults["actor_rollout_ref.rollout.tensor_model_parallel_size"] = "1"
@@ -111,6 +116,19 @@ def _ppo_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
     helpers = count_of(overrides, _STORAGE_UNITS_KEY, 8) + remote_scorers * count_of(overrides, "reward.num_workers", 8)
     min_cpus = ray_cpus_for_verl(max(workers, job.gpus_per_node), helpers)
     return VerlLaunch(overrides, cpu, cpu or rollout == ROLLOUT_NAME, workers, min_cpus)
+
+
+def _cpu_defaults(given: Overrides) -> Keys:
+    defaults: Keys = {**_CPU_DEFAULTS}
+    if "megatron" not in (text_of(given, "model_engine"), text_of(given, "actor_rollout_ref.actor.strategy")):
+        defaults.update(_FSDP_CPU_DEFAULTS)
+    for server in ("actor_rollout_ref.rollout", "reward.reward_model.rollout"):
+        if text_of(given, f"{server}.name") == "vllm":
+            defaults.update({f"{server}.{key}": value for key, value in _VLLM_CPU_DEFAULTS.items()})
+    if text_of(given, ROLLOUT_KEY) == "vllm":
+        # Without a GPU the bucket lies in /dev/shm, and VERL's own size is 2 GiB.
+        defaults["actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes"] = "256"
+    return defaults
 
 
 def _sft_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:

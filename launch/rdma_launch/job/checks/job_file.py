@@ -70,7 +70,7 @@ def _verl_against_job(loaded: LoadedJob) -> Iterator[Problem]:
             message = f"`{key}` is {verl[key].text}, but `{own_key}` is {limit}"
             yield verl[key].value.place.problem(message, f"Set `{own_key}`, and leave `{key}` to the launcher.")
     rollout = text_of(verl, ROLLOUT_KEY)
-    if on_cpu(loaded) and rollout in ("vllm", "sglang", "trtllm"):
+    if on_cpu(loaded) and rollout in ("sglang", "trtllm"):
         fix = f"Set `gpus_per_node`, or use the `{ROLLOUT_NAME}` rollout."
         yield verl[ROLLOUT_KEY].value.place.problem(f"{rollout} needs GPUs, and this job runs on the CPU", fix)
 
