@@ -1,24 +1,31 @@
-"""A virtual environment that lies over this one: it holds other versions of a few packages, and sees the rest."""
+"""A virtual environment that lies over another: it holds other versions of a few packages, and sees the rest."""
 
 import subprocess
+import sys
 import sysconfig
 import venv
 from collections.abc import Sequence
 from pathlib import Path
 
 
-def make_layer(folder: Path, *installs: Sequence[str]) -> Path:
-    """Runs `pip install` there with each list of arguments, unless that was done before. Returns its Python."""
+def make_layer(folder: Path, arguments: Sequence[str], below: Path = Path(sys.prefix)) -> Path:
+    """Makes the environment and runs `pip install` there, unless that was done before. Returns its Python."""
     python, done = folder / "bin/python", folder / ".installed"
-    wanted = repr([list(arguments) for arguments in installs])
-    if done.exists() and done.read_text() == wanted:
-        return python
-    venv.create(folder, symlinks=True, clear=True)
-    below = sysconfig.get_path("purelib")
-    own = sysconfig.get_path("purelib", vars={"base": str(folder)})
-    Path(own, "below.pth").write_text(f"import site; site.addsitedir({below!a})\n")
-    for arguments in installs:
-        # pip would list each pin of the packages below that this layer departs from, which is its purpose.
-        subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *arguments], check=True)
-    done.write_text(wanted)
+    if not done.exists() or done.read_text() != repr(list(arguments)):
+        venv.create(folder, symlinks=True, clear=True)
+        (site_packages(folder) / "below.pth").write_text(
+            f"import site; site.addsitedir({str(site_packages(below))!a})\n"
+        )
+        pip_install(python, arguments)
+        done.write_text(repr(list(arguments)))
     return python
+
+
+def pip_install(python: Path, arguments: Sequence[str]) -> None:
+    """Installs into a layer, without pip's list of the pins below that it departs from: that is its purpose."""
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *arguments], check=True)
+
+
+def site_packages(environment: Path) -> Path:
+    """Returns the folder that holds a virtual environment's own packages."""
+    return Path(sysconfig.get_path("purelib", vars={"base": str(environment)}))
