@@ -77,7 +77,7 @@ def without_preload(lab: Lab, folder: Path) -> Path:
 def stock(lab: Lab, folder: Path) -> Path:
     verl = verl_launch(load_job(folder / "job.yaml", _KEYS), RunFolder(folder / "run"))
     keys = [text for key, text in verl.texts.items() if "rdma_launch" not in f"{key}={text}"]
-    (folder / "driver.sh").write_text(shlex.join(["python", "-m", verl.module, *keys]))
+    (folder / "driver.sh").write_text(shlex.join(["python", *verl.program.arguments, *keys]))
     variables = {
         "VERL_PLATFORM": "cpu",
         "VERL_ENGINE_DEVICE": "cuda",

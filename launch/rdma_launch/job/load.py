@@ -118,7 +118,11 @@ def _strip(value: Value, section: str) -> Any:
 
 def _contradictions(loaded: LoadedJob) -> Iterator[Problem]:
     job, place = loaded.job, loaded.place
-    if job.verl is None and job.command is None:
+    named = [key for key in ("entry", "config") if getattr(job, key)]
+    if job.verl is None and named:
+        fix = "Remove it: a `command` is run as it is." if job.command else "Add `verl`, if only as `verl: {}`."
+        yield place(named[0]).problem(f"`{named[0]}` is for a `verl` job", fix)
+    elif job.verl is None and job.command is None:
         yield place().problem("the job has nothing to run", "Add `verl` (VERL's keys) or `command` (a program).")
     if job.verl is not None and job.command is not None:
         yield place("command").problem("both `verl` and `command` are given", "Keep one.")

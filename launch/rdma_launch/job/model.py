@@ -88,6 +88,22 @@ def _mount(text: str) -> str:
     return text
 
 
+def _entry(text: str) -> str:
+    if not text.endswith(".py") and not all(part.isidentifier() for part in text.replace("-", "_").split(".")):
+        raise ValueError("Name a module, such as recipe.dapo.main_dapo, or a file that ends in .py.")
+    if text.startswith("-"):
+        raise ValueError("Give only the module or the file. Hydra's overrides go under `verl`.")
+    return text
+
+
+def _config(text: str) -> str:
+    if text.endswith(".yml"):
+        raise ValueError("Rename it: Hydra reads only files that end in .yaml.")
+    if not text.endswith(".yaml") and not re.fullmatch(r"\w[\w./-]*", text):
+        raise ValueError("Give a config's name, such as ppo_megatron_trainer, or a file that ends in .yaml.")
+    return text
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -158,5 +174,7 @@ class Job(Section):
     timeouts: Timeouts = Timeouts()
     profile: Profile | None = None
     verl: dict[str, Any] | None = None
+    entry: Annotated[SlurmText, AfterValidator(_entry)] | None = None
+    config: Annotated[SlurmText, AfterValidator(_config)] | None = None
     command: Annotated[list[Argument], Field(min_length=1)] | None = None
     runner: Annotated[Literal["ray", "torchrun", "none"], BeforeValidator(_lower)] = "ray"

@@ -12,12 +12,13 @@ from pathlib import Path
 from rdma_launch.errors import InputError
 from rdma_launch.job.container import container_plan
 from rdma_launch.job.defaults import read_defaults
+from rdma_launch.job.entry import SFT_MODULE, STOCK_SFT_MODULE
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.python import job_python
 from rdma_launch.job.resources import sbatch_options
 from rdma_launch.job.script import render_script
 from rdma_launch.job.tokens import tokens_in, without_tokens
-from rdma_launch.job.verl import SFT_MODULE, named_files, profiler_of, ray_cpus_for_verl, verl_launch
+from rdma_launch.job.verl import named_files, profiler_of, ray_cpus_for_verl, verl_launch
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.plan import JOB_PYTHON, Plan
 from rdma_launch.site_file import Site, find_site, named_site_file, site_file_in_use
@@ -70,10 +71,10 @@ def run_folder_for(name: str, chosen: Path | None) -> RunFolder:
 def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
     job = loaded.job
     verl = verl_launch(loaded, folder) if job.verl is not None else None
-    command = [JOB_PYTHON, "-m", verl.module, *verl.texts.values()] if verl else job.command or []
+    command = [JOB_PYTHON, *verl.program.arguments, *verl.texts.values()] if verl else job.command or []
     if job.runner == "torchrun":
         # Started by its own name, VERL's SFT trainer would turn NCCL's log off.
-        command = [SFT_MODULE if word == "verl.trainer.sft_trainer" else word for word in command]
+        command = [SFT_MODULE if word == STOCK_SFT_MODULE else word for word in command]
     # Many users start VERL from a script or a module of their own, which we know by its overrides.
     own_verl = any(re.match(r"verl\.|\+*(actor_rollout_ref|trainer)\.[\w.]+=", word) for word in command)
     options = sbatch_options(job, folder, target.site, target.shapes)

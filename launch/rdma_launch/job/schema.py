@@ -50,6 +50,8 @@ _MEANINGS = {
     "profile.steps": "The training steps to record.",
     "profile.ranks": "The ranks to record, or `all`.",
     "verl": "VERL's own keys, nested or dotted.",
+    "entry": "With `verl`: the Hydra program, as a module or a .py file. Unset, verl.trainer.main_ppo.",
+    "config": "With `verl`: the program's config, as a name or a .yaml file. Unset, the program's own.",
     "command": "In place of `verl`: a program and its arguments. No shell reads it.",
     "runner": "`ray` runs it once on a Ray cluster, `torchrun` once for each GPU, and `none` once on each node.",
 }

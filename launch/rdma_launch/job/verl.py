@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rdma_launch.job.entry import Program, program_of
 from rdma_launch.job.hydra import Override, Overrides, literal
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.profile import Keys, ppo_profile_keys, sft_profile_keys
@@ -13,8 +14,6 @@ from rdma_launch.job.source import Place, Value
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.verl_plugin import ENTRY_CLASS, ROLLOUT_NAME
 
-ENTRY_MODULE = "verl.trainer.main_ppo"
-SFT_MODULE = "rdma_launch.verl_plugin.sft"
 ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
 _STORAGE_UNITS_KEY = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
 _CALLBACK_KEY = "trainer.checkpoint_callback_class"
@@ -67,7 +66,8 @@ class VerlLaunch:
     needs_plugin: bool
     workers_per_node: int
     ray_min_cpus: int
-    module: str = ENTRY_MODULE
+    program: Program
+    sft: bool = False
 
     @property
     def needs_wandb_key(self) -> bool:
@@ -115,7 +115,7 @@ def _ppo_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
     remote_scorers = text_of(overrides, "reward.reward_manager.name") == "remote"
     helpers = count_of(overrides, _STORAGE_UNITS_KEY, 8) + remote_scorers * count_of(overrides, "reward.num_workers", 8)
     min_cpus = ray_cpus_for_verl(max(workers, job.gpus_per_node), helpers)
-    return VerlLaunch(overrides, cpu, cpu or rollout == ROLLOUT_NAME, workers, min_cpus)
+    return VerlLaunch(overrides, cpu, cpu or rollout == ROLLOUT_NAME, workers, min_cpus, program_of(loaded))
 
 
 def _cpu_defaults(given: Overrides) -> Keys:
@@ -138,7 +138,8 @@ def _sft_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
         defaults["trainer.max_ckpt_to_keep"] = str(_CHECKPOINTS_KEPT)
     if job.profile:
         defaults.update(sft_profile_keys(job.profile))
-    return VerlLaunch(_with_defaults(loaded, folder, defaults), cpu, cpu, _workers_per_node(loaded), 0, SFT_MODULE)
+    overrides = _with_defaults(loaded, folder, defaults)
+    return VerlLaunch(overrides, cpu, cpu, _workers_per_node(loaded), 0, program_of(loaded), sft=True)
 
 
 def _workers_per_node(loaded: LoadedJob) -> int:
@@ -168,7 +169,7 @@ def profiler_of(loaded: LoadedJob, verl: VerlLaunch | None) -> str | None:
     """Also when it is turned on by VERL's own keys."""
     if not verl:
         return loaded.job.profile.tool if loaded.job.profile else None
-    if verl.module == SFT_MODULE:
+    if verl.sft:
         enabled = (text_of(verl.overrides, "profiler.enable") or "").lower() == "true"
         return (text_of(verl.overrides, "profiler.tool") or "torch") if enabled else None
     steps = verl.overrides.get("global_profiler.steps")

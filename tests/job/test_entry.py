@@ -1,0 +1,43 @@
+import pytest
+
+from rdma_launch.errors import InputError
+from rdma_launch.job.entry import program_of
+
+
+@pytest.mark.parametrize(
+    ("keys", "arguments"),
+    [
+        ("", "-m verl.trainer.main_ppo"),
+        ("entry: recipe.dapo.main_dapo", "-m recipe.dapo.main_dapo"),
+        ("entry: src/main.py", "JOB/src/main.py"),
+        ("config: ppo_megatron_trainer", "-m verl.trainer.main_ppo --config-name=ppo_megatron_trainer"),
+        ("config: ppo_megatron_trainer.yaml", "-m verl.trainer.main_ppo --config-name=ppo_megatron_trainer"),
+        ("config: trials/small", "-m verl.trainer.main_ppo --config-name=trials/small"),
+        ("config: beside.yaml", "-m verl.trainer.main_ppo --config-path=JOB --config-name=beside"),
+        ("entry: a.b\nconfig: conf/mine.yaml", "-m a.b --config-path=JOB/conf --config-name=mine"),
+        ("runner: torchrun\nentry: verl.trainer.sft_trainer", "-m rdma_launch.verl_plugin.sft"),
+    ],
+)
+def test_the_program_and_its_config_become_arguments(load, tmp_path, keys, arguments):
+    (tmp_path / "beside.yaml").touch()
+    program = program_of(load(f"name: a\nverl: {{}}\n{keys}"))
+    assert program.arguments == arguments.replace("JOB", str(tmp_path)).split()
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ("verl: {}\nentry: python -m a.b", "Name a module"),
+        ("verl: {}\nentry: train.sh/", "Name a module"),
+        ("verl: {}\nentry: -c", "only the module"),
+        ("verl: {}\nconfig: mine.yml", "only files that end in .yaml"),
+        ("verl: {}\nconfig: --config-name=a", "a config's name"),
+        ("entry: a.b", "verl: {}"),
+        ("command: [a]\nconfig: b", "run as it is"),
+    ],
+)
+def test_what_is_no_program_is_refused(load, keys, said):
+    with pytest.raises(InputError) as refusal:
+        load(f"name: a\n{keys}")
+    (problem,) = refusal.value.problems
+    assert said in problem.fix and problem.line
