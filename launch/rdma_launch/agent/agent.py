@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import queue
@@ -26,6 +25,7 @@ from rdma_launch.agent.scratch import Scratch
 from rdma_launch.channel import Channel, ChannelLost, Message, heartbeat_interval
 from rdma_launch.errors import LaunchError
 from rdma_launch.processes import STOP_SIGNALS, describe_exit, in_background, out_of_memory_kills
+from rdma_launch.run.console_steps import ConsoleSteps
 from rdma_launch.run.folder import OUTPUT_LOG, STACKS_LOG
 from rdma_launch.run.follow import LineFollower
 from rdma_launch.run.plan import Briefing
@@ -45,6 +45,7 @@ class Agent:
         self._events: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._children = Children(self._plan.workdir)
         self._followers = {"metrics": LineFollower(scratch.verl_metrics), "news": LineFollower(scratch.events)}
+        self._console = ConsoleSteps()
         self._ray: RayProcesses | None = None
         self._preloading: Preloading | None = None
         self._program: Child | None = None
@@ -169,7 +170,7 @@ class Agent:
             self._program = self._children.start(
                 program_command(self._plan, self._scratch),
                 self._node.env,
-                functools.partial(self._channel.send_log, OUTPUT_LOG),
+                self._on_output,
             )
         except OSError as error:
             why = f"cannot run {self._plan.command[0]}: {error.strerror}"
@@ -178,6 +179,10 @@ class Agent:
         self._program.close_input()
         if self._ray:
             self._ray.watch_placement()
+
+    def _on_output(self, data: bytes) -> None:
+        self._console.add(data)
+        self._channel.send_log(OUTPUT_LOG, data)
 
     def _report_exit(self, program: Child, code: int) -> None:
         if code and self._evidence:
@@ -195,13 +200,15 @@ class Agent:
         )
         self._channel.send("stacks-kept")
 
-    def _forward(self) -> None:
+    def _forward(self, at_once: bool = False) -> None:
         # Read first and sent last, so that no step overtakes the news from before it.
         steps = list(self._followers["metrics"].new_lines())
         for line in self._followers["news"].new_lines():
             self._channel.send("news", **json.loads(line))
         for line in steps:
             self._channel.send("metrics", line=line.decode("latin-1"))
+        for line in self._console.take(at_once):
+            self._channel.send("metrics", line=line.decode("latin-1"), printed=True)
         if self._evidence:
             self._evidence.nccl.poll()
 
@@ -216,7 +223,7 @@ class Agent:
         if self._plan.profiler == "nsys":
             wait_for_nsys(given_up=lambda: self._signalled)
         survivors = self._children.kill_all()
-        self._forward()
+        self._forward(at_once=True)
         if self._evidence:
             self._evidence.finished = True
             for name, data in self._evidence.nccl.kept():

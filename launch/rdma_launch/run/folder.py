@@ -8,6 +8,7 @@ from pathlib import Path
 OUTPUT_LOG = "output.log"
 RAY_START_LOG = "ray-start.log"
 VERL_METRICS = "verl-metrics.jsonl"
+CONSOLE_METRICS = "console-metrics.jsonl"
 FABRIC_REPORT = "fabric.json"
 PROOF_REPORT = "proof.json"
 TRAFFIC_LOG = "traffic.jsonl"

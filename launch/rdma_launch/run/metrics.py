@@ -1,4 +1,4 @@
-"""metrics.jsonl: one object a training step, derived from what VERL logged in each attempt."""
+"""metrics.jsonl: one object a training step, derived from what VERL logged or printed in each attempt."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from rdma_launch.files import tail
-from rdma_launch.run.folder import VERL_METRICS, RunFolder
+from rdma_launch.run.folder import CONSOLE_METRICS, VERL_METRICS, RunFolder
 from rdma_launch.run.writing import append, replace
 
 Step = dict[str, Any]
@@ -62,34 +62,76 @@ def last_step(folder: RunFolder) -> Step | None:
     return None
 
 
+class PrintedSteps:
+    """Picks one sequence from the steps that a job prints, which several ranks and nodes may each do."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+        self._node: str | None = None
+        self.newest = -1
+
+    def admit(self, node: str, number: int, line: bytes) -> bool:
+        """Only the node that is ahead can take the numbering back, and only with figures that are new."""
+        mark = hash((node, line))
+        starts_again = node == self._node and number < self.newest and mark not in self._seen
+        self._seen.add(mark)
+        if number <= self.newest and not starts_again:
+            return False
+        self._node, self.newest = node, number
+        return True
+
+
 class MetricsWriter:
+    """Keeps metrics.jsonl in step with the attempts' own files, by appending where that is enough."""
+
     def __init__(self, folder: RunFolder, attempt: int) -> None:
         self._folder = folder
         self._attempt = attempt
-        self._newest: int | None = None
+        self._newest_of: dict[str, int] = {}
+        # The hash of each line in metrics.jsonl, by its step.
+        self._written: dict[int, int] = {}
 
-    def add(self, step: Step) -> None:
-        """Its line must be in the attempt's own file already."""
-        if self._newest is not None and step["step"] > self._newest:
-            append(self._folder.metrics, _encode(step))
-        else:
-            replace(self._folder.metrics, b"".join(map(_encode, self._all_steps())))
-        self._newest = step["step"]
+    def add(self, step: Step, source: str) -> None:
+        """The step's line must already be in `source`, one of the attempt's own files."""
+        number, line = step["step"], _encode(step)
+        goes_on = bool(self._newest_of) and number > self._newest_of.get(source, -1)
+        outranked = source == CONSOLE_METRICS and number in self._written
+        if goes_on and number > next(reversed(self._written), -1):
+            append(self._folder.metrics, line)
+            self._written[number] = hash(line)
+        elif not (goes_on and (outranked or self._written.get(number) == hash(line))):
+            lines = {it["step"]: _encode(it) for it in self._all_steps()}
+            replace(self._folder.metrics, b"".join(lines.values()))
+            self._written = {it: hash(text) for it, text in lines.items()}
+        self._newest_of[source] = number
 
     def has(self, number: int) -> bool:
         return any(step["step"] == number for step in self._all_steps())
 
     def _all_steps(self) -> list[Step]:
-        """A resumed attempt repeats the steps after its checkpoint; the newer ones count."""
+        """The `file` logger's line of a step wins over the printed one."""
         steps: list[Step] = []
         for attempt in range(1, self._attempt + 1):
-            source = self._folder.attempt(attempt) / VERL_METRICS
-            for line in source.read_bytes().splitlines() if source.exists() else []:
-                if step := parse_step(line, attempt):
-                    while steps and steps[-1]["step"] >= step["step"]:
-                        steps.pop()
-                    steps.append(step)
+            printed, logged = self._read(attempt, CONSOLE_METRICS), self._read(attempt, VERL_METRICS)
+            merged = {step["step"]: step for step in (*printed, *logged)}
+            for number in sorted(merged):
+                _go_on(steps, merged[number])
         return steps
+
+    def _read(self, attempt: int, source: str) -> list[Step]:
+        steps: list[Step] = []
+        path = self._folder.attempt(attempt) / source
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            if step := parse_step(line, attempt):
+                _go_on(steps, step)
+        return steps
+
+
+def _go_on(steps: list[Step], step: Step) -> None:
+    """A resumed program repeats the steps after its checkpoint; the newer ones count."""
+    while steps and steps[-1]["step"] >= step["step"]:
+        steps.pop()
+    steps.append(step)
 
 
 def _encode(step: Step) -> bytes:

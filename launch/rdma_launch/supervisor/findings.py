@@ -35,10 +35,9 @@ class Findings:
     def take_in(self, event: Message) -> None:
         kind, node = event["kind"], event.get("node", "")
         if kind == "metrics":
-            self._pace.note_step()
             if not self._rewards_known:
                 self._on_rewards({"used": "stock", "reason": "this VERL did not load the plug-in", "warning": True})
-            self._on_metrics(event["line"].encode("latin-1"))
+            self._on_metrics(node, event["line"].encode("latin-1"), event.get("printed", False))
         elif kind == "traffic":
             self._traffic.add(node, event["report"])
         elif kind == "news":
@@ -70,8 +69,16 @@ class Findings:
             self._journal.report(node, PROOF_REPORT, {**self.proof.details(node), "ports": self.ports.get(node, {})})
         self._journal.transport(self.proof.transport(self.planned))
 
-    def _on_metrics(self, line: bytes) -> None:
-        self._journal.metrics(line)
+    def _on_metrics(self, node: str, line: bytes, printed: bool) -> None:
+        if printed and not self._plan.verl:
+            # A command may do hours of other work after its steps, so they must not start the watchdog.
+            self._pace.restart()
+        else:
+            self._pace.note_step()
+        if printed:
+            self._journal.printed_metrics(node, line)
+        else:
+            self._journal.metrics(line)
         if not self._stepped and (step := parse_step(line, self._journal.attempt)):
             self._stepped = True
             self._journal.note(first_step={"step": step["step"], "ended_at": now(), "seconds": step["step_time_s"]})

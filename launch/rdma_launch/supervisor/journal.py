@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 import time
 from typing import Any
 
-from rdma_launch.run.folder import VERL_METRICS, RunFolder
-from rdma_launch.run.metrics import MetricsWriter, describe, parse_step
+from rdma_launch.run.folder import CONSOLE_METRICS, VERL_METRICS, RunFolder
+from rdma_launch.run.metrics import MetricsWriter, PrintedSteps, Step, describe, parse_step
 from rdma_launch.run.record import ENDED, Record, close_lost_attempt, now, read_record
 from rdma_launch.run.writing import append, write_json
 from rdma_launch.slurm.allocation import own_job_id
@@ -42,6 +43,9 @@ class Journal:
         self._record.update(state="running", job_id=job_id, exit_code=None, interrupted=False)
         self._record.update(reason=None, fix=None, cause=None, diagnosis=[])
         self._metrics = MetricsWriter(folder, self.attempt)
+        self._printed = PrintedSteps()
+        self._warned_of_restart = False
+        self._times_logged: collections.Counter[tuple[str, int]] = collections.Counter()
         self.disk = Disk(folder, (1 << 20) + 1024 * nodes * self.attempt, self.warn)
         self._display = display or Display(job_id if job_id == own_job_id() else None)
         requested = self._record["transport"]["requested"]
@@ -69,9 +73,27 @@ class Journal:
         step = parse_step(line, self.attempt)
         if recovered and (step is None or self._metrics.has(step["step"])):
             return
-        self.disk.write(lambda: append(self.folder.attempt(self.attempt) / VERL_METRICS, line + b"\n"), len(line))
-        if step:
-            self.disk.write(lambda: self._metrics.add(step))
+        self._keep_metrics(VERL_METRICS, line, step)
+
+    def printed_metrics(self, node: str, line: bytes) -> None:
+        """Takes a line of VERL's console logger, in the form of its `file` logger."""
+        step, newest = parse_step(line, self.attempt), self._printed.newest
+        if step and not self._printed.admit(node, step["step"], line):
+            return
+        if step and step["step"] < newest and not self._warned_of_restart:
+            self._warned_of_restart = True
+            kept = (self.folder.attempt(self.attempt) / CONSOLE_METRICS).relative_to(self.folder.path)
+            self.say(f"the steps go back from {newest} to {step['step']}: metrics.jsonl follows, and {kept} keeps all")
+        self._keep_metrics(CONSOLE_METRICS, line, step)
+
+    def _keep_metrics(self, source: str, line: bytes, step: Step | None) -> None:
+        self.disk.write(lambda: append(self.folder.attempt(self.attempt) / source, line + b"\n"), len(line))
+        if not step:
+            return
+        self.disk.write(lambda: self._metrics.add(step, source))
+        other = CONSOLE_METRICS if source == VERL_METRICS else VERL_METRICS
+        self._times_logged[source, step["step"]] += 1
+        if self._times_logged[source, step["step"]] > self._times_logged[other, step["step"]]:
             self.say(describe(step))
             self._display.progress(**figures_of(step))
 

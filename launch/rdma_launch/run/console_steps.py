@@ -1,0 +1,81 @@
+"""Finds the lines of VERL's console logger in a program's output: `step:N - key:value - key:value`.
+
+Every version of VERL prints them. They are turned into the lines that its `file` logger would write.
+"""
+
+from __future__ import annotations
+
+import collections
+import json
+import math
+import re
+import time
+from collections.abc import Iterator
+
+# Validation on many data sets prints some 100 kB in one line.
+_LONGEST_LINE = 1 << 20
+# The `file` logger's line of the same step, which is preferred, arrives within this time if it is flushed.
+_FILE_LOGGERS_LEAD_S = 1.0
+# Progress bars and Ray's colours end what VERL printed, and so does another rank's step before the newline.
+_BREAK = re.compile(r"[\r\n]|\x1b\[[0-9;?]*[A-Za-z]|(?<=[0-9)])(?=step:[0-9]+ - )")
+_STEP = re.compile(r"(?<![\w/.-])step:([0-9]{1,15}) - ")
+_NUMBER = r"-?(?:[0-9]{1,300}(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?|inf|nan)|True|False"
+_VALUE = rf"(?:np\.\w+\((?P<numpy>{_NUMBER})\)|(?P<plain>{_NUMBER}))"
+_FIELD = re.compile(rf"(?P<key>.+):{_VALUE}")
+# As before Ray's ` [repeated 2x across cluster]`, or another writer's text.
+_LAST_FIELD = re.compile(rf"(?P<key>[^:]+):{_VALUE}(?![0-9.:e-])")
+
+
+class ConsoleSteps:
+    """One thread adds the output as it comes, and another takes the steps."""
+
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+        self._too_long = False
+        self._found: collections.deque[tuple[float, bytes]] = collections.deque()
+
+    def add(self, output: bytes) -> None:
+        """A line counts once it has ended, since its last number could be cut short."""
+        if end := max(output.rfind(b"\n"), output.rfind(b"\r")) + 1:
+            whole = bytes(self._unfinished) + output[:end]
+            if self._too_long:
+                whole = re.split(rb"[\r\n]", whole, maxsplit=1)[1]
+            self._unfinished.clear()
+            self._too_long = False
+            if b"step:" in whole:
+                due = time.monotonic() + _FILE_LOGGERS_LEAD_S
+                self._found.extend((due, line) for line in steps_in(whole.decode(errors="replace")))
+        self._unfinished += output[end:]
+        if len(self._unfinished) > _LONGEST_LINE:
+            self._unfinished.clear()
+            self._too_long = True
+
+    def take(self, at_once: bool = False) -> Iterator[bytes]:
+        while self._found and (at_once or self._found[0][0] <= time.monotonic()):
+            yield self._found.popleft()[1]
+
+
+def steps_in(text: str) -> Iterator[bytes]:
+    for piece in _BREAK.split(text):
+        if (step := _STEP.search(piece)) and (data := _fields(piece[step.end() :])):
+            yield json.dumps({"step": int(step[1]), "data": data}).encode()
+
+
+def _fields(text: str) -> dict[str, float | None]:
+    """A value of another kind, such as a complex number, is passed over."""
+    data = {}
+    for part in text.split(" - "):
+        whole = _FIELD.fullmatch(part)
+        if field := whole or _LAST_FIELD.match(part):
+            data[field["key"]] = _number(field["numpy"] or field["plain"])
+            if not whole:
+                break
+    return data
+
+
+def _number(text: str) -> float | None:
+    if text in ("True", "False"):
+        return text == "True"
+    if text.lstrip("-").isdigit():
+        return int(text)
+    return float(text) if math.isfinite(float(text)) else None
