@@ -116,7 +116,7 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
         verl_files=needed,
         verl_plugin=bool(verl and verl.needs_plugin),
         verl_on_cpu=bool(verl and verl.on_cpu),
-        ray_gpus=verl.workers_per_node if verl and verl.on_cpu else job.gpus_per_node,
+        ray_gpus=verl.ray_gpus if verl else job.gpus_per_node,
         ray_min_cpus=verl.ray_min_cpus if verl else own_verl * ray_cpus_for_verl(job.gpus_per_node),
         hcas=list(target.hcas),
         container=container_plan(loaded),

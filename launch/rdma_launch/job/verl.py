@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rdma_launch.job.entry import Program, program_of
+from rdma_launch.job.entry import PPO_MODULE, Program, program_of
 from rdma_launch.job.hydra import Override, Overrides, literal
 from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.pools import Pool, gpus_needed, pools_of
 from rdma_launch.job.profile import Keys, ppo_profile_keys, sft_profile_keys
 from rdma_launch.job.source import Place, Value
 from rdma_launch.run.folder import RunFolder
@@ -22,6 +23,8 @@ _FILE_KEYS = ("data.train_files", "data.val_files", "data.custom_cls.path", "rew
 _MODEL_KEYS = ("actor_rollout_ref.model.path", "critic.model.path", "reward.reward_model.model_path", "model.path")
 _STEPS_BETWEEN_CHECKPOINTS = 10
 _CHECKPOINTS_KEPT = 2
+# VERL's fully asynchronous program reserves 23 for its own actors.
+_CPUS_FOR_ANOTHER_PROGRAM = 32
 _OURS = Place("rdma-launch")
 
 _CPU_DEFAULTS = {
@@ -64,7 +67,9 @@ class VerlLaunch:
     overrides: Overrides
     on_cpu: bool
     needs_plugin: bool
-    workers_per_node: int
+    # The trainer's comes first.
+    pools: list[Pool]
+    ray_gpus: int
     ray_min_cpus: int
     program: Program
     sft: bool = False
@@ -82,7 +87,11 @@ class VerlLaunch:
 
     @property
     def world_size(self) -> int:
-        return count_of(self.overrides, "trainer.nnodes", 1) * self.workers_per_node
+        return self.pools[0].gpus
+
+    @property
+    def workers_per_node(self) -> int:
+        return self.pools[0].gpus_per_node
 
 
 def on_cpu(loaded: LoadedJob) -> bool:
@@ -111,11 +120,15 @@ def _ppo_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
     if job.profile:
         defaults.update(ppo_profile_keys(job.profile))
     overrides = {**_with_defaults(loaded, folder, defaults), **_plugin_keys(loaded)}
-    workers = _workers_per_node(loaded)
+    pools = job_pools(loaded)
+    gpus = gpus_needed(pools, job.nodes) if cpu else job.gpus_per_node
     remote_scorers = text_of(overrides, "reward.reward_manager.name") == "remote"
     helpers = count_of(overrides, _STORAGE_UNITS_KEY, 8) + remote_scorers * count_of(overrides, "reward.num_workers", 8)
-    min_cpus = ray_cpus_for_verl(max(workers, job.gpus_per_node), helpers)
-    return VerlLaunch(overrides, cpu, cpu or rollout == ROLLOUT_NAME, workers, min_cpus, program_of(loaded))
+    program = program_of(loaded)
+    if program.module != PPO_MODULE:
+        helpers += _CPUS_FOR_ANOTHER_PROGRAM
+    min_cpus = ray_cpus_for_verl(max(gpus, job.gpus_per_node), helpers)
+    return VerlLaunch(overrides, cpu, cpu or rollout == ROLLOUT_NAME, pools, gpus, min_cpus, program)
 
 
 def _cpu_defaults(given: Overrides) -> Keys:
@@ -139,16 +152,17 @@ def _sft_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
     if job.profile:
         defaults.update(sft_profile_keys(job.profile))
     overrides = _with_defaults(loaded, folder, defaults)
-    return VerlLaunch(overrides, cpu, cpu, _workers_per_node(loaded), 0, program_of(loaded), sft=True)
+    return VerlLaunch(overrides, cpu, cpu, job_pools(loaded), job.gpus_per_node, 0, program_of(loaded), sft=True)
 
 
-def _workers_per_node(loaded: LoadedJob) -> int:
-    return count_of(loaded.verl, "trainer.n_gpus_per_node", loaded.job.gpus_per_node or 1)
+def job_pools(loaded: LoadedJob) -> list[Pool]:
+    settings = {key: it.text for key, it in loaded.verl.items() if it.text is not None}
+    return pools_of(settings, loaded.job.nodes, loaded.job.gpus_per_node, on_cpu(loaded))
 
 
 def _with_defaults(loaded: LoadedJob, folder: RunFolder, of_the_trainer: Keys) -> Overrides:
     job, given = loaded.job, loaded.verl
-    sizes = {"trainer.nnodes": str(job.nodes), "trainer.n_gpus_per_node": str(job.gpus_per_node or 1)}
+    sizes = {key: count for pool in job_pools(loaded) for key, count in pool.counts.items()}
     saving = {"trainer.save_freq": str(_STEPS_BETWEEN_CHECKPOINTS)} if job.retries else {}
     defaults: Keys = {**sizes, **of_the_trainer, **saving}
     values = {

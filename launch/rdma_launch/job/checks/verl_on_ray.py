@@ -7,18 +7,12 @@ from collections.abc import Iterator
 
 from rdma_launch.errors import Problem
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.verl import count_of, on_cpu, text_of
+from rdma_launch.job.source import Place
+from rdma_launch.job.verl import job_pools, on_cpu, text_of
 
 _RAY_INIT = re.compile(r"(?:ray_kwargs\.)?ray_init\.(\w+)(?:\.env_vars\.(\w+))?")
 _FOR_A_NEW_CLUSTER = ("num_cpus", "num_gpus", "resources", "labels", "object_store_memory", "_system_config")
 _THE_KIT_ADDS_TO = ("PYTHONPATH", "VERL_USE_EXTERNAL_MODULES")
-# Each part that can have GPUs of its own, and the key and value that give it some.
-_POOLS = {
-    "reward.reward_model": ("reward.reward_model.enable_resource_pool", "true"),
-    "distillation": ("distillation.enabled", "true"),
-    "actor_rollout_ref.rollout": ("trainer.v1.trainer_mode", "separate_async"),
-}
-_GPUS_IN_A_POOLS_NODE = 8
 
 
 def verl_on_ray_problems(loaded: LoadedJob) -> Iterator[Problem]:
@@ -44,21 +38,24 @@ def _ray_init(loaded: LoadedJob) -> Iterator[Problem]:
 
 
 def _pools(loaded: LoadedJob) -> Iterator[Problem]:
-    job, verl = loaded.job, loaded.verl
-    if on_cpu(loaded):
+    job, (trainer, *others) = loaded.job, job_pools(loaded)
+    if on_cpu(loaded) or not others:
         return
-    in_a_node = count_of(verl, "trainer.n_gpus_per_node", job.gpus_per_node)
-    wanted = {"trainer": count_of(verl, "trainer.nnodes", job.nodes) * in_a_node}
-    for part, (switch, on) in _POOLS.items():
-        default = in_a_node if part.endswith("rollout") else _GPUS_IN_A_POOLS_NODE
-        gpus = count_of(verl, f"{part}.nnodes", 0) * count_of(verl, f"{part}.n_gpus_per_node", default)
-        if gpus and _is(loaded, switch, on):
-            wanted[part] = gpus
-    if len(wanted) > 1 and sum(wanted.values()) > job.nodes * job.gpus_per_node:
-        shares = " and ".join(f"{gpus} for `{part}`" for part, gpus in wanted.items())
-        message = f"VERL wants {sum(wanted.values())} GPUs ({shares}), and the job has {job.nodes * job.gpus_per_node}"
-        fix = "Count them all in `nodes`, and give the trainer's share in `trainer.nnodes`."
-        yield verl[f"{list(wanted)[-1]}.nnodes"].value.place.problem(message, fix)
+    for pool in others:
+        if pool.gpus_per_node > job.gpus_per_node:
+            key = f"{pool.key}.n_gpus_per_node"
+            message = f"`{key}` is {pool.gpus_per_node}, but `gpus_per_node` is {job.gpus_per_node}"
+            yield _place_of(loaded, key).problem(message, "Lower it, or raise `gpus_per_node`.")
+    has, wanted = job.nodes * job.gpus_per_node, sum(pool.gpus for pool in (trainer, *others))
+    if wanted > has:
+        shares = " and ".join(f"{pool.gpus} for `{pool.key}`" for pool in (trainer, *others))
+        fix = f"`nodes` counts every pool: make it {-(-wanted // job.gpus_per_node)}, or make a pool smaller."
+        place = _place_of(loaded, f"{others[-1].key}.nnodes")
+        yield place.problem(f"VERL wants {wanted} GPUs ({shares}), and the job has {has}", fix)
+
+
+def _place_of(loaded: LoadedJob, key: str) -> Place:
+    return loaded.verl[key].value.place if key in loaded.verl else loaded.place("verl")
 
 
 def _legacy_trainer(loaded: LoadedJob) -> Iterator[Problem]:
