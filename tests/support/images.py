@@ -1,4 +1,7 @@
-"""A small image, built by Apptainer from this machine's Python. It has no libibverbs, and a wrong NCCL_IB_HCA."""
+"""A small image, built by Apptainer from this machine's Python. It has no libibverbs, and a wrong NCCL_IB_HCA.
+
+Like VERL's images, it has a PYTHONPATH of its own, which alone leads to the module `of_the_image`.
+"""
 
 import contextlib
 import os
@@ -26,6 +29,7 @@ From: {files}
 
 %environment
 export PATH=/opt/python/bin:/usr/bin NCCL_IB_HCA=wrong NCCL_IB_SL=7 HF_TOKEN=images CUDA_VISIBLE_DEVICES=9 MINE=images
+export PYTHONPATH="${{PYTHONPATH:-"/workspace/library:"}}"
 """
 _NOT_NEEDED = ("site-packages", "test", "idlelib", "ensurepip", "lib2to3", "tkinter", "config-*", "*.opt-?.pyc", "_tk*")
 # Wheels expect these of the system, and Ray runs its workers through bash.
@@ -55,6 +59,8 @@ def _gather_files(root):
     shutil.copytree(sysconfig.get_path("stdlib"), library, ignore=shutil.ignore_patterns(*_NOT_NEEDED))
     for folder in (PACKAGES, "/opt/python/bin", "/usr/bin", "/usr/lib", "/etc", "/tmp", "/var/tmp"):
         (root / folder.lstrip("/")).mkdir(parents=True)
+    (root / "workspace/library").mkdir(parents=True)
+    (root / "workspace/library/of_the_image.py").touch()
     for name in ("bin", "lib"):
         (root / name).symlink_to(f"usr/{name}")
     (root / "lib64").symlink_to("usr/lib")

@@ -13,6 +13,7 @@ from rdma_launch.agent.engines import engine_addresses, fit_for_ray
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.container.gpu_driver import amd_gpus, with_the_driver
 from rdma_launch.container.host_verbs import with_borrowed_verbs
+from rdma_launch.container.python_path import before_the_images
 from rdma_launch.nccl.log import SUBSYSTEMS
 from rdma_launch.run.plan import Plan
 from rdma_launch.verl_plugin import EVENTS_VARIABLE, STOP_VARIABLE
@@ -59,6 +60,7 @@ def job_environment(
         env.pop("WANDB_RUN_ID", None)  # W&B refuses an empty one.
     if plan.container:
         env.update(with_the_driver(env))
+        env.update(before_the_images(stated, inherited))
     if plan.container and plan.container.host_verbs:
         env.update(with_borrowed_verbs(env))
     if plan.verl or plan.verl_plugin or any(word.startswith("rdma_launch.") for word in plan.command):

@@ -6,6 +6,7 @@ import os
 
 from rdma_launch.container.image import is_path
 from rdma_launch.container.mounts import Bind
+from rdma_launch.container.python_path import checkouts_on
 from rdma_launch.job.entry import program_of
 from rdma_launch.job.hydra import flatten
 from rdma_launch.job.load import LoadedJob
@@ -32,6 +33,7 @@ def container_plan(loaded: LoadedJob) -> ContainerPlan | None:
     files = [whole(os.path.dirname(path) if path.endswith(".py") else path) for path in dict.fromkeys(named)]
     program = program_of(loaded)
     files += filter(None, [program.file and os.path.dirname(program.file), program.config_folder])
+    files += checkouts_on(loaded.job.env, loaded.folder)
     return ContainerPlan(
         image=whole(container.image) if is_path(container.image, loaded.folder) else container.image,
         runtime=container.runtime,

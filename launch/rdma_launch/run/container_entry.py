@@ -10,6 +10,7 @@ from pathlib import Path
 from rdma_launch.container.host_verbs import verbs_binds
 from rdma_launch.container.image import PYXIS, runtime_for
 from rdma_launch.container.mounts import Bind, only_inside, with_paths
+from rdma_launch.container.python_path import without_the_hosts
 from rdma_launch.container.runtimes import Entry, through_apptainer, through_pyxis
 from rdma_launch.mounts import mount_of, read_mounts
 from rdma_launch.run.plan import ContainerPlan, Plan
@@ -23,7 +24,9 @@ def entry_of(plan: Plan, environ: Mapping[str, str]) -> Entry:
     container = plan.container
     if not container:
         return Entry(environ)
-    variables = {**environ, **plan.site_of_this_node().env, **plan.env}
+    stated = {**plan.site_of_this_node().env, **plan.env}
+    environ = without_the_hosts(environ, stated)
+    variables = {**environ, **stated}
     named = [os.path.abspath(Path(plan.workdir, os.path.expanduser(it))) for it in map(variables.get, _FOLDERS) if it]
     results = [folder for folder in [*container.outputs, *named] if not only_inside(folder, container.binds)]
     # Without the node's own /tmp, enroot would keep the job's temp files in memory.

@@ -12,6 +12,7 @@ import rdma_launch
 from rdma_launch.container.host_verbs import with_borrowed_verbs
 from rdma_launch.container.image import APPTAINER, PYXIS, apptainer_program, runtime_for
 from rdma_launch.container.mounts import Bind
+from rdma_launch.container.python_path import prefix_for, without_the_hosts
 from rdma_launch.container.runtimes import Entry, refuse_for_pyxis, through_apptainer, through_enroot
 from rdma_launch.errors import LaunchError, Problem
 from rdma_launch.job.container import container_plan
@@ -20,7 +21,7 @@ from rdma_launch.run.container_entry import binds_of
 from rdma_launch.run.plan import ContainerPlan
 
 KIT_INSIDE = Path("/.rdma-launch/kit")
-_SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
 
 
 def container_problems(loaded: LoadedJob, local: bool) -> Iterator[Problem]:
@@ -73,9 +74,10 @@ def entry_here(container: ContainerPlan, local: bool, workdir: Path, stated: Map
     # These must beat the image's, and mean nothing to the runtime outside it.
     paths = {name: value for name, value in stated.items() if name in _SEARCH_PATHS}
     environ = {**os.environ, **{name: value for name, value in stated.items() if name not in paths}}
+    environ = without_the_hosts(environ, stated)
     paths.update(with_borrowed_verbs(paths) if container.host_verbs else {})
     if runtime_for(container.image, container.runtime, local) == PYXIS:
         entry = through_enroot(container.image, binds, str(workdir), environ)
     else:
         entry = through_apptainer(container.image, binds, str(workdir), False, environ)
-    return replace(entry, prefix=[*entry.prefix, "env", *map("=".join, paths.items())])
+    return replace(entry, prefix=[*entry.prefix, *prefix_for(stated), "env", *map("=".join, paths.items())])

@@ -13,6 +13,7 @@ from typing import Any
 import rdma_launch
 from rdma_launch.agent.profiling import NO_NSYS, NO_NSYS_FIX
 from rdma_launch.container.host_verbs import VERBS, verbs_fix
+from rdma_launch.container.python_path import NO_VERL_FIX
 from rdma_launch.errors import Problem
 from rdma_launch.helper_protocol import answer_in, encode_order, helper_command
 from rdma_launch.job.checks.container import KIT_INSIDE, entry_here, why_closed
@@ -129,6 +130,8 @@ def _ask(loaded: LoadedJob, target: Target, container: ContainerPlan | None) -> 
     if answer["lacking"]:
         fix = "Set `python` to an environment that has them, or install this package's `verl` extra."
         fix = "Install it with pip: VERL needs it for nsys." if answer["lacking"] == ["nvtx"] else fix
+        if container and "verl" in answer["lacking"] and "ray" not in answer["lacking"]:
+            fix = NO_VERL_FIX
         # An image is the same on every node.
         raise _OutOfReach(f"{python} lacks {', '.join(answer['lacking'])}", fix, "error" if container else None)
     return answer
