@@ -8,6 +8,7 @@ import rdma_launch
 from rdma_launch.agent import preloading
 from rdma_launch.agent.children import Children
 from rdma_launch.agent.scratch import Scratch
+from rdma_launch.run.plan import JOB_PYTHON, Plan
 from support.launcher import wait_for
 
 
@@ -23,20 +24,37 @@ class Channel:
         self.notices.append(text)
 
 
+def plan(*arguments):
+    return Plan("test", "/run", "/job", [JOB_PYTHON, *arguments])
+
+
+@pytest.mark.parametrize(
+    ("override", "preloaded"),
+    [
+        ("actor_rollout_ref.rollout.name='vllm'", True),
+        ("reward.reward_model.rollout.name='vllm'", True),
+        ("actor_rollout_ref.rollout.name='sglang'", False),
+        ("trainer.experiment_name='vllm'", False),
+    ],
+)
+def test_vllm_is_preloaded_only_for_a_job_that_uses_it(override, preloaded):
+    assert any("vllm" in group for group in preloading.libraries_for(plan("main.py", override))) == preloaded
+
+
 @pytest.mark.parametrize("cpus", [1, 8])
 def test_the_agent_passes_each_warning_on_once_and_reports_the_servers_death(tmp_path, monkeypatch, cpus):
-    monkeypatch.setattr(preloading, "VERLS_LIBRARIES", ("json",))
+    monkeypatch.setattr(preloading, "libraries_for", lambda _: [("json",)])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cpus))
     (tmp_path / "program.py").write_text("print('ran')")
     scratch, children, channel = Scratch.create({}), Children(str(tmp_path)), Channel()
     scratch.kit.symlink_to(Path(rdma_launch.__file__).parents[1])
-    node = preloading.Preloading(scratch, os.environ, children, channel)
+    node = preloading.Preloading(plan("-m", "program"), scratch, os.environ, children, channel)
     server = node._server.process
     try:
         assert server.stdin.closed == (cpus == 8)
         node.begin()
         wait_for(lambda: b"imported" in channel.log)
-        command = [sys.executable, str(preloading.relay_of(scratch)), "-m", "program"]
+        command = [sys.executable, str(preloading.relay_of(scratch)), "--program", "-m", "program"]
         for _ in range(2):
             program = children.start(command, {**os.environ, "UNHEARD_OF": "1"}, lambda _: None)
             program.close_input()

@@ -52,11 +52,11 @@ class Node:
         (self.libraries / name).parent.mkdir(parents=True, exist_ok=True)
         (self.libraries / name).write_text(text)
 
-    def serve(self, *modules):
+    def serve(self, *groups, program="report"):
         command = helper_command(sys.executable, Path(rdma_launch.__file__).parents[1], "rdma_launch.preload.server")
         with self.log.open("w") as log:
             self.server = self.start(
-                [*command, self.private, *modules], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                [*command, self.private, program, *groups], stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         wait_for(self.listens)
 
@@ -66,24 +66,25 @@ class Node:
     def start(self, command, env=None, **options):
         env = {name: value for name, value in {**self.env, **(env or {})}.items() if value is not None}
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self.started.append(subprocess.Popen(command, cwd=self.folder, env=env, text=True, **{**pipes, **options}))
+        options = {**pipes, "start_new_session": True, **options}
+        self.started.append(subprocess.Popen(command, cwd=self.folder, env=env, text=True, **options))
         return self.started[-1]
 
     def program(self, code):
         (self.folder / "program.py").write_text(code)
-        return self.start([sys.executable, self.relay, "-m", "program"])
+        return self.start([sys.executable, self.relay, "--program", "-m", "program"])
 
-    def report(self, *arguments, env=None, relayed=True):
-        process = self.start([sys.executable, *[self.relay] * relayed, *(arguments or ["-m", "report"])], env)
+    def report(self, *arguments, env=None, relayed=True, for_ray=False):
+        before = [self.relay, *([] if for_ray else ["--program"])] if relayed else []
+        process = self.start([sys.executable, *before, *(arguments or ["-m", "report"])], env)
         output, errors = process.communicate("typed", timeout=60)
         assert process.returncode == 0, errors
         return json.loads(output)
 
     def worker(self, **context):
         script = str(self.folder / "report.py")
-        return self.report(
-            script, "--a=b", f"--serialized-runtime-env-context={json.dumps(context)}", "--language=PYTHON"
-        )
+        options = [f"--serialized-runtime-env-context={json.dumps(context)}", "--language=PYTHON"]
+        return self.report(script, "--a=b", *options, for_ray=True)
 
     @property
     def notices(self):
@@ -96,8 +97,8 @@ def node(tmp_path):
         node = Node(tmp_path, private)
         yield node
         for process in node.started:
-            with process:
-                process.kill()
+            with process, contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def gone(pid):
@@ -175,9 +176,10 @@ def test_a_module_in_the_jobs_folder_still_wins(node):
         ("raise SystemExit(3)", "fails with SystemExit: 3"),
     ],
 )
-def test_an_unfit_module_leaves_no_trace_and_those_before_it_are_kept(node, code, why):
+@pytest.mark.parametrize("groups", ["library,unfit,json", "library unfit json"])
+def test_an_unfit_module_leaves_no_trace_and_those_before_it_are_kept(node, code, why, groups):
     node.install("unfit.py", f"import os; os.environ['TRACE'] = '1'\n{code}")
-    node.serve("library", "unfit", "json")
+    node.serve(*groups.split())
     seen = node.report()
     assert seen["forked"] and seen["same"] == node.report(relayed=False)["same"]
     assert node.notices == [f"preloading stops short of unfit: its import {why}"]
@@ -189,6 +191,91 @@ def test_without_a_server_the_start_is_plain(node, code):
     node.install("fatal.py", code)
     node.serve("fatal")
     assert not node.report()["forked"]
+
+
+def test_a_module_that_runs_a_program_as_it_is_imported_is_fit(node):
+    node.install("runs.py", "import subprocess; subprocess.run(['true'])")
+    node.serve("library", "runs")
+    assert node.report()["forked"] and node.notices == []
+
+
+RAY = """
+import os, types
+PID, ENV = os.getpid(), dict(os.environ)  # Unwatched, as native code reads it.
+JOB, RAYLET = ENV.get("RAY_JOB_ID"), ENV.get("RAY_RAYLET_PID")
+def connect():
+    if PID != os.getpid() and os.path.exists("forks-die"):
+        os.abort()
+_private = types.SimpleNamespace(
+    utils=types.SimpleNamespace(get_visible_accelerator_ids=dict),
+    worker=types.SimpleNamespace(
+        connect=connect, global_worker=types.SimpleNamespace(original_visible_accelerator_ids={})
+    ),
+)
+"""
+RAYS_WORKER = """
+import json, os, ray
+ray._private.worker.connect()
+assert not os.path.exists("fail-later")
+print(json.dumps({"forked": ray.PID != os.getpid(), "job": ray.JOB, "raylet": ray.RAYLET}))
+"""
+
+
+@pytest.fixture
+def ray_node(node):
+    node.install("ray/__init__.py", RAY)
+    node.install("ray/_private/workers/setup_worker.py", "import runpy, sys; runpy.run_path(sys.argv[1])")
+    (node.folder / "report.py").write_text(RAYS_WORKER)
+    return node
+
+
+def test_ray_loads_with_the_first_jobs_id_and_another_jobs_worker_starts_by_itself(ray_node):
+    ray_node.serve("ray")
+    ray_node.env.update(RAY_JOB_ID="01000000", RAY_RAYLET_PID="7")
+    assert ray_node.worker() == {"forked": True, "job": "01000000", "raylet": str(os.getpid())}
+    ray_node.env.update(RAY_JOB_ID="02000000")
+    assert ray_node.worker() == {"forked": False, "job": "02000000", "raylet": "7"}
+
+
+def test_where_forked_workers_die_at_their_start_each_gets_a_plain_one_and_one_line_says_so(ray_node):
+    (ray_node.folder / "forks-die").touch()
+    ray_node.serve("ray")
+    assert [ray_node.worker()["forked"] for _ in range(3)] == [False] * 3
+    (notice,) = ray_node.notices
+    assert "workers start without preloading" in notice and "signal 6" in notice
+    assert ray_node.log.read_text().count(" for a Ray worker") == 1
+
+
+def test_a_worker_that_fails_after_it_has_registered_is_not_run_twice(ray_node):
+    (ray_node.folder / "fail-later").touch()
+    ray_node.serve("ray")
+    process = ray_node.start([sys.executable, ray_node.relay, "report.py"])
+    assert process.communicate(timeout=60)[1].count("AssertionError") == 1 and process.returncode == 1
+    assert ray_node.notices == []
+
+
+def test_a_ray_without_the_symbols_that_a_fork_needs_is_not_preloaded(ray_node):
+    ray_node.install("ray/__init__.py", RAY.replace("global_worker=", "renamed="))
+    ray_node.serve("ray,library")
+    assert ray_node.worker()["job"] is None
+    assert ["stops short of ray" in notice for notice in ray_node.notices] == [True]
+
+
+def test_a_program_that_is_a_file_finds_itself_as_a_plain_one_does(node):
+    (node.folder / "deeper").mkdir()
+    (node.folder / "deeper/main.py").write_text(REPORT)
+    file = str(node.folder / "deeper/main.py")
+    node.serve("library", program=file)
+    seen = node.report(file, "a=b")
+    assert seen["forked"] and seen["same"] == node.report(file, "a=b", relayed=False)["same"]
+
+
+def test_a_program_that_sets_a_variable_before_its_imports_gets_a_fresh_python(node):
+    (node.folder / "report.py").write_text("import os\nos.environ['NCCL_SEEN'] = 'mine'\n" + REPORT)
+    node.serve("library")
+    assert node.report()["seen"] == "mine"
+    why = "report.py:2 sets NCCL_SEEN, which is read as library is imported"
+    assert node.notices == [f"every process starts without preloading: {why}"]
 
 
 def test_a_relay_that_gave_up_is_not_served_later(node):
@@ -275,7 +362,7 @@ def test_the_kernels_order_of_killing_carries_over(node):
     node.serve()
     (node.folder / "program.py").write_text("print(open('/proc/self/oom_score_adj').read())")
     script = 'echo 1000 > /proc/self/oom_score_adj; exec "$@"'
-    process = node.start(["sh", "-c", script, "-", sys.executable, node.relay, "-m", "program"])
+    process = node.start(["sh", "-c", script, "-", sys.executable, node.relay, "--program", "-m", "program"])
     assert int(process.communicate(timeout=60)[0]) == 1000 and "forked" in node.log.read_text()
 
 
@@ -284,7 +371,7 @@ def test_each_child_seeds_and_sizes_the_libraries_for_itself(node):
     node.install("torch.py", calls + "default_generator = types.SimpleNamespace(seed=lambda: CALLS.append('seed'))")
     ray_does = "os.environ['OMP_NUM_THREADS'] = '5'; os.environ['OMP_NUM_THREADS'] = '6'"
     (node.folder / "report.py").write_text(f"import json, os, torch; {ray_does}; print(json.dumps(torch.CALLS))")
-    node.serve("torch")
+    node.serve("torch", program="another")
     assert node.worker() == ["1", "seed", 5]
     assert node.worker(env_vars={"OMP_NUM_THREADS": "3"}) == ["1", 3, "seed"]
     assert node.report() == ["1", len(os.sched_getaffinity(0)), "seed"]

@@ -136,7 +136,7 @@ class Agent:
         self._node.configure(decision, self._channel.local_address)
         self._preflight.start(decision["exchange"])
         if self._plan.preload:
-            self._preloading = Preloading(self._scratch, self._node.env, self._children, self._channel)
+            self._preloading = Preloading(self._plan, self._scratch, self._node.env, self._children, self._channel)
         if self._node.ray:
             self._ray = RayProcesses(self._node.ray, self._node.env, self._children, self._channel)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Mapping
@@ -12,8 +13,9 @@ from rdma_launch.agent.children import Children
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.channel import Channel
 from rdma_launch.helper_protocol import helper_command
-from rdma_launch.preload import NOTICE, PRELOAD_LOG, VERLS_LIBRARIES
+from rdma_launch.preload import NOTICE, PRELOAD_LOG, SERVING, VERLS_LIBRARIES, VERLS_OTHER_LIBRARIES, VLLM
 from rdma_launch.processes import describe_exit
+from rdma_launch.run.plan import Plan
 
 # With fewer, the imports wait for Ray: its own start has fixed time limits, which a busy node can miss.
 _CPUS_TO_SHARE_WITH_RAY = 4
@@ -23,18 +25,32 @@ def relay_of(scratch: Scratch) -> Path:
     return scratch.path / "preload/relay.py"
 
 
+def libraries_for(plan: Plan) -> list[tuple[str, ...]]:
+    """Returns the modules to preload, in groups."""
+    uses_vllm = any(re.search(r"rollout\.name='?vllm\b", word) for word in plan.command)
+    return [VERLS_LIBRARIES, VERLS_OTHER_LIBRARIES, *(VLLM if uses_vllm else ())]
+
+
 class Preloading:
-    def __init__(self, scratch: Scratch, env: Mapping[str, str], children: Children, channel: Channel) -> None:
+    """Starts the server, and passes on its log and its warnings."""
+
+    def __init__(
+        self, plan: Plan, scratch: Scratch, env: Mapping[str, str], children: Children, channel: Channel
+    ) -> None:
         self._channel = channel
         self._unfinished = b""
         self._told: set[str] = set()
+        # After an unfit module, another process takes over from the one that we started.
+        self._serving: int | None = None
         relay = relay_of(scratch)
         relay.parent.mkdir(mode=0o700)
         shutil.copyfile(scratch.kit / "rdma_launch/preload/relay.py", relay)
         command = helper_command(sys.executable, scratch.kit, "rdma_launch.preload.server")
         # Ray can rename a worker for `ps` only while the first variable is untouched.
         env = {"PATH": os.defpath, **env}
-        self._server = children.start([*command, str(relay.parent), *VERLS_LIBRARIES], env, self._on_output)
+        program = plan.command[2] if plan.command[1] == "-m" else plan.command[1]
+        groups = map(",".join, libraries_for(plan))
+        self._server = children.start([*command, str(relay.parent), program, *groups], env, self._on_output)
         if len(os.sched_getaffinity(0)) >= _CPUS_TO_SHARE_WITH_RAY:
             self.begin()
 
@@ -42,7 +58,7 @@ class Preloading:
         self._server.close_input()
 
     def on_exit(self, pid: int, code: int) -> None:
-        if pid == self._server.process.pid and code:
+        if pid in (self._server.process.pid, self._serving) and code:
             self._tell(f"the preloading process {describe_exit(code)}, so processes start without it")
 
     def _on_output(self, data: bytes) -> None:
@@ -51,6 +67,8 @@ class Preloading:
         for line in lines:
             if text := line.decode(errors="replace").partition(NOTICE)[2]:
                 self._tell(text)
+            elif serving := re.search(rf"{SERVING}([0-9]+)$".encode(), line):
+                self._serving = int(serving[1])
 
     def _tell(self, text: str) -> None:
         if text not in self._told:

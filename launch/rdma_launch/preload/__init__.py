@@ -4,8 +4,10 @@ PRELOAD_LOG = "preload.log"
 # Marks a line of the server's output that the job's owner should see.
 NOTICE = "rdma-launch notice: "
 SERVER_NAME = "rl-preload"
+# Precedes the id of the process that serves, once it has imported all that it can.
+SERVING = "serving as process "
 
-# One that proves unfit is dropped with all after it, so the basic ones come first.
+# One that proves unfit is dropped with all after it, so the basic ones come first. An absent one is passed over.
 # VERL itself is missing, because it asks CUDA for its devices as it is imported.
 VERLS_LIBRARIES = (
     "ray",
@@ -29,4 +31,20 @@ VERLS_LIBRARIES = (
     "transformers.models.auto.tokenization_auto",
     "transformers.processing_utils",
     "peft",
+)
+# Smaller ones, which not every version has in this form.
+VERLS_OTHER_LIBRARIES = (
+    "ray.util.state",
+    "ray.dag.compiled_dag_node",
+    "transfer_queue",
+    "transformers.models.auto.image_processing_auto",
+    "transformers.video_processing_utils",
+    "transformers.trainer_pt_utils",
+)
+# Each is a step further into vLLM, and so likelier to look at the GPUs.
+VLLM = (
+    ("vllm", "networkx", "openai", "compressed_tensors"),
+    ("vllm.v1.engine.async_llm",),
+    ("vllm.entrypoints.openai.api_server",),
+    ("vllm.v1.worker.gpu_worker",),
 )

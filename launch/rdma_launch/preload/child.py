@@ -39,20 +39,15 @@ def run(request: Request, imported: Imported) -> None:
     else:
         threads.size_pools()
     _reseed()
-    ray_state.read_environment_again()
-    if request.for_ray:
-        sys.argv = request.arguments
-        _put_on_path(os.path.dirname(os.path.realpath(sys.argv[0])))
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    else:
-        sys.argv = request.arguments[1:]
-        _put_on_path(request.folder)
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-
-
-def _put_on_path(folder: str) -> None:
+    ray_state.read_visible_devices_again()
     if not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(0, folder)
+        sys.path.insert(0, request.first_on_path)
+    if request.arguments[0] == "-m":
+        sys.argv = request.arguments[1:]
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = request.arguments
+        runpy.run_path(os.path.join(request.folder, sys.argv[0]), run_name="__main__")
 
 
 def _reseed() -> None:

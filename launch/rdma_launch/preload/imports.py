@@ -6,15 +6,18 @@ import contextlib
 import gc
 import importlib
 import os
+import signal
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rdma_launch.preload import ray_state
 from rdma_launch.preload.threads import without_thread_pools
 
 _HARMLESS_FILES = ("/dev/null", "/dev/urandom")
+# VERL gives these to its workers unless the job has set them, and vLLM reads them as it is imported.
+_SET_BY_VERL = {"VLLM_LOGGING_LEVEL": "WARN", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "true", "VLLM_BATCH_INVARIANT": "0"}
 
 
 class Unfit(Exception):
@@ -27,34 +30,74 @@ class Unfit(Exception):
 
 @dataclass(frozen=True)
 class Imported:
+    """The environment in which the libraries were imported."""
+
     env_before: dict[str, str]
+    # What the imports saw besides, because VERL or Ray gives it to every worker.
+    assumed: dict[str, str]
     # Each variable that Python code looked up, with the module whose import did so.
     read_by: dict[str, str]
 
 
-def import_all(modules: Sequence[str]) -> Imported:
-    imported = Imported(dict(os.environ), {})
-    files = _open_files()
+def import_all(groups: Sequence[Sequence[str]], tell: Callable[[str], None]) -> Imported:
+    """Imports the modules up to the first unfit one. It may return in another process than the one that called it.
+
+    No import can be undone. So a copy of the process stands by during each group, and takes over if one is unfit.
+    """
+    for_workers = {**ray_state.assumed_variables(os.getppid()), **_SET_BY_VERL}
+    assumed = {name: value for name, value in for_workers.items() if name not in os.environ}
+    imported = Imported(dict(os.environ), assumed, {})
     gc.disable()  # It would only walk the growing heap again and again.
+    os.environ.update(assumed)
     with without_thread_pools():
-        for module in modules:
-            with _noting_reads() as names:
-                _import(module)
-            if module == "ray":
-                names = {name for name in names if not name.endswith("_VISIBLE_DEVICES")}  # Each child rereads them.
-            imported.read_by.update({name: module for name in names if name not in imported.read_by})
-            if why := _hazard(names, files):
-                raise Unfit(module, why)
+        for group in groups:
+            if (unfit := _try_with_a_standby(group, imported, tell)) is not None:
+                _import_watched(group[: group.index(unfit)], imported)
+                break
+    for name in assumed:
+        os.environ.pop(name, None)
     gc.freeze()  # A collection in a child would write to every page, and so copy it.
     gc.enable()
     return imported
+
+
+def _try_with_a_standby(group: Sequence[str], imported: Imported, tell: Callable[[str], None]) -> str | None:
+    """Returns None if all are fit. Otherwise this process ends, and the standby returns the unfit module."""
+    heard, said = os.pipe()
+    if not (standby := os.fork()):
+        os.close(said)
+        with open(heard) as pipe:
+            return pipe.read() or os._exit(0)  # The other was killed, as at the job's end.
+    os.close(heard)
+    try:
+        _import_watched(group, imported)
+    except Unfit as unfit:
+        tell(f"preloading stops short of {unfit.module}: its import {unfit}")
+        os.write(said, unfit.module.encode())
+        os._exit(0)
+    os.kill(standby, signal.SIGKILL)
+    os.waitpid(standby, 0)
+    os.close(said)
+    return None
+
+
+def _import_watched(modules: Sequence[str], imported: Imported) -> None:
+    files = _open_files()
+    for module in modules:
+        with _noting_reads() as names:
+            _import(module)
+        if module == "ray":
+            names = {name for name in names if not name.endswith("_VISIBLE_DEVICES")}  # Each child rereads them.
+        imported.read_by.update({name: module for name in names if name not in imported.read_by})
+        if why := _hazard(names, files):
+            raise Unfit(module, why)
 
 
 def _import(module: str) -> None:
     try:
         importlib.import_module(module)
         if module == "ray":
-            ray_state.read_environment_again()  # Better to fail here than in each child.
+            ray_state.check_fit()
     except (Exception, SystemExit) as error:
         absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
         if not absent:
@@ -106,7 +149,7 @@ def _noting_reads() -> Iterator[set[str]]:
         def __getitem__(self, name: str) -> str:
             if walk and walk[0] == name:
                 walk.popleft()
-            else:
+            elif isinstance(name, str):  # In search of a program, Python also tries b"PATH".
                 names.add(name)
             return str(super().__getitem__(name))
 

@@ -1,6 +1,6 @@
 """Runs in place of a Python process: has the server fork it, passes signals on to it, and ends as it ends.
 
-Usage: python relay.py -m MODULE [ARGUMENT...], or with the arguments that Ray gives its setup_worker.py.
+Usage: python relay.py --program (FILE | -m MODULE) [ARGUMENT...], or with what Ray gives its setup_worker.py.
 A copy of this file lies beside the server's socket, so it imports nothing of ours.
 """
 
@@ -18,6 +18,7 @@ from typing import IO, Any, NoReturn
 
 SOCKET_NAME = "socket"
 RELAY_NAME = "rl-relay"
+PROGRAM_OPTION = "--program"
 
 # Ray gives a worker 60 s to report, and a plain start needs some of them.
 _WORKER_PATIENCE_S = 40
@@ -27,10 +28,10 @@ _TO_THE_PROCESS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGABRT)
 
 
 def main() -> NoReturn:
-    arguments = sys.argv[1:]
-    program = arguments[0] == "-m"
+    program = sys.argv[1] == PROGRAM_OPTION
+    arguments = sys.argv[2:] if program else sys.argv[1:]
     with socket.socket(socket.AF_UNIX) as server, server.makefile("rb") as answers:
-        if pid := _ask(server, answers, arguments, _PROGRAM_PATIENCE_S if program else _WORKER_PATIENCE_S):
+        if pid := _ask(server, answers, arguments, program):
             if not program:
                 _hide_arguments()
             _stand_for(pid, answers)
@@ -61,17 +62,17 @@ def name_process(name: str) -> None:
         file.write(name)
 
 
-def _ask(server: socket.socket, answers: IO[bytes], arguments: list[str], patience_s: float) -> int | None:
+def _ask(server: socket.socket, answers: IO[bytes], arguments: list[str], program: bool) -> int | None:
     """The id of the forked process, if there is one."""
     with contextlib.suppress(OSError):
-        server.settimeout(patience_s)
+        server.settimeout(_PROGRAM_PATIENCE_S if program else _WORKER_PATIENCE_S)
         server.connect(os.path.join(os.path.dirname(__file__), SOCKET_NAME))
         # The server speaks first, so that it never finds a request whose sender has given up and started by itself.
         if receive(answers):
             server.settimeout(None)
             signal.pthread_sigmask(signal.SIG_BLOCK, _TO_THE_GROUP + _TO_THE_PROCESS)
             socket.send_fds(server, [b"\n"], [0, 1, 2])
-            send(server, arguments=arguments, env=dict(os.environ), folder=os.getcwd())
+            send(server, arguments=arguments, env=dict(os.environ), folder=os.getcwd(), for_ray=not program)
             return receive(answers).get("pid")
     return None
 
@@ -84,7 +85,9 @@ def _hide_arguments() -> None:
         memory.write(RELAY_NAME.encode().ljust(end - start, b"\0")[: end - start])
 
 
-def _stand_for(pid: int, answers: IO[bytes]) -> NoReturn:
+def _stand_for(pid: int, answers: IO[bytes]) -> None:
+    """Ends as the process does, unless the server says that it never got to work and should start in the plain way."""
+
     def pass_on(number: int, _frame: object) -> None:
         with contextlib.suppress(ProcessLookupError):
             (os.killpg if number in _TO_THE_GROUP else os.kill)(pid, number)
@@ -93,7 +96,10 @@ def _stand_for(pid: int, answers: IO[bytes]) -> NoReturn:
     for number in _TO_THE_GROUP + _TO_THE_PROCESS:
         signal.signal(number, pass_on)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _TO_THE_GROUP + _TO_THE_PROCESS)
-    code = receive(answers).get("code")
+    end = receive(answers)
+    if end.get("start_again"):
+        return
+    code = end.get("code")
     if code is None:
         while os.path.exists(f"/proc/{pid}"):
             time.sleep(0.2)

@@ -19,7 +19,7 @@ _LANGUAGE = "--language="
 _READ_LATE = re.compile(
     r"""(CUDA|CUBLAS|HSA|NCCL|HCCL|GLOO|UCX|FI|OFI|VERL|VLLM|SGLANG|WANDB|WG|RDMA_LAUNCH|RAY_EXPERIMENTAL_NOSET)_\w+
     | (RAY_)?(LOCAL_)?(RANK|WORLD_SIZE) | MASTER_(ADDR|PORT) | \w+_VISIBLE_DEVICES
-    | RAY_(JOB_ID|RAYLET_PID|LD_PRELOAD_ON_WORKERS) | SPT_NOENV | NVTX_INJECTION64_PATH
+    | RAY_(RAYLET_PID|LD_PRELOAD_ON_WORKERS) | SPT_NOENV | NVTX_INJECTION64_PATH
     | TOKENIZERS_PARALLELISM | TRANSFER_QUEUE_ENABLE | PWD | SHLVL | _""",
     re.VERBOSE,
 )
@@ -35,6 +35,8 @@ class Request:
     arguments: list[str]
     env: dict[str, str]
     folder: str
+    # Otherwise it is the job's program.
+    for_ray: bool
 
     @classmethod
     def parse(cls, message: dict[str, Any]) -> Request:
@@ -42,8 +44,11 @@ class Request:
         return request._of_ray() if request.for_ray else request
 
     @property
-    def for_ray(self) -> bool:
-        return self.arguments[0] != "-m"
+    def first_on_path(self) -> str:
+        """The folder that Python would put first on this process's path."""
+        if self.arguments[0] == "-m":
+            return self.folder
+        return os.path.dirname(os.path.realpath(os.path.join(self.folder, self.arguments[0])))
 
     def changes(self, imported: Imported) -> dict[str, str | None]:
         """What turns this process's environment into the one asked for. What the imports set stays."""
@@ -61,16 +66,11 @@ class Request:
         for name, value in self.changes(imported).items():
             if name == threads.VARIABLE or (value is not None and value == idle.get(name)):
                 continue
-            if name in imported.read_by:
-                raise Refused(f"it has its own {name}, which is read as {imported.read_by[name]} is imported")
-            if not _READ_LATE.fullmatch(name):
-                raise Refused(f"it has its own {name}, which a library may read as it loads")
-        # The job's folder comes first on the program's path, and Ray puts it on the workers'.
-        for entry in sorted(os.listdir(self.folder)):
-            name, path = entry.removesuffix(".py"), os.path.join(self.folder, entry)
-            source = path if entry.endswith(".py") else os.path.join(path, "__init__.py")
-            if name in sys.modules and os.path.isfile(source) and not _is_loaded(name, source):
-                raise Refused(f"{entry} in the job's folder takes the place of a preloaded module")
+            if why := why_too_late(name, value, imported):
+                raise Refused(f"it has its own {name}, {why}")
+        # Ray puts the job's folder on the workers' path.
+        if entry := shadowing_entry(self.folder):
+            raise Refused(f"{entry} in the job's folder takes the place of a preloaded module")
 
     def _of_ray(self) -> Request:
         """Does what Ray's setup_worker.py would, where that is no more than setting variables."""
@@ -89,10 +89,29 @@ class Request:
         for name, value in variables.items():
             if "$" in value:
                 raise Refused(f"its runtime_env has Ray expand {name}")
-        return Request(arguments, {**self.env, **variables}, self.folder)
+        return Request(arguments, {**self.env, **variables}, self.folder, for_ray=True)
+
+
+def why_too_late(name: str, value: str | None, imported: Imported) -> str | None:
+    """Says why a variable cannot take this value once the libraries are loaded."""
+    if value is not None and value == imported.assumed.get(name):
+        return None
+    if name in imported.read_by:
+        return f"which is read as {imported.read_by[name]} is imported"
+    return None if _READ_LATE.fullmatch(name) else "which a library may read as it loads"
+
+
+def shadowing_entry(folder: str) -> str | None:
+    """Returns a file or package in the folder that has the name of a preloaded module."""
+    for entry in sorted(os.listdir(folder)):
+        name, path = entry.removesuffix(".py"), os.path.join(folder, entry)
+        source = path if entry.endswith(".py") else os.path.join(path, "__init__.py")
+        if name in sys.modules and os.path.isfile(source) and not _is_loaded(name, source):
+            return entry
+    return None
 
 
 def _is_loaded(name: str, source: str) -> bool:
     loaded = getattr(sys.modules[name], "__file__", None)
     # One that is built in wins over any file.
-    return not loaded or name == "rdma_launch" or os.path.realpath(loaded) == os.path.realpath(source)
+    return not loaded or name in ("rdma_launch", "__main__") or os.path.realpath(loaded) == os.path.realpath(source)

@@ -1,8 +1,12 @@
-"""Waits for the end of its input, imports, then forks a process for each relay that asks. Usage: FOLDER MODULE..."""
+"""Waits for the end of its input, imports, then forks a process for each relay that asks.
+
+Usage: FOLDER PROGRAM GROUP..., where PROGRAM is a file or a module, and a group is modules joined by commas.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import select
 import signal
@@ -10,37 +14,73 @@ import socket
 import struct
 import sys
 import time
-from typing import NoReturn
 
-from rdma_launch.preload import NOTICE, SERVER_NAME, child
-from rdma_launch.preload.imports import Imported, Unfit, import_all
+from rdma_launch.preload import NOTICE, SERVER_NAME, SERVING, child, ray_state
+from rdma_launch.preload.imports import Imported, import_all
+from rdma_launch.preload.program import why_unfit
 from rdma_launch.preload.relay import SOCKET_NAME, name_process, receive, send
 from rdma_launch.preload.request import Refused, Request
-from rdma_launch.processes import STOP_SIGNALS
+from rdma_launch.processes import STOP_SIGNALS, describe_exit
 
-_LISTENER_FD = 3
-_RESTARTED = "--restarted"
 _REQUEST_TIMEOUT_S = 20
+# The raylet gives up on a worker after 60 s, and then asks for another.
+_REGISTRATION_S = 45
+_FROM_OUTSIDE = (*STOP_SIGNALS, signal.SIGKILL)
 
 
 def main() -> None:
-    folder, *modules = sys.argv[1:]
+    folder, program, *groups = sys.argv[1:]
     name_process(SERVER_NAME)
     # Slurm signals every process of a job, and the exit codes of the others pass through this one.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    listener = socket.socket(fileno=_LISTENER_FD) if folder == _RESTARTED else _listen(folder)
+    listener = _listen(folder)
     os.read(0, 1)
-    began, env = time.monotonic(), dict(os.environ)
-    try:
-        imported = import_all(modules)
-    except Unfit as unfit:
-        kept = modules[: modules.index(unfit.module)]
-        _tell(f"preloading stops short of {unfit.module}: its import {unfit}")
-        _restart(listener, kept, env)
-    _log(f"imported {len(sys.modules)} modules in {time.monotonic() - began:.1f} s")
-    request = Server(listener, imported).serve()
+    began = time.monotonic()
+    imported = import_all([group.split(",") for group in groups], _tell)
+    if why := why_unfit(program, imported):
+        _tell(f"every process starts without preloading: {why}")
+        os._exit(0)
+    _log(f"imported {len(sys.modules)} modules in {time.monotonic() - began:.1f} s; {SERVING}{os.getpid()}")
+    server = Server(listener, imported)
+    request = server.serve()
+    if request.for_ray:
+        ray_state.after_registration(server.trial.note_success)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     child.run(request, imported)
+
+
+class Trial:
+    """Shows whether forked workers run under this Ray. Until one has registered, none is relied on."""
+
+    def __init__(self) -> None:
+        self._registered = mmap.mmap(-1, 1)  # Shared with the children.
+        self._forked_at: dict[int, float] = {}
+        self.failed = False
+
+    def note_success(self) -> None:
+        """Runs in a worker."""
+        self._registered[0] = 1
+
+    def note_fork(self, pid: int) -> None:
+        if not self._registered[0]:
+            self._forked_at[pid] = time.monotonic()
+
+    def failed_by(self, pid: int, code: int) -> bool:
+        """Takes note of a process's end, and says whether that was a failure of the trial."""
+        forked_at = self._forked_at.pop(pid, None)
+        if forked_at is None or self._registered[0]:
+            return False
+        if -code not in _FROM_OUTSIDE:
+            self._fail(f"a forked one {describe_exit(code)} before it registered with Ray")
+            return True
+        if time.monotonic() - forked_at > _REGISTRATION_S:
+            self._fail("a forked one never registered with Ray")
+        return False
+
+    def _fail(self, why: str) -> None:
+        if not self.failed:
+            _tell(f"workers start without preloading: {why}")
+        self.failed = True
 
 
 class Server:
@@ -51,6 +91,7 @@ class Server:
         self._wakeup, self._waker = socket.socketpair()
         self._relays: dict[int, socket.socket] = {}
         self._poll = select.poll()
+        self.trial = Trial()
 
     def serve(self) -> Request:
         """Returns only in a child."""
@@ -83,10 +124,12 @@ class Server:
             if user != os.getuid():
                 raise Refused("it is another user's")
             request = self._read_request(relay, streams)
+            if self.trial.failed:
+                raise Refused("forked workers do not run under this Ray")
             request.check(self._imported)
             pid = os.fork()
         except Exception as why:  # Whatever it is, a plain start is safe.
-            _tell(f"a process starts without preloading: {why}")
+            (_log if self.trial.failed else _tell)(f"a process starts without preloading: {why}")
             relay.close()
         else:
             if not pid:
@@ -97,7 +140,9 @@ class Server:
                 return request
             self._relays[pid] = relay
             self._poll.register(relay, select.POLLIN)
-            _log(f"forked {pid} for {'a Ray worker' if request.for_ray else request.arguments[1]}")
+            if request.for_ray:
+                self.trial.note_fork(pid)
+            _log(f"forked {pid} for {'a Ray worker' if request.for_ray else 'the program'}")
         for stream in streams:
             os.close(stream)
         return None
@@ -117,8 +162,9 @@ class Server:
                 if relay := self._relays.pop(ended[0], None):
                     with contextlib.suppress(KeyError):
                         self._poll.unregister(relay)
+                    code = os.waitstatus_to_exitcode(ended[1])
                     with relay, contextlib.suppress(OSError):
-                        send(relay, code=os.waitstatus_to_exitcode(ended[1]))
+                        send(relay, code=code, start_again=self.trial.failed_by(ended[0], code))
 
 
 def _listen(folder: str) -> socket.socket:
@@ -129,18 +175,6 @@ def _listen(folder: str) -> socket.socket:
     os.chmod(path, 0o600)
     listener.listen(socket.SOMAXCONN)
     return listener
-
-
-def _restart(listener: socket.socket, modules: list[str], env: dict[str, str]) -> NoReturn:
-    """No import can be undone. The relays that wait go on waiting."""
-    if not modules:
-        os._exit(0)
-    with open("/proc/self/cmdline", "rb") as file:
-        words = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
-    os.dup2(listener.fileno(), _LISTENER_FD)
-    os.set_inheritable(_LISTENER_FD, True)
-    os.closerange(_LISTENER_FD + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-    os.execve(sys.executable, [*words[: 1 - len(sys.argv)], _RESTARTED, *modules], env)
 
 
 def _tell(text: str) -> None:
