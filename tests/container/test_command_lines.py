@@ -111,7 +111,7 @@ def test_a_verl_job_gets_its_gpus_its_files_and_a_place_for_its_checkpoints(tmp_
         assert f'"destination={tmp_path / folder}"' in words
     assert entry.prefix[-2:] == ["--nv", str(tmp_path / "a.sif")] and plan.container.python == "python3"
     assert "SINGULARITYENV_" in words and "WANDB_API_KEY" in words and "private" not in words
-    assert entry.environ == {"PYTHONNOUSERSITE": "1", "WANDB_API_KEY": "private"}
+    assert entry.environ == {"PYTHONNOUSERSITE": "1", "WANDB_API_KEY": "private", "RDMA_LAUNCH_OUTER_NAMES": ""}
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rdma_launch.fabric.adapters import parse_rate
-from rdma_launch.fabric.assess import Wishes, assess
+from rdma_launch.fabric.assess import assess
+from rdma_launch.fabric.choices import Wishes
 from rdma_launch.fabric.node import read_node
 from rdma_launch.site_file import Site
-from support.sysfs import roce_gids
+from support.sysfs import CX6, roce_gids
 
 VERBS = {
     "NCCL_IB_DISABLE": "0",
@@ -58,6 +59,48 @@ def test_rails_with_ipv6_alone_name_their_family(tree):
     assert tree.probe().env["NCCL_IB_ADDR_FAMILY"] == "AF_INET6"
     tree.gids("mlx5_0", roce_gids(1) + ipv6)
     assert "NCCL_IB_ADDR_FAMILY" not in tree.probe().env
+
+
+@pytest.mark.parametrize(("index", "limit"), [("1", "link-local"), ("2", "RoCE v1"), ("3", None), ("-1", None)])
+def test_a_gid_index_that_crosses_no_router(tree, index, limit):
+    tree.hca("mlx5_0", layer="Ethernet", gids=roce_gids(1))
+    report = tree.probe(env={"NCCL_IB_GID_INDEX": index})
+    assert report.faults == ([("gid-index-not-routable", "warning", "mlx5_0")] if limit else [])
+    assert not limit or limit in report["findings"][-1]["message"]
+
+
+def card_of(tree, name, driver, **keys):
+    device = tree.pci(0)
+    tree.link(f"{device}/driver", f"sys/bus/pci/drivers/{driver}")
+    tree.hca(name, pci=device, **keys)
+
+
+@pytest.mark.parametrize(
+    ("driver", "nccl", "env", "cure"),
+    [
+        *(("bnxt_en", nccl, {}, "2") for nccl in ("2.28.7", "2.28.9", None)),
+        ("bnxt_en", "2.29.2", {}, None),
+        ("mlx5_core", "2.28.9", {}, None),
+        ("mlx4_core", "2.28.9", {"NCCL_NET": "ib", "NCCL_GIN_TYPE": "-1"}, "2"),
+        # Where a plug-in does not load, NCCL goes on to its own transport.
+        ("ionic", "2.28.9", {"NCCL_NET_PLUGIN": "ofi"}, "2"),
+        ("ionic", "2.28.9", {"NCCL_NET": "Libfabric"}, None),
+        ("ionic", "2.28.9", {"NCCL_NET": "Socket"}, None),
+        ("ionic", "2.28.9", {"NCCL_IB_DISABLE": "1"}, None),
+        ("ionic", "2.28.9", {"NCCL_GIN_TYPE": "0"}, None),
+    ],
+)
+def test_the_cure_for_nccls_crash_is_given_only_where_it_can_strike(tree, driver, nccl, env, cure):
+    card_of(tree, "ibp1s0", driver)
+    assert tree.probe(*(["--nccl-version", nccl] if nccl else []), env=env).env.get("NCCL_GIN_TYPE") == cure
+
+
+def test_only_the_cards_that_nccl_takes_count_against_its_crash(tree):
+    card_of(tree, "ibp1s0", "hfi1")
+    card_of(tree, "ibp2s0", "mlx5_core", rate=25, model=CX6)
+    assert tree.probe().env["NCCL_GIN_TYPE"] == "2"
+    assert "NCCL_GIN_TYPE" not in tree.probe(env={"NCCL_IB_HCA": "ibp1s0,ibp2s0"}).env
+    assert "NCCL_GIN_TYPE" not in assess(read_node(tree.root, {}), Site(), Wishes(tcp_because="asked")).env
 
 
 def test_a_roce_port_with_no_address(tree):

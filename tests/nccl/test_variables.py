@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rdma_launch.fabric.choices import number, selects_port
 from rdma_launch.nccl.names import NAMES
-from rdma_launch.nccl.variables import number, selects_port, variable_problems, with_config_files
+from rdma_launch.nccl.variables import variable_problems, with_config_files
 from support.places import shared
 
 
@@ -90,3 +91,9 @@ def test_the_environment_beats_nccls_own_file(tmp_path):
     (tmp_path / ".nccl.conf").write_text("NCCL_NET=Socket\n# NCCL_IB_SL=1\nNCCL_IB_HCA==mlx5_0\nNCCL_IB_TC=1\n")
     env = {"HOME": str(tmp_path), "NCCL_IB_TC": "106"}
     assert with_config_files(env) == {**env, "NCCL_NET": "Socket", "NCCL_IB_HCA": "=mlx5_0"}
+
+
+def test_check_warns_of_a_shell_that_turns_verbs_off(launcher):
+    launcher.job(nodes=2, command=["true"], runner="none", rdma="require")
+    found = launcher.json("check", "job.yaml", env={"NCCL_IB_DISABLE": "1"})["findings"]
+    assert [it["severity"] for it in found if "NCCL_IB_DISABLE=1 puts the job on TCP" in it["message"]] == ["warning"]

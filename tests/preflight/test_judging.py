@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from rdma_launch.fabric.facts import Gid, Port
 from rdma_launch.preflight.compare import compare_rails
 from rdma_launch.preflight.fault import combined
+from rdma_launch.preflight.libraries import verbs_libraries
 from rdma_launch.preflight.ring import judge, links_of
 from rdma_launch.preflight.routes import ports_for_nccl, route_of, setting_faults
 from support.sysfs import roce_gids
@@ -96,6 +97,57 @@ def test_the_exchange_takes_nccls_own_route():
 )
 def test_settings_that_would_defeat_rdma(env, causes):
     assert [fault.cause for fault in setting_faults(ports_for_nccl([ROCE, INFINIBAND], env), env)] == causes
+
+
+def verdict_on_gids(env_of, reaches):
+    """Three nodes, each with the variables of `env_of(node)`. `reaches(nodes)` says whether their link works."""
+    links = links_of({node: ["mlx5_0:1"] for node in ("n1", "n2", "n3")})
+    reports = {}
+    for link in links:
+        works = reaches({end.node for end in link})
+        for end in link:
+            report = {"error": None if works else "status 12", "received": "all" if works else "nothing"}
+            report.update(held_back=False, gid_flaw=route_of(ROCE, env_of(end.node))["gid_flaw"])
+            reports.setdefault(end.node, {}).setdefault(end.rail, {})[end.side] = report
+    return combined(judge(links, reports, "roce"))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "limit"),
+    [
+        ("NCCL_IB_GID_INDEX", "1", "link-local"),
+        ("NCCL_IB_GID_INDEX", "2", "RoCE v1"),
+        ("NCCL_IB_ROCE_VERSION_NUM", "1", "RoCE v1"),
+        ("NCCL_IB_ADDR_FAMILY", "AF_INET6", "link-local"),
+    ],
+)
+def test_a_gid_that_crosses_no_router_is_blamed_only_where_it_fails(name, value, limit):
+    fault = verdict_on_gids(lambda node: {name: value}, lambda nodes: False)
+    assert (fault.cause, fault.blamed) == ("wrong-gid-index", ())
+    assert f"{name}={value} picks a {limit} GID" in fault.message
+    assert verdict_on_gids(lambda node: {name: value}, lambda nodes: True) is None
+    fault = verdict_on_gids(lambda node: {name: value}, lambda nodes: "n2" not in nodes)
+    assert (fault.cause, fault.blamed) == ("fabric-loss-or-routing", ("n2",)) and name in fault.fix
+
+
+def test_one_nodes_gid_is_named_and_a_sound_one_never_is():
+    fault = verdict_on_gids(lambda node: {"NCCL_IB_GID_INDEX": "2" if node == "n2" else "3"}, lambda it: "n2" not in it)
+    assert (fault.cause, fault.message.partition(":")[0]) == ("wrong-gid-index", "n2 mlx5_0")
+    fault = verdict_on_gids(lambda node: {"NCCL_IB_GID_INDEX": "3"}, lambda nodes: False)
+    assert fault.cause == "fabric-loss-or-routing" and "GID" not in fault.fix
+
+
+@pytest.mark.parametrize(
+    ("nccl", "for_nccl", "names"),
+    [
+        ((2, 29, 7), True, "libibverbs.so libibverbs.so.1"),
+        ((2, 30, 3), True, "mine.so libibverbs.so libibverbs.so.1"),
+        (None, True, "mine.so libibverbs.so libibverbs.so.1"),
+        ((2, 29, 7), False, "mine.so libibverbs.so.1"),
+    ],
+)
+def test_the_exchange_loads_the_libibverbs_that_the_job_will(nccl, for_nccl, names):
+    assert verbs_libraries({"NCCL_IBVERBS_LIB": "mine.so"}, nccl, for_nccl) == names.split()
 
 
 LINK_LOCAL, IPV6 = "fe80:0000:0000:0000:0000:00ff:fe00:0001", "2001:0db8:0000:0000:0000:0000:0000:0001"

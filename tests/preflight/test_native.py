@@ -61,7 +61,7 @@ def test_the_structures_and_constants_are_the_headers():
 
 @pytest.mark.parametrize("library", ["libabsent.so", "libm.so.6"])
 def test_a_libibverbs_that_cannot_be_used_is_named(library):
-    fault = ask("exchange", library=library, routes={"a:1": {"device": "a", "port": 1}}, for_nccl=False)["fault"]
+    fault = ask("exchange", libraries=[library], routes={"a:1": {"device": "a", "port": 1}}, for_nccl=False)["fault"]
     assert fault["cause"] == "rdma-userspace-missing" and library in fault["message"] and "rdma-core" in fault["fix"]
 
 

@@ -14,7 +14,6 @@ from rdma_launch.agent.scratch import Scratch
 from rdma_launch.container.gpu_driver import amd_gpus, with_the_driver
 from rdma_launch.container.host_verbs import with_borrowed_verbs
 from rdma_launch.container.python_path import before_the_images
-from rdma_launch.nccl.log import SUBSYSTEMS
 from rdma_launch.run.plan import Plan
 from rdma_launch.verl_plugin import EVENTS_VARIABLE, STOP_VARIABLE
 
@@ -84,11 +83,6 @@ def exempt_from_proxy(env: Mapping[str, str], hosts: Iterable[str]) -> dict[str,
 
     spellings = ("no_proxy", "NO_PROXY")
     return {**dict.fromkeys(spellings, extended(*spellings)), "no_grpc_proxy": extended("no_grpc_proxy", *spellings)}
-
-
-def nccl_logging(scratch: Scratch) -> dict[str, str]:
-    """A file for each process keeps the proof, and keeps it off the console."""
-    return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": SUBSYSTEMS, "NCCL_DEBUG_FILE": f"{scratch.nccl}/%h.%p.log"}
 
 
 def _extend(env: dict[str, str], name: str, first: str, separator: str) -> None:

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.agent.environment import exempt_from_proxy, job_environment, nccl_logging
+from rdma_launch.agent.environment import exempt_from_proxy, job_environment
 from rdma_launch.agent.grant import MIB, read_grant
 from rdma_launch.agent.ports import reserve_ports
 from rdma_launch.agent.program import torchrun_variables
@@ -18,12 +18,19 @@ from rdma_launch.agent.scratch import Scratch
 from rdma_launch.agent.tracking import tracking_defaults, wandb_would_prompt
 from rdma_launch.channel import Message, derive
 from rdma_launch.errors import LaunchError
-from rdma_launch.fabric.assess import Wishes, assess, switched_to_tcp
+from rdma_launch.fabric.assess import assess, switched_to_tcp
+from rdma_launch.fabric.choices import REPLACED, selects_port
 from rdma_launch.fabric.facts import INFINIBAND, ROCE, Finding, Interface
 from rdma_launch.fabric.interfaces import LOOPBACK, named_interface, ranked
 from rdma_launch.fabric.node import read_node
-from rdma_launch.nccl.log import shows_network
-from rdma_launch.nccl.variables import selects_port, variable_problems, with_config_files
+from rdma_launch.nccl.log import logging_findings, logging_settings, shows_network
+from rdma_launch.nccl.variables import read_wishes, variable_problems
+from rdma_launch.preflight.libraries import (
+    LIBRARY_VARIABLE,
+    reads_library_variable,
+    verbs_libraries,
+    with_libmlx5s_answer,
+)
 from rdma_launch.preflight.routes import ports_for_nccl, route_of, setting_faults
 from rdma_launch.processes import raise_soft_limits
 from rdma_launch.run import writing
@@ -46,7 +53,13 @@ class Node:
         self._site = plan.site_of_this_node()
         self._facts = read_node(Path("/"), os.environ)
         self._stated = {**self._site.env, **plan.env}
-        self._wishes = Wishes(env=plan.env, inherited=with_config_files(os.environ))
+        self._wishes = replace(read_wishes(os.environ, self._stated, plan.workdir), env=plan.env)
+        if plan.uses_gpus:
+            # Its library path is already final.
+            env = job_environment(plan, scratch, os.environ, {}, self._stated)
+            self._facts = with_libmlx5s_answer(self._facts, env, scratch.kit)
+        logging = logging_settings(scratch.nccl, self._wishes.inherited)
+        self._logging = {name: setting for name, setting in logging.items() if name not in self._stated}
         self._found = assess(self._facts, self._site, self._wishes)
         # As NCCL would see them if the job got RDMA.
         self._variables = {**self._wishes.inherited, **self._found.env}
@@ -72,6 +85,8 @@ class Node:
         if self._plan.preflight:
             self._refuse_bad_variables()
         faults = setting_faults(self._nccl_ports, self._variables) if self._verbs else ()
+        # What is replaced is told once it is final.
+        findings = [finding for finding in self._found.findings if finding.id != REPLACED]
         return {
             "fabric": self._found.fabric,
             "ports": len(self._facts.ports),
@@ -80,7 +95,7 @@ class Node:
             "switched_to_tcp": switched_to_tcp(self._variables),
             "setting_faults": list(map(asdict, faults)),
             "site_rdma_off": self._site.rdma == "off",
-            "findings": list(map(asdict, [*self._found.findings, *self._job_findings()])),
+            "findings": list(map(asdict, [*findings, *self._job_findings()])),
             "address": self._interface(link_address)[0].address or link_address,
             "has_proxy": bool(exempt_from_proxy({**os.environ, **self._stated}, ())),
             "gcs_port": self._ports.of("gcs"),
@@ -90,14 +105,24 @@ class Node:
     def routes(self) -> dict[str, dict[str, Any]]:
         return {port.name: route_of(port, self._variables) for port in self._nccl_ports}
 
+    def verbs_libraries(self) -> list[str]:
+        """List the names under which the job's processes look for libibverbs."""
+        return verbs_libraries(self._variables, self._facts.nccl_version, self._plan.uses_gpus)
+
+    def insist_on_verbs(self) -> None:
+        """Make NCCL itself refuse sockets, unless a network has been chosen for it."""
+        if self._verbs and "NCCL_NET" not in self._wishes.inherited:
+            self.env.setdefault("NCCL_NET", "IB")
+
     def configure(self, decision: Message, link_address: str) -> None:
         """Gives the environment that holds unless the preflight ends in TCP."""
         plan, head_address = self._plan, decision["head_address"]
         interface, why = self._interface(head_address if self.head else link_address)
-        self._wishes = replace(self._wishes, interface=interface.name, interface_reason=why)
+        named = bool(plan.interface or self._site.interface)
+        self._wishes = replace(self._wishes, interface=interface.name, interface_reason=why, interface_named=named)
         address = head_address if self.head else interface.address or link_address
         self._derived = {
-            **nccl_logging(self._scratch),
+            **{name: setting.value for name, setting in self._logging.items()},
             "RDMA_LAUNCH_RUN_DIR": plan.run_dir,
             "RDMA_LAUNCH_SECRET_FILE": str(self._scratch.program_secret),
             "RDMA_LAUNCH_UCX_DEVICES": ",".join([*self._rails_to_others(), interface.name]),
@@ -143,7 +168,9 @@ class Node:
             "ports": [self._ports.first, self._ports.last],
             "temp_dir": str(self._scratch.path),
         }
-        return {"summary": summary, "probe": self._found.to_json()}
+        self._found.findings += logging_findings(self._logging, self._wishes)
+        replaced = [asdict(finding) for finding in self._found.findings if finding.id == REPLACED]
+        return {"summary": summary, "probe": self._found.to_json(), "replaced": replaced}
 
     def _rails_to_others(self) -> list[str]:
         return ([port.name for port in self._nccl_ports] or self._found.rails) if self._plan.nodes > 1 else []
@@ -154,9 +181,9 @@ class Node:
         # The assessment has already weighed what the site and the job state about the fabric.
         inherited = {**self._defaults, **os.environ}
         env = job_environment(plan, self._scratch, inherited, self._derived, {**self._stated, **self._found.env})
-        if plan.rdma == "require" and plan.nodes > 1 and self._verbs and not shows_network(env):
-            env.setdefault("NCCL_NET", "IB")  # We cannot see a fall back to sockets, so NCCL must refuse it.
         self.env = {**env, **exempt_from_proxy(env, self._own_hosts)}
+        if plan.rdma == "require" and plan.nodes > 1 and not shows_network(env):
+            self.insist_on_verbs()  # We could not see a fall back to sockets.
 
     def _refuse_bad_variables(self) -> None:
         """`setup` and the node's own files are out of `check`'s sight."""
@@ -177,6 +204,11 @@ class Node:
         if self._plan.uses_gpus and free < _LEAST_SHARED_MEMORY:
             message = f"/dev/shm has {free // MIB} MiB free, which NCCL and Ray may outgrow."
             yield Finding("shm-too-small", "warning", message, "Enlarge it, or clear out what old jobs left there.")
+        nccl = self._facts.nccl_version
+        if self._plan.uses_gpus and self._variables.get(LIBRARY_VARIABLE) and not reads_library_variable(nccl):
+            message = f"NCCL {'.'.join(map(str, nccl or ()))} ignores {LIBRARY_VARIABLE}, and so does the preflight."
+            fix = "Put that library on LD_LIBRARY_PATH as libibverbs.so, or use NCCL 2.30 or later."
+            yield Finding("verbs-library-ignored", "warning", message, fix)
 
     def _interface(self, address: str) -> tuple[Interface, str]:
         interfaces = self._facts.interfaces

@@ -33,7 +33,7 @@ class Preflight:
             self._exchange = self._helper("exchange")
             self._exchange.order(
                 "open",
-                library=env.get("NCCL_IBVERBS_LIB") or "libibverbs.so.1",
+                libraries=self._node.verbs_libraries(),
                 install=verbs_fix(plan.container.host_verbs) if plan.container else None,
                 routes=self._node.routes(),
                 for_nccl=plan.uses_gpus,

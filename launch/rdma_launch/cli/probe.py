@@ -31,10 +31,11 @@ def probe(
     root: Path, site_file: Path | None, nccl_version: str | None, save: Path | None, strict: bool, as_json: bool
 ) -> None:
     """Show this node's fabric, its faults, and the NCCL environment with the reason for each value."""
-    from rdma_launch.fabric.assess import Wishes, assess
+    from rdma_launch.fabric.assess import assess
     from rdma_launch.fabric.node import read_node
     from rdma_launch.job.defaults import read_defaults
-    from rdma_launch.nccl.variables import with_config_files
+    from rdma_launch.nccl.variables import read_wishes
+    from rdma_launch.preflight.libraries import with_libmlx5s_answer
     from rdma_launch.site_file import find_site
 
     site = find_site(site_file, root)
@@ -45,9 +46,9 @@ def probe(
         if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}", nccl_version):
             raise InputError.of(f"{nccl_version!r} is no NCCL version", "Write, for instance, 2.18.5.")
         facts = replace(facts, nccl_version=tuple(map(int, nccl_version.split("."))))
-    # As a job would have them. Another root is another machine, which these files are not about.
-    inherited = with_config_files(os.environ) if root == Path("/") else os.environ
-    found = assess(facts, site, Wishes(inherited=inherited))
+    if root == Path("/") and facts.gpus:
+        facts = with_libmlx5s_answer(facts, {**os.environ, **site.env}, Path(__file__).parents[2])
+    found = assess(facts, site, read_wishes(os.environ, site.env, root=root))
     report = {**found.to_json(), "facts": asdict(facts)}
     if save:
         try:

@@ -10,7 +10,7 @@ from ..files import entries, read
 from .facts import EFA, INFINIBAND, ROCE, Gid, Port
 from .pci import pci_place
 
-_AMAZON = "0x1d0f"
+_AMAZON, _MELLANOX = "0x1d0f", "0x15b3"
 _KIND_OF_LINK_LAYER = {"InfiniBand": INFINIBAND, "Ethernet": ROCE}
 
 
@@ -52,6 +52,7 @@ def _read_port(device: Path, port: Path, gids: bool) -> Port:
         gids=_read_gids(port) if gids and kind == ROCE else None,
         # Only a software device has a parent interface, whatever it is called.
         soft=read(device / "parent") is not None,
+        mlx5=_is_mlx5(device),
     )
 
 
@@ -72,6 +73,16 @@ def _kind(device: Path, port: Path) -> str | None:
         return _KIND_OF_LINK_LAYER[link_layer]
     # udev gives the prefix `rdma` to devices that have no link layer, which on clusters means EFA.
     return EFA if device.name.startswith(("efa", "rdmap")) else None
+
+
+def _is_mlx5(device: Path) -> bool | None:
+    if os.path.islink(device / "device/driver"):
+        return os.path.basename(os.readlink(device / "device/driver")).startswith("mlx5")
+    # A software device has no driver, and a saved tree may have lost the link.
+    if read(device / "parent") or read(device / "device/vendor") not in (None, _MELLANOX):
+        return False
+    # The kernel names a device after its driver. udev's names tell only the link layer.
+    return None if device.name.startswith(("ib", "roce")) else device.name.startswith("mlx5")
 
 
 def _read_gids(port: Path) -> tuple[Gid, ...] | None:

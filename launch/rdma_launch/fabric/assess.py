@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..site_file import Site
+from .choices import (
+    Wishes,
+    limits_channels,
+    number,
+    replacements,
+    selects_port,
+    weigh_hcas,
+    weigh_interface,
+    with_inherited,
+)
 from .facts import EFA, Finding, NodeFacts
 from .findings import host_findings, port_findings, site_findings
-from .interfaces import ranked
+from .interfaces import LOOPBACK, ranked
 from .rails import choose_rails, efa_rails
 from .settings import (
     Settings,
     efa_settings,
     forced_tcp_settings,
+    gin_proxy_setting,
     layered,
+    may_crash_without_mlx5,
     socket_settings,
     tcp_settings,
     verbs_settings,
 )
 
 NO_FABRIC = "none"
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """What the job, and the shell that started it, say about the network."""
-
-    env: Mapping[str, str] = field(default_factory=dict)
-    inherited: Mapping[str, str] = field(default_factory=dict)
-    interface: str | None = None
-    interface_reason: str = "chosen by name"
-    tcp_because: str | None = None
 
 
 @dataclass
@@ -48,7 +49,9 @@ class Assessment:
         return {name: setting.value for name, setting in self.settings.items()}
 
     def to_json(self) -> dict[str, Any]:
-        return {"env": self.env, **asdict(self)}
+        shown = ("value", "reason", "source")
+        settings = {name: {key: getattr(it, key) for key in shown} for name, it in self.settings.items()}
+        return {"env": self.env, **asdict(self), "settings": settings}
 
 
 def assess(facts: NodeFacts, site: Site, wishes: Wishes | None = None) -> Assessment:
@@ -64,7 +67,7 @@ def assess(facts: NodeFacts, site: Site, wishes: Wishes | None = None) -> Assess
         result.fabric, result.rails, result.settings = EFA, efa_ports, efa_settings(facts)
         result.findings += host_findings(facts)
     else:
-        _assess_verbs(result, facts, site)
+        _assess_verbs(result, facts, site, wishes)
 
     if result.fabric == NO_FABRIC or (facts.verbs_devices is False and result.rails):
         result.fabric, result.rails = NO_FABRIC, []
@@ -77,11 +80,15 @@ def assess(facts: NodeFacts, site: Site, wishes: Wishes | None = None) -> Assess
         message = "The site has turned RDMA off: traffic between nodes will use TCP."
         result.findings.append(Finding("site-rdma-off", "warning", message, "Run `ansible-playbook site.yml`."))
     _choose_interface(result, facts, site, wishes)
-    result.settings = layered(result.settings, site.env, wishes.env)
+    result.settings = layered(with_inherited(result.settings, wishes), site.env, wishes.env)
     if wishes.tcp_because:
         result.settings.update(forced_tcp_settings(wishes.tcp_because, wishes.interface, bool(facts.gpus)))
-    elif site.rdma != "off":
-        result.findings += _conflicts(result, wishes.inherited)
+    variables = {**wishes.inherited, **result.env}
+    if "NCCL_GIN_TYPE" not in result.settings and _needs_gin_proxy(facts, variables):
+        result.settings["NCCL_GIN_TYPE"] = gin_proxy_setting()
+    result.findings += replacements(result.settings, site, wishes)
+    if not wishes.tcp_because and site.rdma != "off":
+        result.findings += _setting_findings(result, facts, variables)
     return result
 
 
@@ -110,15 +117,30 @@ def _leave_alone(result: Assessment, fabric: str, because: str) -> None:
     result.findings.append(Finding("other-fabric", "info", message, "Put that fabric's settings in `env`."))
 
 
-def _assess_verbs(result: Assessment, facts: NodeFacts, site: Site) -> None:
+def _assess_verbs(result: Assessment, facts: NodeFacts, site: Site, wishes: Wishes) -> None:
     rails = choose_rails(facts.ports, facts.gpus, site)
     result.left_out = {**rails.left_out, **{p.name: "not active" for p in rails.ports if not p.active}}
     result.findings += port_findings(facts, rails, site)
-    if rails.active:
-        result.fabric = rails.active[0].kind or NO_FABRIC
-        result.rails = [port.name for port in rails.active]
-        result.settings, findings = verbs_settings(rails.active, facts, site)
-        result.findings += [*findings, *host_findings(facts)]
+    if not rails.active:
+        return
+    stated = {**site.env, **wishes.env}
+    inherited_hcas = None if "NCCL_IB_HCA" in stated else wishes.sound("NCCL_IB_HCA")
+    chosen, objection = weigh_hcas(inherited_hcas, facts, site) if inherited_hcas else ([], None)
+    ports = chosen or rails.active
+    result.fabric = ports[0].kind or NO_FABRIC
+    result.rails = [port.name for port in ports]
+    result.settings, findings = verbs_settings(ports, facts, site)
+    result.findings += [*findings, *host_findings(facts)]
+    if objection:
+        result.settings["NCCL_IB_HCA"] = replace(result.settings["NCCL_IB_HCA"], reason=objection, firm=True)
+    if limits_channels({**wishes.inherited, **stated}, result.settings["NCCL_MIN_NCHANNELS"].value):
+        del result.settings["NCCL_MIN_NCHANNELS"]
+    result.left_out = {name: why for name, why in result.left_out.items() if name not in result.rails}
+    if unused := [port.name for port in rails.active if port not in ports]:
+        choice = f"NCCL_IB_HCA={inherited_hcas} from {wishes.origin('NCCL_IB_HCA')}"
+        result.left_out.update(dict.fromkeys(unused, f"{choice} does not take it"))
+        fix = "Unset it to use every rail. If it is meant, name its cards in `hcas`."
+        result.findings.append(Finding("rails-unused", "warning", f"{choice} leaves out {', '.join(unused)}.", fix))
 
 
 def _no_fabric(facts: NodeFacts, site: Site) -> Finding:
@@ -131,34 +153,67 @@ def _no_fabric(facts: NodeFacts, site: Site) -> Finding:
 def _choose_interface(result: Assessment, facts: NodeFacts, site: Site, wishes: Wishes) -> None:
     candidates = ranked(facts.interfaces)
     if wishes.interface:
-        result.settings.update(socket_settings(wishes.interface, wishes.interface_reason))
+        interface, reason, named = wishes.interface, wishes.interface_reason, wishes.interface_named
     elif site.interface:
-        result.settings.update(socket_settings(site.interface, "the site file's interface"))
+        interface, reason, named = site.interface, "the site file's interface", True
         if facts.interfaces and not any(i.name == site.interface and i.up is not False for i in facts.interfaces):
             message = f"{site.interface}: the site file names this interface, but it is missing or down."
             result.findings.append(Finding("interface-missing", "error", message, "Bring it up with an address."))
     elif candidates:
         reason = "has the default route" if candidates[0].default_route else "the fastest interface that is up"
-        result.settings.update(socket_settings(candidates[0].name, reason))
-    elif facts.interfaces:
-        message = "No interface can reach another node."
-        result.findings.append(Finding("no-interface", "warning", message, "Bring one up with an IPv4 address."))
+        interface, named = candidates[0].name, False
+    else:
+        if facts.interfaces:
+            message = "No interface can reach another node."
+            result.findings.append(Finding("no-interface", "warning", message, "Bring one up with an IPv4 address."))
+        return
+    result.settings.update(socket_settings(interface, reason))
+    _weigh_interfaces(result, facts, interface, named, wishes)
 
 
-def _conflicts(result: Assessment, inherited: Mapping[str, str]) -> list[Finding]:
-    findings = [
-        Finding(
-            "inherited-replaced",
-            "info",
-            f"{name}={inherited[name]} from the shell gives way to {setting.value}.",
-            "To keep it, put it in the job's `env`.",
-        )
-        for name, setting in result.settings.items()
-        if setting.source == "derived" and inherited.get(name, setting.value) != setting.value
+def _weigh_interfaces(result: Assessment, facts: NodeFacts, interface: str, named: bool, wishes: Wishes) -> None:
+    """Make our interface firm wherever an inherited one must give way to it."""
+    reaching = [it.name for it in ranked(facts.interfaces)]
+    for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+        ours, value = result.settings[name], wishes.sound(name) or ""
+        allows_ours = selects_port(value, interface)
+        if interface == LOOPBACK.name:
+            # One node loses nothing, and keeps its ports from other hosts.
+            result.settings[name] = replace(ours, firm=True, harmless=True)
+        elif named:
+            result.settings[name] = replace(ours, firm=True, harmless=bool(value) and allows_ours)
+        elif value and (why := weigh_interface(name, value, interface, reaching)):
+            result.settings[name] = replace(ours, reason=why, firm=True, harmless=allows_ours)
+
+
+def _needs_gin_proxy(facts: NodeFacts, variables: Mapping[str, str]) -> bool:
+    """Whether NCCL's own verbs transport may start, and then find ports but no mlx5 card among them."""
+    if not may_crash_without_mlx5(facts.nccl_version) or number(variables.get("NCCL_GIN_TYPE", "")) not in (None, -1):
+        return False
+    if variables.get("NCCL_NET", "IB").upper() != "IB" or number(variables.get("NCCL_IB_DISABLE", "")):
+        return False
+    taken = [
+        port
+        for port in facts.ports
+        if port.active and port.kind != EFA and selects_port(variables.get("NCCL_IB_HCA", ""), port.device, port.number)
     ]
-    switch = switched_to_tcp({**inherited, **result.env})
-    if switch and result.rails and result.fabric != EFA:
-        message = f"{switch} keeps NCCL off the RDMA ports."
-        fix = "Remove it from the shell, the site file or the job's `env`."
-        findings.append(Finding("socket-fallback", "warning", message, fix))
-    return findings
+    claimed = [facts.claimed_by_libmlx5[port.device] for port in taken if port.device in facts.claimed_by_libmlx5]
+    if claimed:
+        return not any(claimed)
+    return bool(taken) and all(port.mlx5 is False for port in taken)
+
+
+def _setting_findings(result: Assessment, facts: NodeFacts, variables: Mapping[str, str]) -> Iterator[Finding]:
+    """Find the stated and inherited values that stand, but work against the rails."""
+    if not result.rails or result.fabric == EFA:
+        return
+    if switch := switched_to_tcp(variables):
+        fix = "Remove it from the shell, `setup`, nccl.conf, the site file or the job's `env`."
+        yield Finding("socket-fallback", "warning", f"{switch} keeps NCCL off the RDMA ports.", fix)
+    index = number(variables.get("NCCL_IB_GID_INDEX", ""))
+    for port in facts.ports:
+        if port.name in result.rails and (limit := port.needless_limit(index)):
+            message = f"{port.name}: NCCL_IB_GID_INDEX={index} is a {limit} GID, which crosses no router."
+            fix = "Remove it, unless the fabric is one Ethernet segment."
+            yield Finding("gid-index-not-routable", "warning", message, fix)
+            break

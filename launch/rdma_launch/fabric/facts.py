@@ -29,7 +29,14 @@ class Gid:
 
     @property
     def routable(self) -> bool:
-        return self.roce_v2 is not False and not self.address.startswith("fe80:")
+        return self.limit is None
+
+    @property
+    def limit(self) -> str | None:
+        """What keeps its packets from crossing a router."""
+        if self.address.startswith("fe80:"):
+            return "link-local"
+        return "RoCE v1" if self.roce_v2 is False else None
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Port:
     pci: PciPlace = PciPlace()
     gids: tuple[Gid, ...] | None = None
     soft: bool = False  # Soft-RoCE
+    mlx5: bool | None = None  # whether the mlx5 driver has it
 
     @property
     def name(self) -> str:
@@ -54,6 +62,13 @@ class Port:
     @property
     def active(self) -> bool:
         return self.state == "ACTIVE"
+
+    def needless_limit(self, index: int | None) -> str | None:
+        """The limit of the GID at this index, if the port also has a GID with none."""
+        gids = self.gids or ()
+        if not any(gid.routable for gid in gids):
+            return None
+        return next((gid.limit for gid in gids if gid.index == index), None)
 
 
 @dataclass(frozen=True)
@@ -84,6 +99,8 @@ class NodeFacts:
     verbs_devices: bool | None = None
     memlock_limit_bytes: int | None = None  # the hard limit; also None when there is none
     nccl_version: tuple[int, ...] | None = None
+    # For each device that the job's libibverbs lists. Empty where it was not asked.
+    claimed_by_libmlx5: dict[str, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..site_file import Site
 from .facts import ROCE, Finding, NodeFacts, Port
 
 NETWORK_PREFIXES = ("NCCL_", "GLOO_", "FI_", "UCX_")
 _FIRST_NCCL_TO_PICK_A_GID = (2, 21)
+_FIRST_NCCL_TO_START_WITHOUT_MLX5 = (2, 29)
 _ECN_CAPABLE = 2
 _MOST_HCAS = 32
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One variable's value, with where it is from and why."""
+
     value: str
     reason: str
-    source: str = "derived"  # derived, site or job
+    source: str = "derived"  # derived, inherited, site, job or forced
+    # Whether it beats an inherited value, and whether the job then loses so little that a note will do.
+    firm: bool = False
+    harmless: bool = False
 
 
 Settings = dict[str, Setting]
@@ -46,7 +52,7 @@ def verbs_settings(rails: list[Port], facts: NodeFacts, site: Site) -> tuple[Set
 
 
 def efa_settings(facts: NodeFacts) -> Settings:
-    settings = {"FI_PROVIDER": Setting("efa", "EFA runs through libfabric, so NCCL_IB_* does not apply")}
+    settings = {"FI_PROVIDER": Setting("efa", "EFA runs through libfabric, so NCCL_IB_* does not apply", firm=True)}
     # FI_EFA_USE_DEVICE_RDMA is left unset: from 1.18, libfabric turns it on where the instance has it.
     if facts.gpus:
         settings["FI_EFA_USE_HUGE_PAGE"] = Setting("0", "with huge pages, forking data loaders runs out of memory")
@@ -55,8 +61,8 @@ def efa_settings(facts: NodeFacts) -> Settings:
 
 def tcp_settings(reason: str) -> Settings:
     return {
-        "NCCL_IB_DISABLE": Setting("1", reason),
-        "NCCL_NET": Setting("Socket", "plug-ins such as HPC-X's ignore NCCL_IB_DISABLE"),
+        "NCCL_IB_DISABLE": Setting("1", reason, firm=True, harmless=True),
+        "NCCL_NET": Setting("Socket", f"{reason}, and plug-ins ignore NCCL_IB_DISABLE", firm=True, harmless=True),
     }
 
 
@@ -65,11 +71,22 @@ def forced_tcp_settings(reason: str, interface: str | None, gpus: bool) -> Setti
     settings = {
         **tcp_settings(reason),
         "NCCL_NET_PLUGIN": Setting("none", "a plug-in would still open its cards"),
-        "UCX_TLS": Setting("tcp,self,sm" + ",cuda" * gpus, "keeps UCX off the cards too"),
+        "UCX_TLS": Setting("tcp,self,sm,cuda" if gpus else "tcp,self,sm", "keeps UCX off the cards too"),
     }
     if interface:
         settings["UCX_NET_DEVICES"] = Setting(interface, "UCX's TCP goes where NCCL's does")
-    return settings
+    return {name: replace(setting, source="forced", harmless=True) for name, setting in settings.items()}
+
+
+def may_crash_without_mlx5(nccl: tuple[int, ...] | None) -> bool:
+    """Only 2.28.7 and 2.28.9 do. Older ones count too: they ignore the cure, and the version may be misjudged."""
+    return nccl is None or nccl < _FIRST_NCCL_TO_START_WITHOUT_MLX5
+
+
+def gin_proxy_setting() -> Setting:
+    """The cure for that crash (NVIDIA/nccl#1881), which takes nothing away: the other type of GIN needs mlx5."""
+    reason = "NCCL 2.28 crashes where libmlx5 drives none of its cards; later ones take this type there themselves"
+    return Setting("2", reason, firm=True)
 
 
 def socket_settings(interface: str, reason: str) -> Settings:
@@ -89,7 +106,8 @@ def layered(derived: Settings, site_env: Mapping[str, str], job_env: Mapping[str
 
 def _add_traffic_class(site: Site, settings: Settings, findings: list[Finding]) -> None:
     if site.dscp is not None:
-        settings["NCCL_IB_TC"] = Setting(str(traffic_class(site.dscp)), f"the site's DSCP {site.dscp}, with ECN")
+        reason = f"the site's DSCP {site.dscp}, with ECN"
+        settings["NCCL_IB_TC"] = Setting(str(traffic_class(site.dscp)), reason, firm=True)
     else:
         findings.append(
             Finding(
@@ -107,7 +125,7 @@ def _add_gid_index(
     routable = [[gid for gid in port.gids or () if gid.routable] for port in rails]
     if all(routable) and not any(gid.ipv4 for gids in routable for gid in gids):
         reason = "the rails have IPv6 addresses only, and NCCL would take a link-local GID for want of an IPv4 one"
-        settings["NCCL_IB_ADDR_FAMILY"] = Setting("AF_INET6", reason)
+        settings["NCCL_IB_ADDR_FAMILY"] = Setting("AF_INET6", reason, firm=True)
     if nccl is not None and nccl >= _FIRST_NCCL_TO_PICK_A_GID:
         return
     index = _common_gid_index(rails)

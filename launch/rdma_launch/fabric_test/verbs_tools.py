@@ -9,10 +9,10 @@ import time
 from collections.abc import Mapping
 
 from rdma_launch.fabric import perftest
+from rdma_launch.fabric.choices import number
 from rdma_launch.fabric.facts import ROCE, NodeFacts, Port
 from rdma_launch.fabric.rails import distance
 from rdma_launch.fabric_test.tool import Ending, Tool
-from rdma_launch.nccl.variables import number
 from rdma_launch.preflight.routes import route_of
 
 BANDWIDTH, LATENCY = "ib_write_bw", "ib_write_lat"

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-SUBSYSTEMS = "INIT,NET,ENV"
+from rdma_launch.fabric.choices import REPLACED, Wishes, replacements
+from rdma_launch.fabric.facts import Finding
+from rdma_launch.fabric.settings import Setting, Settings
+from rdma_launch.site_file import Site
+
+_SUBSYSTEMS = ("INIT", "NET", "ENV")
 
 _THREAD = re.compile(r":[0-9]+:([0-9]+) \[")
 _NETWORK = re.compile(r"NCCL INFO Using network (.+)")
@@ -20,6 +27,38 @@ _MERGED = re.compile(r"Made virtual device \[([0-9]{1,9})\] name=(\S+)")
 _DIRECT = re.compile(r"_dma(?=:|$)")
 _PROVIDER = re.compile(r"NET/OFI Selected [Pp]rovider is ([\w;]+)")
 _RDMA_PROVIDERS = ("efa", "cxi", "verbs")
+
+
+def logging_settings(folder: Path, inherited: Mapping[str, str]) -> Settings:
+    """Give each process a log file, which keeps the proof off the console. It holds all that was asked for before."""
+    level = inherited["NCCL_DEBUG"] if inherited.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE") else "INFO"
+    listed = inherited.get("NCCL_DEBUG_SUBSYS", "").upper()
+    names = [name for name in listed.removeprefix("^").split(",") if name]
+    if listed.startswith("^"):
+        hidden = [name for name in names if name not in (*_SUBSYSTEMS, "ALL")]
+        subsystems = f"^{','.join(hidden)}" if hidden else "ALL"
+    else:
+        subsystems = "ALL" if "ALL" in names else ",".join(dict.fromkeys([*names, *_SUBSYSTEMS]))
+    why = "the proof of RDMA needs NCCL's log, which goes to `logs --nccl`; its warnings still reach the console"
+    return {
+        "NCCL_DEBUG": Setting(level, why, harmless=True),
+        "NCCL_DEBUG_SUBSYS": Setting(subsystems, "the proof of RDMA needs these too", harmless=True),
+        "NCCL_DEBUG_FILE": Setting(f"{folder}/%h.%p.log", why),
+    }
+
+
+def logging_findings(settings: Settings, wishes: Wishes) -> list[Finding]:
+    """Say what these settings change of an inherited choice, in words that are the same on every node."""
+    changed = dict(settings)
+    file = changed.pop("NCCL_DEBUG_FILE", None)
+    if file and wishes.inherited.get("NCCL_DEBUG_FILE"):
+        changed["NCCL_DEBUG_FILE"] = replace(file, value="the kit's own file")
+    findings = list(replacements(changed, Site(), replace(wishes, flaws={})))
+    level = wishes.inherited.get("NCCL_DEBUG", "")
+    if file and "NCCL_DEBUG" in settings and level.upper() in ("INFO", "TRACE") and "NCCL_DEBUG_FILE" not in changed:
+        message = f"NCCL_DEBUG={level} from {wishes.origin('NCCL_DEBUG')} fills `logs --nccl`, and not the console."
+        findings.append(Finding(REPLACED, "info", message, "For the console, put it in the job's `env`."))
+    return findings
 
 
 def shows_network(env: Mapping[str, str]) -> bool:

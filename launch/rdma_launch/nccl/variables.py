@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
+import pwd
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rdma_launch.errors import Problem
+from rdma_launch.fabric.choices import Wishes, number
+from rdma_launch.fabric.settings import NETWORK_PREFIXES
 from rdma_launch.files import read
 from rdma_launch.nccl.names import NAMES, OTHERS
+
+# In a container: the names that were set outside it. The others are the image's.
+OUTER_NAMES_VARIABLE = "RDMA_LAUNCH_OUTER_NAMES"
 
 _RANGES = {
     "NCCL_IB_TIMEOUT": (0, 31),
@@ -53,35 +60,42 @@ _MOST_CHANNELS = 64
 _LISTS = ("NCCL_IB_HCA", "NCCL_SOCKET_IFNAME")
 
 
-def number(text: str) -> int | None:
-    """As C's strtoll reads the whole text: 010 is 8."""
-    found = re.fullmatch(r"\s*([+-]?)(0[xX][0-9a-fA-F]{1,16}|0[0-7]{0,22}|[1-9][0-9]{0,18})\s*", text)
-    if not found:
-        return None
-    digits = found[2].lower()
-    return int(found[1] + digits, 16 if digits.startswith("0x") else 8 if digits.startswith("0") else 10)
-
-
-def selects_port(setting: str, device: str, port: int | None = None) -> bool:
-    """NCCL_IB_HCA's and NCCL_SOCKET_IFNAME's rule: prefixes, unless `=` leads the list; `^` inverts it."""
-    inverted, listed = setting.startswith("^"), setting.removeprefix("^")
-    exact = listed.startswith("=")
-    items = [item.split(":") for item in listed.removeprefix("=").split(",") if item]
-    matched = any(
-        (device == name if exact else device.startswith(name)) and (port is None or rest[:1] in ([], [""], [str(port)]))
-        for name, *rest in items
-    )
-    return (matched or not items) != inverted
-
-
 def with_config_files(env: Mapping[str, str]) -> dict[str, str]:
     """The variables in effect: NCCL's files give what the environment does not."""
-    home = env.get("HOME") or os.path.expanduser("~")
-    settings: dict[str, str] = {}
-    for file in (env.get("NCCL_CONF_FILE") or f"{home}/.nccl.conf", "/etc/nccl.conf"):
-        for name, value in re.findall(r"^(NCCL_\w+)=(.*)$", read(Path(file)) or "", re.MULTILINE):
-            settings.setdefault(name, value)
-    return {**settings, **env}
+    return dict(read_wishes(env).inherited)
+
+
+def read_wishes(
+    environ: Mapping[str, str], stated: Mapping[str, str] | None = None, workdir: str = "", root: Path = Path("/")
+) -> Wishes:
+    """Gather what NCCL would get without the kit. `stated` is what the site file and the job add to `environ`."""
+    inherited, origins = dict(environ), {}
+    flaws: dict[str, str] = {}
+    if OUTER_NAMES_VARIABLE in environ:
+        outer = environ[OUTER_NAMES_VARIABLE].split()
+        for name in environ:
+            if name.startswith(NETWORK_PREFIXES) and name not in outer:
+                origins[name], flaws[name] = "the image", "an image does not know this node"
+    for file in _config_files({**environ, **(stated or {})}, workdir, root):
+        for name, value in re.findall(r"^(NCCL_\w+)=(.*)$", read(file) or "", re.MULTILINE):
+            if name not in inherited:
+                inherited[name], origins[name] = value, str(file)
+    for name in inherited.keys() & {*NAMES, "GLOO_SOCKET_IFNAME"}:
+        for problem in variable_problems(name, inherited[name]):
+            flaws[name] = problem.message
+    return Wishes(inherited=inherited, origins=origins, flaws=flaws)
+
+
+def _config_files(env: Mapping[str, str], workdir: str, root: Path) -> list[Path]:
+    """List NCCL's files, the strongest first."""
+    if named := env.get("NCCL_CONF_FILE"):
+        return [Path(workdir, named), root / "etc/nccl.conf"]
+    homes = []
+    # NCCL asks the user database. A user who has moved $HOME means the file there, so that counts too.
+    with contextlib.suppress(KeyError):
+        homes.append(pwd.getpwuid(os.getuid()).pw_dir)
+    homes += filter(None, [env.get("HOME")])
+    return [*(root / home.lstrip("/") / ".nccl.conf" for home in homes), root / "etc/nccl.conf"]
 
 
 def variable_problems(name: str, value: str) -> Iterator[Problem]:

@@ -75,7 +75,12 @@ class End:
         return "all" if block == _PATTERN else "small" if block[:_SMALL] == _PATTERN[:_SMALL] else "nothing"
 
     def report(self) -> dict[str, Any]:
-        return {"error": self.error, "received": self.received(), "held_back": bool(self.error) and self._held_back()}
+        return {
+            "error": self.error,
+            "received": self.received(),
+            "held_back": bool(self.error) and self._held_back(),
+            "gid_flaw": self.port.route.gid_flaw,
+        }
 
     def _await_completion(self, deadline: float) -> None:
         while (status := self.connection.poll()) is None and time.monotonic() < deadline:
@@ -101,7 +106,7 @@ def main() -> None:
     order = next(pending)
     try:
         routes = {rail: Route(**it) for rail, it in order["routes"].items()}
-        ends = _open(order["library"], routes, order["for_nccl"], order.get("install") or _INSTALL)
+        ends = _open(order["libraries"], routes, order["for_nccl"], order.get("install") or _INSTALL)
     except Unusable as unusable:
         answer("opened", fault=asdict(unusable.fault))
         return
@@ -119,9 +124,9 @@ def main() -> None:
             answer("exchanged", reports=_by_rail(ends, End.report))
 
 
-def _open(library_path: str, routes: dict[str, Route], for_nccl: bool, install: str) -> dict[tuple[str, str], End]:
+def _open(libraries: list[str], routes: dict[str, Route], for_nccl: bool, install: str) -> dict[tuple[str, str], End]:
     try:
-        library = Library(library_path)
+        library = Library(libraries)
         devices = library.devices()
     except (OSError, AttributeError, VerbsError) as error:
         raise Unusable("rdma-userspace-missing", f"libibverbs cannot be used ({error})", install) from None

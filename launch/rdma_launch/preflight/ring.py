@@ -15,6 +15,7 @@ _FIXES = {
     "infiniband": "Check the cable, the switch port, and the partition keys.",
 }
 _MTU_FIX = "Give the hosts and every switch port on the path the same MTU."
+_GID_FIX = "Remove that setting, so that each port uses its routable RoCE v2 GID."
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,33 @@ def judge(links: Sequence[Link], reports: Mapping[str, Mapping[str, Any]], fabri
     failed = [link for link in links if not works(link)]
     sound = {(end.node, end.rail) for link in links if works(link) for end in link}
     failures = collections.Counter((end.node, end.rail) for link in failed for end in link)
+    # A flawed GID is harmless on one Ethernet segment, as any link shows that works with one.
+    flawed_gids_work = any(_flawed_end(link, reports) for link in links if works(link))
     faults = []
     for link in failed:
+        flawed = _flawed_end(link, reports)
+        if flawed and not flawed_gids_work and _is_unreachable(link, reports):
+            message = f"{_name(flawed)}: {flawed.of(reports)['gid_flaw']}, and RDMA fails with it"
+            faults.append(Fault("wrong-gid-index", message, _GID_FIX))
+            continue
         # A port that reaches neither neighbour, while this neighbour reaches its other one.
         alone = [a for a, b in _both_ways(link) if failures[a.node, a.rail] > 1 and (b.node, b.rail) in sound]
-        faults.append(_explain(link, reports, _FIXES[fabric], alone[0] if alone else None, bool(sound)))
+        fix = _FIXES[fabric]
+        if flawed:
+            fix += f" Also, {flawed.of(reports)['gid_flaw']}."
+        faults.append(_explain(link, reports, fix, alone[0] if alone else None, bool(sound)))
     by_blame = {fault.blamed or fault.message: fault for fault in reversed(faults)}
     return list(reversed(by_blame.values()))
+
+
+def _flawed_end(link: Link, reports: Mapping[str, Mapping[str, Any]]) -> LinkEnd | None:
+    return next((end for end in link if end.of(reports).get("gid_flaw")), None)
+
+
+def _is_unreachable(link: Link, reports: Mapping[str, Mapping[str, Any]]) -> bool:
+    """Whether an end receives nothing at all, with no firewall to explain it."""
+    received = [end.of(reports)["received"] for end in link]
+    return "nothing" in received and not any(end.of(reports)["held_back"] for end in link)
 
 
 def _explain(

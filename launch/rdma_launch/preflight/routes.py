@@ -6,11 +6,12 @@ import ipaddress
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from rdma_launch.fabric.choices import number, selects_port
 from rdma_launch.fabric.facts import INFINIBAND, ROCE, Gid, Port
-from rdma_launch.nccl.variables import number, selects_port
 from rdma_launch.preflight.fault import Fault
 
 _DERIVE = "Remove it, and let the launcher derive it on each node."
+_GID_FILTERS = ("NCCL_IB_ROCE_VERSION_NUM", "NCCL_IB_ADDR_FAMILY", "NCCL_IB_ADDR_RANGE")
 
 
 def ports_for_nccl(ports: Sequence[Port], env: Mapping[str, str]) -> list[Port]:
@@ -35,14 +36,24 @@ def route_of(port: Port, env: Mapping[str, str]) -> dict[str, Any]:
     def setting(name: str) -> int:
         return max(0, number(env.get(name, "")) or 0)
 
+    gid_index = _gid_index(port, env) if port.kind == ROCE else 0
     return {
         "device": port.device,
         "port": port.number,
-        "gid_index": _gid_index(port, env) if port.kind == ROCE else 0,
+        "gid_index": gid_index,
+        "gid_flaw": _gid_flaw(port, gid_index, env),
         "traffic_class": setting("NCCL_IB_TC"),
         "service_level": setting("NCCL_IB_SL"),
         "pkey_index": setting("NCCL_IB_PKEY"),
     }
+
+
+def _gid_flaw(port: Port, index: int, env: Mapping[str, str]) -> str | None:
+    """Name the setting that leads to a GID which crosses no router. On one Ethernet segment, that does no harm."""
+    limit = port.needless_limit(index)
+    names = ["NCCL_IB_GID_INDEX"] if _stated_gid_index(env) is not None else _GID_FILTERS
+    settings = " ".join(f"{name}={env[name]}" for name in names if env.get(name))
+    return f"{settings} picks a {limit} GID, which crosses no router" if limit and settings else None
 
 
 def _stated_gid_index(env: Mapping[str, str]) -> int | None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import mmap
 import os
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -34,11 +36,19 @@ class VerbsError(Exception):
         self.function, self.code = function, code
 
 
-class Library:
-    """Raises OSError when it cannot be loaded."""
+def load_first(names: Sequence[str]) -> ctypes.CDLL:
+    """Load the first of these libraries that will load, as NCCL does. Raises the last one's OSError."""
+    for name in names[:-1]:
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(name, use_errno=True)
+    return ctypes.CDLL(names[-1], use_errno=True)
 
-    def __init__(self, path: str) -> None:
-        self._library = ctypes.CDLL(path, use_errno=True)
+
+class Library:
+    """libibverbs, by the first of its names that loads. Raises OSError when none does."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._library = load_first(names)
         for name, (result, arguments) in _FUNCTIONS.items():
             function = getattr(self._library, name)
             function.restype, function.argtypes = result, arguments
@@ -66,6 +76,8 @@ class Route:
     traffic_class: int = 0
     service_level: int = 0
     pkey_index: int = 0
+    # Why the GID cannot cross a router, where the port has another that can.
+    gid_flaw: str | None = None
 
 
 class OpenPort:

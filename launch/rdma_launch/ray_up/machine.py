@@ -18,7 +18,6 @@ from rdma_launch.agent.node import Node
 from rdma_launch.agent.ray_node import ray_cpus
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.errors import LaunchError, Problem
-from rdma_launch.fabric.facts import INFINIBAND, ROCE
 from rdma_launch.files import read
 from rdma_launch.ray_up import RAY_CONFIG
 from rdma_launch.ray_up.head import STATE_VARIABLE, decide_alone, refuse_failed_check, run_job
@@ -68,22 +67,26 @@ def _environment(plan: Plan, scratch: Scratch, is_head: bool, head_address: str)
     briefing = Briefing(replace(plan, runner="none"), 1, secret, name * is_head, [], 0, _digest(plan.run_dir)[:12])
     node = Node(briefing, scratch, name)
     offer = node.offer(address)
-    for finding in offer["findings"]:
-        print(f"{name}: {Problem(finding['message'], finding['fix'], severity=finding['severity'])}", file=sys.stderr)
+    _tell(name, offer["findings"])
     transport = decide_alone(plan, offer)
     if (fault := transport.fault) and plan.rdma == "require":
         raise LaunchError.of(f"the job requires RDMA, but {fault.message.partition(': ')[2]}", fault.fix)
     node.configure({"head_address": head_address, "rank": 0, "rendezvous_port": 0}, address)
-    node.settle(transport.reason if transport.force_tcp else None)
+    _tell(name, node.settle(transport.reason if transport.force_tcp else None)["replaced"])
+    if plan.rdma == "require" and plan.nodes > 1:
+        node.insist_on_verbs()  # Nobody watches the logs while the job runs.
     env = {key: value for key, value in node.env.items() if key not in _NOT_FOR_RAY}
-    if plan.rdma == "require" and plan.nodes > 1 and offer["fabric"] in (INFINIBAND, ROCE):
-        env.setdefault("NCCL_NET", "IB")  # Nobody watches the logs while the job runs, so NCCL must refuse sockets.
     env.update(RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="none://127.0.0.1/")
     # What was inherited may be secret, and the job's own shell will have it again.
     added = {key: value for key, value in env.items() if os.environ.get(key) != value}
     state = scratch.path / "node.json"
     write_json(state, {"name": name, "head": is_head, "offer": offer, "env": added, "nccl": str(scratch.nccl)})
     return {**env, STATE_VARIABLE: str(state)}
+
+
+def _tell(name: str, findings: Sequence[dict[str, str]]) -> None:
+    for finding in findings:
+        print(f"{name}: {Problem(finding['message'], finding['fix'], severity=finding['severity'])}", file=sys.stderr)
 
 
 def _head_in(flags: Sequence[str]) -> str:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from rdma_launch.channel import Message
-from rdma_launch.nccl.variables import number
+from rdma_launch.fabric.choices import number
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
 from rdma_launch.reward.roster import Member, RewardError, Roster
 from rdma_launch.reward.ucx import IN_PROGRESS, NO_OPTIONS, Worker

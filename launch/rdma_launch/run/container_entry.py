@@ -12,7 +12,9 @@ from rdma_launch.container.image import PYXIS, runtime_for
 from rdma_launch.container.mounts import Bind, only_inside, with_paths
 from rdma_launch.container.python_path import without_the_hosts
 from rdma_launch.container.runtimes import Entry, through_apptainer, through_pyxis
+from rdma_launch.fabric.settings import NETWORK_PREFIXES
 from rdma_launch.mounts import mount_of, read_mounts
+from rdma_launch.nccl.variables import OUTER_NAMES_VARIABLE
 from rdma_launch.run.plan import ContainerPlan, Plan
 from rdma_launch.site_file import SITE_PATH
 
@@ -36,7 +38,8 @@ def entry_of(plan: Plan, environ: Mapping[str, str]) -> Entry:
     binds = binds_of(container, [str(Path("/", SITE_PATH).parent)], written)
     runtime = runtime_for(container.image, container.runtime, plan.local)
     through = through_pyxis if runtime == PYXIS else through_apptainer
-    return through(container.image, binds, plan.workdir, plan.uses_gpus, environ)
+    outer_names = " ".join(name for name in environ if name.startswith(NETWORK_PREFIXES))
+    return through(container.image, binds, plan.workdir, plan.uses_gpus, {**environ, OUTER_NAMES_VARIABLE: outer_names})
 
 
 def binds_of(container: ContainerPlan, read: Sequence[str] = (), written: Sequence[str] = ()) -> list[Bind]:

@@ -65,6 +65,7 @@ class BringUp:
         crew.broadcast("join")
         with self._phase("ray_workers" if plan.runner == "ray" else "workers"):
             self._require("ready", crew.nodes, "did not join Ray")
+        self._report_replaced()
         with self._phase("checks"):
             self._require("checked", crew.nodes, "did not finish its checks")
         self._judge_checks()
@@ -103,6 +104,16 @@ class BringUp:
                     nodes_with.setdefault(f"{finding['message']} {finding['fix']}", []).append(node)
         for text, nodes in nodes_with.items():
             self._journal.warn(f"{name_some(nodes)}: {text}")
+
+    def _report_replaced(self) -> None:
+        """Say which of the site's and the user's variables the nodes have replaced."""
+        nodes_with: dict[tuple[str, str], list[str]] = {}
+        for node in self._crew.nodes:
+            for it in self._crew.heard["configured"].get(node, {}).get("replaced", ()):
+                nodes_with.setdefault((it["severity"], f"{it['message']} {it['fix']}"), []).append(node)
+        for (severity, text), nodes in nodes_with.items():
+            tell = self._journal.say if severity == "info" else self._journal.warn
+            tell(f"{name_some(nodes)}: {text}")
 
     def _start(self, exchange: bool) -> None:
         crew = self._crew

@@ -23,6 +23,11 @@ def variable_problems_of(loaded: LoadedJob, target: Target) -> Iterator[Problem]
     stated = {**target.site.env, **job.env}
     for name, value in {**os.environ, **stated}.items():
         problems = [*variable_problems(name, value), *(_against_job(name, value, loaded) if name in stated else ())]
+        if name not in stated and job.nodes > 1 and job.rdma != "off" and (switch := switched_to_tcp({name: value})):
+            # Only a warning, since `setup` may unset it.
+            problems.append(
+                Problem(f"{switch} puts the job on TCP", "Unset it, or say `rdma: off`.", severity="warning")
+            )
         for problem in problems:
             place = _place_of(name, loaded, target)
             yield replace(problem, file=place.file, line=place.line)
