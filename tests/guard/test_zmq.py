@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import select
+import signal
 import socket
 import subprocess
 import sys
@@ -55,9 +57,8 @@ class Job:
     def start(self, module, code, *arguments, **env):
         """Runs the code as if it were that module's."""
         command = [sys.executable, "-c", f"__name__ = {module!r}\n{textwrap.dedent(code)}", *arguments]
-        process = subprocess.Popen(
-            command, env={**self.env, **env}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        process = subprocess.Popen(command, env={**self.env, **env}, text=True, **streams)
         self._stack.enter_context(process)
         self._stack.callback(process.kill)
         return process
@@ -112,7 +113,9 @@ def test_a_password_guards_the_ports_where_curve_is_missing_or_too_slow(job):
     assert server.wait(120) == 0
 
 
-@pytest.mark.parametrize(("module", "env"), [("my_reward", {}), ("verl.any", {"RDMA_LAUNCH_ZMQ_GUARD": "off"})])
+@pytest.mark.parametrize(
+    ("module", "env"), [("my_reward", {}), ("vllm.utils", {}), ("verl.any", {"RDMA_LAUNCH_ZMQ_GUARD": "off"})]
+)
 def test_the_programs_own_sockets_are_left_alone_as_are_all_with_the_guard_off(job, module, env):
     _, port = job.serve(module, **env)
     assert mechanism_of("127.0.0.1", port) == "NULL"
@@ -168,3 +171,80 @@ def test_the_trainer_says_so_unless_the_queues_ports_ask_for_the_key(job, tmp_pa
         warning_with(lambda: ("SimpleStorage", [guarded, bare]))
     monkeypatch.setenv("RDMA_LAUNCH_ZMQ_GUARD", "off")
     assert "is off" in warning_with(lambda: ("SimpleStorage", [bare]))
+
+
+# As VERL's `nccl` engine: new subscribers at each sync, a barrier, and then a message that is published once.
+# The publisher waits at the barrier with the GIL in its hand, as a call into a collective library may.
+PUBLISHER = """
+    import ctypes, sys, zmq
+    with zmq.Context() as context, context.socket(zmq.PUB) as publisher:
+        barrier = ctypes.PyDLL(None)
+        port = str(publisher.bind_to_random_port("tcp://127.0.0.1")).encode() + b"\\n"
+        if sys.argv[1] == "holds-the-gil":
+            barrier.write(1, port, len(port))
+            barrier.getchar()
+        else:
+            print(int(port), flush=True)
+            sys.stdin.readline()
+        barrier.sleep(1)  # Without the guard, too, a subscription takes a moment to arrive.
+        publisher.send(b"bucket")
+    """
+SUBSCRIBERS = """
+    import sys, zmq, zmq.asyncio
+    context = (zmq.asyncio if sys.argv[2] == "asyncio" else zmq).Context()
+    subscribers = [context.socket(zmq.SUB) for _ in range(32)]
+    for subscriber in subscribers:
+        subscriber.connect(sys.argv[1])
+        subscriber.subscribe("bucket")
+    print("at the barrier", flush=True)
+    print(all(zmq.Socket.shadow(it.underlying).poll(10_000) for it in subscribers))
+    context.destroy()
+    """
+
+
+@pytest.mark.parametrize(
+    ("guard", "publisher", "kind", "before"),
+    [
+        ("off", "holds-the-gil", "plain", ""),
+        ("", "holds-the-gil", "plain", ""),
+        ("", "holds-the-gil", "asyncio", ""),
+        ("password", "holds-the-gil", "plain", ""),
+        ("password", "waits", "plain", "import zmq; zmq.has = lambda _: False"),
+    ],
+)
+def test_a_new_subscriber_loses_no_message_to_the_guard(job, guard, publisher, kind, before):
+    module, env = "verl.checkpoint_engine.any", {"RDMA_LAUNCH_ZMQ_GUARD": guard}
+    sender = job.start(module, before + textwrap.dedent(PUBLISHER), publisher, **env)
+    address = f"tcp://127.0.0.1:{int(sender.stdout.readline())}"
+    receivers = job.start(module, before + textwrap.dedent(SUBSCRIBERS), address, kind, **env)
+    assert receivers.stdout.readline() == "at the barrier\n"
+    print(file=sender.stdin, flush=True)
+    assert receivers.stdout.readline() == "True\n"
+
+
+def test_a_subscriber_waits_for_a_slow_handshake_but_not_for_a_publisher_that_is_absent(job):
+    sender = job.start("verl.any", PUBLISHER, "waits")
+    address = f"tcp://127.0.0.1:{int(sender.stdout.readline())}"
+    sender.send_signal(signal.SIGSTOP)
+    receivers = job.start("verl.any", SUBSCRIBERS, address, "plain")
+    assert select.select([receivers.stdout], [], [], 2)[0] == []
+    sender.send_signal(signal.SIGCONT)
+    assert receivers.stdout.readline() == "at the barrier\n"
+    with socket.socket() as absent:
+        absent.bind(("127.0.0.1", 0))
+        # If each of the 32 waited out its handshake, the test would run out of time.
+        early = job.start("verl.any", SUBSCRIBERS, f"tcp://127.0.0.1:{absent.getsockname()[1]}", "plain")
+        assert early.stdout.readline() == "at the barrier\n"
+
+
+@pytest.mark.parametrize("guard", ["", "password"])
+def test_a_publisher_serves_no_subscriber_without_the_jobs_key(job, guard):
+    import zmq
+
+    from support.other_user import curve_keys
+    from support.stranger import zmq_handshake
+
+    port = int(job.start("verl.any", PUBLISHER, "waits", RDMA_LAUNCH_ZMQ_GUARD=guard).stdout.readline())
+    ours, other_jobs = ([curve_keys(it, b"server")[0], *curve_keys(it, b"client")] for it in (job.secret, "another"))
+    answers = [zmq_handshake("127.0.0.1", port, keys, zmq.SUB) for keys in (None, other_jobs, ours)]
+    assert answers == ["refused", "refused", "served"]

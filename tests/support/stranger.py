@@ -52,9 +52,9 @@ def ray_http(host, port, token):
         return "refused" if connection.getresponse().status in (401, 403) else "served"
 
 
-def zmq_handshake(host, port, keys):
+def zmq_handshake(host, port, keys, kind=zmq.DEALER):
     """`keys` are the server's public one, and the client's pair."""
-    with zmq.Context() as context, context.socket(zmq.DEALER) as client:
+    with zmq.Context() as context, context.socket(kind) as client:
         client.linger = 0
         if keys:
             client.curve_serverkey, client.curve_publickey, client.curve_secretkey = (key.encode() for key in keys)

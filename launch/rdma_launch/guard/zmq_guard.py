@@ -13,7 +13,7 @@ import hmac
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -25,6 +25,16 @@ _PACKAGES = ("transfer_queue", "verl")
 _USER = b"job"
 _ZAP_ADDRESS = "inproc://zeromq.zap.01"
 _WAY_OUT = "To run with these ports open to all, set RDMA_LAUNCH_ZMQ_GUARD to `off` under `env`."
+_BROADCASTING = (zmq.PUB, zmq.XPUB, zmq.SUB, zmq.XSUB)
+# These drop a message for a peer whose handshake has not ended. All other kinds queue it.
+_DROPPING = (*_BROADCASTING, zmq.ROUTER)
+# Connected, refused, or nobody there. An old pyzmq has no name for the first, and must still import.
+_HANDSHAKE_ENDS = getattr(zmq, "EVENT_HANDSHAKE_SUCCEEDED", 0x1000) | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+_HANDSHAKE_TIMEOUT_MS = 30_000  # libzmq's own.
+# Older ones may be built on TweetNaCl, which takes weak keys with which a client needs no server key.
+_FIRST_ALWAYS_WITH_LIBSODIUM = (4, 3, 5)
+
+_Secure = Callable[[Any], contextlib.AbstractContextManager[None]]
 
 
 def install() -> None:
@@ -35,7 +45,7 @@ def install() -> None:
     socket.connect = _guarded(socket.connect, guard.call)
 
 
-def _guarded(method: Callable[[Any, Any], Any], secure: Callable[[Any], None]) -> Callable[[Any, Any], Any]:
+def _guarded(method: Callable[[Any, Any], Any], secure: _Secure) -> Callable[[Any, Any], Any]:
     @functools.wraps(method)
     def guarded(socket: Any, addr: Any) -> Any:
         if _calling_package(sys._getframe(1)) in _PACKAGES:
@@ -43,7 +53,8 @@ def _guarded(method: Callable[[Any, Any], Any], secure: Callable[[Any], None]) -
             if scheme == "ipc":
                 addr = _private_address(addr)
             elif scheme != "inproc":
-                secure(socket)
+                with secure(socket):
+                    return method(socket, addr)
         return method(socket, addr)
 
     return guarded
@@ -71,6 +82,25 @@ def _private_address(address: str | bytes) -> str:
     return f"ipc://{_secret_file().parent}/zmq-{hashlib.sha256(os.fsencode(address)).hexdigest()[:24]}"
 
 
+@contextlib.contextmanager
+def _awaiting_handshake(socket: Any) -> Iterator[None]:
+    """Our handshake is slower than the one that the program counts on, so `connect` returns only after it.
+
+    Where nothing listens yet, it returns at once, as it does without the guard.
+    """
+    # Shadows are plain sockets under asyncio too.
+    watched: Any = zmq.Socket.shadow(socket.underlying)
+    address = f"inproc://handshake-{os.urandom(8).hex()}"
+    with zmq.Context.shadow(socket.context.underlying).socket(zmq.PAIR) as events:
+        watched.monitor(address, _HANDSHAKE_ENDS)
+        try:
+            events.connect(address)
+            yield
+            events.poll(_HANDSHAKE_TIMEOUT_MS)
+        finally:
+            watched.monitor(None, 0)
+
+
 class _Guard:
     """Its errors are no ZMQErrors, since TransferQueue answers those by trying another port for ever."""
 
@@ -80,24 +110,40 @@ class _Guard:
         self._lock = threading.Lock()
         self._watched_contexts: set[tuple[int, int]] = set()
 
-    def serve(self, socket: Any) -> None:
-        if self._plain:
+    @contextlib.contextmanager
+    def serve(self, socket: Any) -> Iterator[None]:
+        if self._takes_password(socket):
             socket.setsockopt(zmq.PLAIN_SERVER, 1)
             self._watch(socket.context.underlying, [b"PLAIN", _USER, _key(b"password")])
-            return
-        socket.setsockopt(zmq.CURVE_SECRETKEY, self._key_pair(b"server")[1])
-        socket.setsockopt(zmq.CURVE_SERVER, 1)
-        self._watch(socket.context.underlying, [b"CURVE", z85.decode(self._key_pair(b"client")[0])])
+        else:
+            socket.setsockopt(zmq.CURVE_SECRETKEY, self._key_pair(b"server")[1])
+            socket.setsockopt(zmq.CURVE_SERVER, 1)
+            # A publisher must let subscribers in while it holds the GIL, which the ZAP handler would wait for.
+            # Its public key keeps others out by itself: that comes from the job's secret, and is never sent.
+            if socket.type not in (zmq.PUB, zmq.XPUB) or zmq.zmq_version_info() < _FIRST_ALWAYS_WITH_LIBSODIUM:
+                self._watch(socket.context.underlying, [b"CURVE", z85.decode(self._key_pair(b"client")[0])])
+        yield
 
-    def call(self, socket: Any) -> None:
-        if self._plain:
+    @contextlib.contextmanager
+    def call(self, socket: Any) -> Iterator[None]:
+        if self._takes_password(socket):
             socket.setsockopt(zmq.PLAIN_USERNAME, _USER)
             socket.setsockopt(zmq.PLAIN_PASSWORD, _key(b"password"))
-            return
-        public, secret = self._key_pair(b"client")
-        socket.setsockopt(zmq.CURVE_SERVERKEY, self._key_pair(b"server")[0])
-        socket.setsockopt(zmq.CURVE_PUBLICKEY, public)
-        socket.setsockopt(zmq.CURVE_SECRETKEY, secret)
+        else:
+            public, secret = self._key_pair(b"client")
+            socket.setsockopt(zmq.CURVE_SERVERKEY, self._key_pair(b"server")[0])
+            socket.setsockopt(zmq.CURVE_PUBLICKEY, public)
+            socket.setsockopt(zmq.CURVE_SECRETKEY, secret)
+        # A socket can have only one monitor, and the program's own stays.
+        if socket.type in _DROPPING and getattr(socket, "_monitor_socket", None) is None:
+            with _awaiting_handshake(socket):
+                yield
+        else:
+            yield
+
+    def _takes_password(self, socket: Any) -> bool:
+        """Only a ZAP handler can check a password, so broadcasts, which are small, keep CURVE where there is any."""
+        return self._plain and not (socket.type in _BROADCASTING and zmq.has("curve"))
 
     def _key_pair(self, role: bytes) -> tuple[bytes, bytes]:
         if not zmq.has("curve"):
