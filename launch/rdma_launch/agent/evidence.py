@@ -35,10 +35,13 @@ class Evidence:
             self._traffic = in_background(watch_traffic, meter, channel, self._program_ended)
 
     def watch_queue_pairs(self) -> None:
-        """Often at first, for short programs, and never for more than a tenth of the time. NCCL's word is enough."""
+        """Often at first, for short programs, and never for more than a tenth of the time.
+
+        NCCL's word is enough once it crosses nodes. Until then, the weight sync may be all that does.
+        """
         seen: set[QueuePair] = set()
         started = time.monotonic()
-        while not (self.finished or self.nccl.any_rank or len(seen) >= _ENOUGH_QUEUE_PAIRS):
+        while not (self.finished or self.nccl.crosses_nodes or len(seen) >= _ENOUGH_QUEUE_PAIRS):
             before = time.monotonic()
             pairs = read_queue_pairs()
             if pairs is None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rdma_launch.channel import Channel
+from rdma_launch.channel import Channel, Message
 from rdma_launch.files import entries, tail
 from rdma_launch.nccl.log import RankLog
 from rdma_launch.processes import descendants
@@ -27,7 +27,7 @@ class NcclLogs:
         self._pattern = os.path.join(workdir, env.get("NCCL_DEBUG_FILE", ""))
         self._started, self._next_scan = time.time(), 0.0
         self._logs: dict[Path, tuple[LineFollower, RankLog]] = {}
-        self._sent: dict[Path, object] = {}
+        self._sent: dict[Path, Message | None] = {}
         self._errors: set[str] = set()
 
     def poll(self) -> None:
@@ -54,8 +54,8 @@ class NcclLogs:
                 self._channel.send("rdma-error", cause=cause, line=line.rpartition("NCCL WARN ")[2].strip()[:300])
 
     @property
-    def any_rank(self) -> bool:
-        return bool(self._sent)
+    def crosses_nodes(self) -> bool:
+        return any(summary and summary["transport"] != "none" for summary in list(self._sent.values()))
 
     def kept(self) -> Iterator[tuple[str, bytes]]:
         """Each log's start, which names the network, and its end. A file that the user named stays where it is."""

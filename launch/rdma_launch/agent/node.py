@@ -15,6 +15,7 @@ from rdma_launch.agent.ports import reserve_ports
 from rdma_launch.agent.program import torchrun_variables
 from rdma_launch.agent.ray_node import RayNode, worker_ports_needed
 from rdma_launch.agent.scratch import Scratch
+from rdma_launch.agent.sync_settings import sync_settings
 from rdma_launch.agent.tracking import tracking_defaults, wandb_would_prompt
 from rdma_launch.channel import Message, derive
 from rdma_launch.errors import LaunchError
@@ -66,7 +67,7 @@ class Node:
         self._verbs = self._found.fabric in (INFINIBAND, ROCE)
         self._nccl_ports = ports_for_nccl(self._facts.ports, self._variables) if self._verbs else []
         self._grant = read_grant(plan, os.environ)
-        self._ports = reserve_ports(worker_ports_needed(plan, self._grant))
+        self._ports = reserve_ports(worker_ports_needed(plan, self._grant), {**os.environ, **self._stated})
         self._derived: dict[str, str] = {}
         self._defaults = tracking_defaults(briefing)
         self._own_hosts: list[str] = []
@@ -158,6 +159,11 @@ class Node:
             self._set_environment(tcp_because)
         else:
             self.rails = self._rails_to_others()
+        rails = [port for port in self._nccl_ports if port.name in self.rails]
+        as_nccl = {**self._wishes.inherited, **self.env}
+        for_sync = sync_settings(self._facts, rails, as_nccl, self._plan.command, tcp_because)
+        self._found.settings.update(for_sync)
+        self.env = {**self.env, **{name: setting.value for name, setting in for_sync.items()}}
         summary = {
             "address": self._derived["RDMA_LAUNCH_NODE_ADDRESS"],
             "interface": self._wishes.interface,

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import random
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from rdma_launch.errors import LaunchError
 from rdma_launch.fabric.firewall import FIRST_PORT
 from rdma_launch.files import read
+from rdma_launch.guard.sync_hooks import mooncake_ports
 
 UNIT = 250
 # As `ray start` names them in its --NAME-port options.
@@ -46,11 +48,15 @@ class PortBlock:
             claim.close()
 
 
-def reserve_ports(workers: int) -> PortBlock:
+def reserve_ports(workers: int, env: Mapping[str, str] | None = None) -> PortBlock:
+    """Claim a block with room for so many of Ray's workers. `env` may say where the job's Mooncake listens."""
     units = -(-(workers + len(SERVICES)) // (UNIT - 1))
     end = _first_ephemeral_port()
     starts = list(range(FIRST_PORT, end - units * UNIT + 1, units * UNIT))
     random.shuffle(starts)
+    # Mooncake, in this job or another, takes any port of its range that is not yet bound. So those blocks come last.
+    theirs = (mooncake_ports({}), mooncake_ports(env or {}))
+    starts.sort(key=lambda first: any(first < it.stop and it.start < first + units * UNIT for it in theirs))
     for first in starts:
         block = PortBlock(first, first + units * UNIT - 1, [])
         try:

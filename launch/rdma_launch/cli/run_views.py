@@ -51,6 +51,7 @@ def show_run(run: Record) -> None:
         "Reward": _reward(run),
         "Transport": f"{transport['used']} (asked: {transport['requested']}): {transport['reason']}",
         "Proof": _proof(attempt),
+        "Weights": "; ".join(f"{it['used']}: {it['reason']}" for it in attempt.get("weight_sync", ())) or None,
         "Rewards": (rewards := attempt.get("reward_transport")) and f"{rewards['used']}: {rewards['reason']}",
         "Degraded": attempt.get("degraded"),
         "Run folder": run["run_dir"],

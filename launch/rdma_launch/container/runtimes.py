@@ -14,7 +14,8 @@ from rdma_launch.errors import LaunchError
 
 # For these, the node's value beats the image's. For the rest, such as PATH, the image knows better.
 _FROM_THE_NODE = re.compile(
-    r"(NCCL|GLOO|UCX|FI|WANDB|HF|HUGGING_FACE|TENSORBOARD)_\w+|(?i:(https?|all|no)_proxy)|PYTHONNOUSERSITE", re.ASCII
+    r"(NCCL|GLOO|UCX|FI|MC|NIXL|NVSHMEM|WANDB|HF|HUGGING_FACE|TENSORBOARD)_\w+|(?i:(https?|all|no)_proxy)|PYTHONNOUSERSITE",
+    re.ASCII,
 )
 # Slurm sets these anew on each node.
 _GRANTED_GPUS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")

@@ -37,10 +37,10 @@ _FIRST_ALWAYS_WITH_LIBSODIUM = (4, 3, 5)
 _Secure = Callable[[Any], contextlib.AbstractContextManager[None]]
 
 
-def install() -> None:
+def install(pyzmq: Any) -> None:
     guard = _Guard()
     # The asyncio socket inherits both.
-    socket: Any = zmq.Socket
+    socket = pyzmq.Socket
     socket.bind = _guarded(socket.bind, guard.serve)
     socket.connect = _guarded(socket.connect, guard.call)
 

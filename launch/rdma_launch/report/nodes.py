@@ -26,6 +26,8 @@ class Proof(NamedTuple):
     ports_used: tuple[str, ...]
     gpudirect: bool | None
     queue_pairs: int
+    # Each library, with rdma or tcp.
+    weight_sync: tuple[tuple[str, str], ...]
 
 
 class Setting(NamedTuple):
@@ -102,6 +104,7 @@ def read_nodes(attempt: Record, folder: Path) -> Nodes:
 def _proof(summary: Record, details: dict[str, Any]) -> Proof:
     proof = summary.get("proof", {})
     seen = {rank.get("transport") for rank in details.get("ranks", {}).values()}
+    seen.update(proof.get("weight_sync", {}).values())
     # The ranks' details are written at the end. Until then, the summary names ports only where RDMA was seen.
     over_tcp = "tcp" in seen or (not details and "Socket" in proof.get("networks", ()))
     over_rdma = "rdma" in seen or proof.get("hcas") or proof.get("queue_pairs") or proof.get("gpudirect") is not None
@@ -115,6 +118,7 @@ def _proof(summary: Record, details: dict[str, Any]) -> Proof:
         ports_used=tuple(proof.get("hcas", ())),
         gpudirect=proof.get("gpudirect"),
         queue_pairs=proof.get("queue_pairs", 0),
+        weight_sync=tuple(proof.get("weight_sync", {}).items()),
     )
 
 

@@ -40,6 +40,8 @@ class Findings:
             self._on_metrics(node, event["line"].encode("latin-1"), event.get("printed", False))
         elif kind == "traffic":
             self._traffic.add(node, event["report"])
+        elif kind == "news" and "weight_sync" in event:
+            self._on_weight_sync(node, event["weight_sync"])
         elif kind == "news":
             self._on_news(event)
         elif kind == "notice" and event["text"] not in self._notices:
@@ -67,6 +69,8 @@ class Findings:
         for node in nodes:
             self._journal.node(node, proof=self.proof.summary(node))
             self._journal.report(node, PROOF_REPORT, {**self.proof.details(node), "ports": self.ports.get(node, {})})
+        if weight_sync := self.proof.weight_sync.summary():
+            self._journal.note(weight_sync=weight_sync)
         self._journal.transport(self.proof.transport(self.planned))
 
     def _on_metrics(self, node: str, line: bytes, printed: bool) -> None:
@@ -107,6 +111,19 @@ class Findings:
             self._journal.say(text)
         self._rewards_known = True
         self._journal.note(reward_transport=choice)
+
+    def _on_weight_sync(self, node: str, report: Message) -> None:
+        sync = self.proof.weight_sync
+        before = {it["library"]: it["used"] for it in sync.summary()}
+        sync.add(node, report)
+        if "unfit" in report:
+            text = f"the kit's hooks do not fit this {report['library']} ({report['unfit']}), so it goes unwatched"
+            self.take_in({"kind": "notice", "node": node, "text": text})
+        if changed := [it for it in sync.summary() if it["used"] != before.get(it["library"])]:
+            self._journal.note(weight_sync=sync.summary())
+            if changed[0]["used"] in ("rdma", "tcp"):
+                self._journal.say(f"weight sync {changed[0]['used']}: {changed[0]['reason']}")
+        self._on_evidence(node)
 
     def _on_evidence(self, node: str) -> None:
         if not self.planned:

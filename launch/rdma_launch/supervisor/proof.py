@@ -1,4 +1,4 @@
-"""The network that the job really uses, from its own processes: NCCL's logs, and the queue pairs that they own."""
+"""The network that the job really uses, from its own processes: NCCL's logs, queue pairs, and the weight sync."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from rdma_launch.channel import Message
 from rdma_launch.errors import name_some
 from rdma_launch.preflight.fault import Fault
 from rdma_launch.supervisor.transport import Transport
+from rdma_launch.supervisor.weight_sync import WeightSync
 
 _SOCKET_FIX = (
     "Look for `NET/IB` and `NET/Plugin` in `logs --nccl`: NCCL found no card, no libibverbs or no plug-in. "
@@ -28,6 +29,7 @@ class Proof:
         self._unmatched: dict[tuple[int, int], set[tuple[str, str]]] = collections.defaultdict(set)
         self._connected: dict[str, set[tuple[str, int]]] = collections.defaultdict(set)
         self._socket_networks: set[str] = set()
+        self.weight_sync = WeightSync()
 
     def add_rank(self, node: str, name: str, summary: Message) -> None:
         self._ranks[node][name] = summary
@@ -52,7 +54,7 @@ class Proof:
     def over_sockets(self) -> Fault | None:
         nodes = self._nodes_with["tcp"]
         if not nodes:
-            return None
+            return self.weight_sync.over_tcp()
         networks = ", ".join(sorted(self._socket_networks))
         message = f"NCCL on {name_some(nodes)} reaches other nodes over sockets (Using network {networks})"
         return Fault("socket-fallback", message, _SOCKET_FIX)
@@ -80,6 +82,7 @@ class Proof:
             "hcas": sorted(ports.union(*(rank["hcas"] for rank in ranks))),
             "gpudirect": all(direct) if direct else None,
             "queue_pairs": len(self._connected.get(node, ())),
+            "weight_sync": self.weight_sync.on(node),
         }
 
     def details(self, node: str) -> dict[str, Any]:

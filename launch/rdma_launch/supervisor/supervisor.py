@@ -111,7 +111,7 @@ class Supervisor:
         kind = event["kind"]
         if kind in ("signal", "signalled"):
             return self._interruption.on_signal(event)
-        if kind == "rank":
+        if kind == "rank" or "weight_sync" in event:
             return self._broken_requirement()
         if kind == "exited" and event["code"] == PAUSED_EXIT_CODE and self._interruption.outcome:
             self.findings.paused = True
