@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hydra import compose, initialize_config_dir
 
+from rdma_launch.job.hydra import render
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.recipes import recipes
@@ -41,6 +42,30 @@ def test_verl_takes_the_recipe(recipe, monkeypatch):
     assert gpus % rollout.tensor_model_parallel_size == 0
     assert actor.ppo_max_token_len_per_gpu >= config.data.max_prompt_length + config.data.max_response_length
     assert rollout.name == ("transformers" if config.trainer.device == "cpu" else "vllm")
+
+
+def test_the_asynchronous_recipe_gives_each_pool_a_node():
+    config = config_of("grpo-async")
+    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    assert [(it.nnodes, it.n_gpus_per_node) for it in (config.trainer, rollout)] == [(1, 8), (1, 8)]
+    # VERL asserts these as its trainer starts.
+    updates = config.trainer.v1.separate_async.parameter_sync_step
+    assert config.data.train_batch_size == updates * actor.ppo_mini_batch_size
+    assert rollout.checkpoint_engine.backend != "naive"
+
+
+@pytest.mark.soak
+def test_dapos_settings_train_the_toy(offline):
+    recipe = load_job(ROOT / "examples/dapo/job.yaml").verl
+    of_dapo = ("algorithm.", "reward.", "actor_rollout_ref.actor.clip_", "actor_rollout_ref.actor.loss_")
+    settings = {it.prefix + key: render(it.value) for key, it in recipe.items() if key.startswith(of_dapo)}
+    settings.update({"+reward.reward_kwargs.overlong_buffer_cfg.len": 2, "trainer.total_training_steps": 3})
+    offline("init")
+    steps = offline.submit("--local", *(f"--set=verl.{key}={value}" for key, value in settings.items())).metrics
+    assert [step["step"] for step in steps] == [1, 2, 3]
+    assert sum(step["verl"].get("training/filter_groups/evicted_samples", 0) for step in steps) > 0
+    # The toy's own reward is never negative.
+    assert min(step["verl"]["critic/score/min"] for step in steps) < 0
 
 
 def test_the_reference_run():
