@@ -38,11 +38,17 @@ def user(offline):
 
 @pytest.fixture
 def container(image, tmp_path_factory):
+    """Hydra is found only through the image's own PYTHONPATH, so that `check` too must keep that."""
     packages = tmp_path_factory.mktemp("packages")
     for package in INSTALLED.iterdir():
-        if not package.name.startswith(("verl", "rdma_launch", "__editable__")):
+        if not package.name.startswith(("verl", "rdma_launch", "__editable__", "hydra")):
             (packages / package.name).symlink_to(f"/libraries/{package.name}")
-    return {"image": image, "mounts": [f"{INSTALLED}:/libraries:ro", f"{packages}:{PACKAGES}:ro"]}
+    mounts = [
+        f"{INSTALLED}:/libraries:ro",
+        f"{packages}:{PACKAGES}:ro",
+        f"{INSTALLED}/hydra:/workspace/library/hydra:ro",
+    ]
+    return {"image": image, "mounts": mounts}
 
 
 def check_out_fork(folder):
