@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rdma_launch.errors import InputError
+from rdma_launch.job.checks.verl_on_ray import verl_on_ray_problems
 from rdma_launch.job.from_script.convert import convert
 from rdma_launch.job.from_script.findings import Findings
 from rdma_launch.job.from_script.reader import Reader
 from rdma_launch.job.load import load_job
+from rdma_launch.job.verl import job_pools
 
 PPO = "python3 -m verl.trainer.main_ppo"
 HYDRA = OverridesParser.create()
@@ -95,6 +97,7 @@ A=1 srun --overlap -w "$(hostname)" ray job submit --no-wait --runtime-env-json 
         None,
         {"exclusive": "true", "constraint": "fast"},
     )
+    assert (job.entry, job.config) == (None, "ppo_megatron_trainer")
     assert job.env == {"NCCL_DEBUG": "WARN", "A": "1", "B": "007"}
     assert job.setup == [
         'eval "$(conda shell.bash hook)"',
@@ -104,7 +107,6 @@ A=1 srun --overlap -w "$(hostname)" ray job submit --no-wait --runtime-env-json 
         'export OUT=/o/"${SLURM_JOB_ID}"',
     ]
     assert overrides(loaded) == [
-        "model_engine='megatron'",
         "trainer.n_gpus_per_node=2",
         "a.b='3'",
         "++c.d=[]",
@@ -132,7 +134,95 @@ def test_torchrun_and_containers(read, tmp_path):
         "srun --container-image=nvcr.io#a/b:1 /env/bin/python -m torch.distributed.run --nnodes=2 t.py --lr 1 ''"
     )[0].job
     assert (job.nodes, job.container.runtime, job.command) == (2, "pyxis", ["python", "t.py", "--lr", "1", ""])
-    assert read(f"{PPO} --config-path=/mine a=1")[0].job.command[-2:] == ["--config-path=/mine", "a=1"]
+
+
+@pytest.mark.parametrize(
+    ("command", "entry", "config"),
+    [
+        ("python -u -m recipe.dapo.main_dapo", "recipe.dapo.main_dapo", None),
+        ("ray job submit -- python -m my.main --config-path=config --config-name='big.yaml'", "my.main", "big"),
+        ("python -X faulthandler fork/main.py -cn big", "fork/main.py", "big"),
+        ("python verl/trainer/main_ppo.py --config-name=ppo_trainer", None, None),
+        (f'{PPO} --config-path="$(pwd)/tools" --config-name=turns', None, "tools/turns.yaml"),
+        (f"{PPO} --config-path $PWD --config-name turns", None, "./turns.yaml"),
+        (f"{PPO} --config-path=/mine", None, "/mine/ppo_trainer.yaml"),
+        (f"{PPO} -cp /code/verl/trainer/config -cn ppo_megatron_trainer", None, "ppo_megatron_trainer"),
+        # Hydra starts a relative path at the program's file.
+        ("python -m fork.main --config-path=../other", "fork.main", "other/usual.yaml"),
+        ("python -m fork.main --config-path=conf --config-name=big", "fork.main", "big"),
+        ("python -m fork.main --config-path=config --config-name=big", "fork.main", "fork/config/big.yaml"),
+        ("torchrun -m verl.trainer.fsdp_sft_trainer", "verl.trainer.fsdp_sft_trainer", None),
+    ],
+)
+def test_a_trainer_of_ones_own_becomes_entry_and_config(read, tmp_path, command, entry, config):
+    (tmp_path / "fork").mkdir()
+    (tmp_path / "fork/main.py").write_text('@hydra.main(config_path="conf", config_name="usual")')
+    job = read(f"{command} trainer.nnodes=2 trainer.n_gpus_per_node=4 own.key=1")[0].job
+    assert (job.entry, job.config, job.verl, job.nodes, job.gpus_per_node) == (entry, config, {"own.key": "1"}, 2, 4)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python train.py trainer.devices=8 data.path=a",
+        "python -m verl.trainer.main_generation_server trainer.nnodes=1",
+        "python -m my.main stage trainer.nnodes=1",
+        "python -m my.main --config-path=../unseen --config-name=a trainer.nnodes=1",
+        "python -m verl.trainer.main_ppo --multirun trainer.nnodes=1",
+        "python -O -m verl.trainer.main_ppo trainer.nnodes=1",
+    ],
+)
+def test_what_a_verl_job_could_not_run_stays_a_command(read, command):
+    assert read(command)[0].job.command == command.split()
+
+
+def test_what_is_not_known_of_a_config_is_said(read):
+    _, notes = read("python -m recipe.mine.main --config-path=$UNSET/config --config-name=mine")
+    assert "left out: `config`: $UNSET is not set" in notes and "Counts in the program's config are not read" in notes
+
+
+@pytest.mark.parametrize(
+    ("sbatch", "trainer", "rollout", "allocation"),
+    [
+        ("", (2, 8), (1, 8), (3, 8)),
+        ("", (1, 6), (1, 2), (1, 8)),
+        ("", (2, 4), (2, 4), (2, 8)),
+        ("--gpus-per-node=4", (1, 4), (1, 4), (2, 4)),
+        ("--nodes=2", (1, 4), (1, 4), (2, 4)),
+        ("--nodes=3 --gpus-per-node=8", (1, 8), (1, 8), (3, 8)),
+    ],
+)
+def test_the_job_holds_both_pools_and_each_keeps_its_size(read, sbatch, trainer, rollout, allocation):
+    counts = "trainer.nnodes={} trainer.n_gpus_per_node={} rollout.nnodes={} rollout.n_gpus_per_node={}"
+    loaded, _ = read(f"#SBATCH -J a {sbatch}\npython -m my.async_main {counts.format(*trainer, *rollout)}")
+    assert (loaded.job.nodes, loaded.job.gpus_per_node) == allocation
+    assert [(pool.nodes, pool.gpus_per_node) for pool in job_pools(loaded)] == [trainer, rollout]
+    assert not list(verl_on_ray_problems(loaded))
+
+
+def test_uv_gives_way_to_the_environment_that_it_makes(read, tmp_path):
+    key = "ray_kwargs.ray_init.runtime_env.py_executable"
+    script = f'uv run --frozen -v --extra vllm {PPO} \\\n {key}="uv -v run --frozen --extra vllm"'
+    loaded, notes = read(script)
+    assert (loaded.job.verl, loaded.job.python) == ({}, None)
+    assert "run.sh:2: left out: `py_executable`" in notes and "`uv sync --frozen --extra vllm`" in notes
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/python").touch()
+    assert read(script)[0].job.python == str(tmp_path / ".venv/bin/python")
+    assert read(f"{PPO} {key}=/env/bin/python")[0].job.verl == {key: "/env/bin/python"}
+
+
+def test_the_checkout_in_which_the_script_runs_stays_on_the_path(read, tmp_path):
+    code = tmp_path / "code"
+    (code / "verl").mkdir(parents=True)
+    assert read(f"cd code; {PPO}", folder=code)[0].job.env == {}
+    assert read(f"cd code; PYTHONPATH=/more {PPO}")[0].job.env == {"PYTHONPATH": f"{code}:/more"}
+    job = read(f"cd code; export PYTHONPATH=/more:$PYTHONPATH; {PPO}")[0].job
+    assert (job.env, job.setup[1:]) == ({}, [f'export PYTHONPATH={code}:"${{PYTHONPATH}}"'])
+    in_image = f"srun --container-image=verlai/verl:a --container-mounts={code}:/code"
+    assert read(f"{in_image} --container-workdir=/code {PPO}")[0].job.env == {"PYTHONPATH": "/code"}
+    job = read(f"{in_image} bash -c 'cd /code; export PYTHONPATH=/more:$PYTHONPATH; {PPO}'")[0].job
+    assert (job.env, job.setup) == ({"PYTHONPATH": "/code:/more"}, [])
 
 
 def test_other_scripts_are_followed_and_paths_made_whole(read, tmp_path):

@@ -11,11 +11,13 @@ from rdma_launch.errors import InputError
 from rdma_launch.job.from_script import gaps
 from rdma_launch.job.from_script.directives import job_keys_of
 from rdma_launch.job.from_script.draft import Draft
-from rdma_launch.job.from_script.environment import put_container, put_environment
+from rdma_launch.job.from_script.environment import put_code_folder, put_container, put_environment, put_python
 from rdma_launch.job.from_script.findings import Findings, Program
-from rdma_launch.job.from_script.overrides import parse_overrides, rebased, trainers_overrides
+from rdma_launch.job.from_script.hydra_program import HydraProgram, hydra_program
+from rdma_launch.job.from_script.overrides import parse_overrides, rebased, without_uv
 from rdma_launch.job.from_script.reader import ADD_TO_SETUP, GIVE_INPUTS, Reader, script_text
 from rdma_launch.job.from_script.wrappers import OVERRIDE, Unwrapped, unwrap
+from rdma_launch.job.pools import allocation_for, gpus_needed, pools_of, separate_pools
 from rdma_launch.job.source import Place, Value
 
 _VERLS_GPUS = "8"
@@ -35,19 +37,21 @@ def convert(script: Path, arguments: Sequence[str], environ: Mapping[str, str], 
         draft.put(key, value)
     put_container(draft, launch, program)
     put_environment(draft, launch, program)
-    overrides = trainers_overrides(launch)
-    given = parse_overrides(
-        [it for it in launch.words if OVERRIDE.match(it)] if overrides is None else overrides, program, findings
-    )
-    taken = _sizes_and_name(draft, launch, given, program.place)
+    launch.words = without_uv(launch.words, program, findings)
+    trainer = hydra_program(launch, program)
+    overrides = trainer.overrides if trainer else [it for it in launch.words if OVERRIDE.match(it)]
+    given = parse_overrides(overrides, program, findings)
+    stated = {key: value for key, (_, value) in given.items() if isinstance(value.content, str)}
+    taken = _sizes(draft, launch, trainer, stated, program.place) | _name(draft, stated)
     if "torchrun" in launch.options:
         draft.put("runner", Value("torchrun", program.place))
-    if launch.is_python and "/" in launch.words[0]:
-        draft.put("python", Value(program.whole(launch.words[0]), program.place))
+    put_python(draft, launch, program)
     moved = os.path.realpath(program.folder) != os.path.realpath(job_folder)
-    if overrides is None:
+    put_code_folder(draft, launch, program, job_folder)
+    if trainer is None:
         _command(draft, launch, program, moved)
     else:
+        _entry_and_config(draft, trainer, program, moved)
         for key, (prefix, value) in given.items():
             if key not in taken:
                 draft.put(f"verl.{prefix}{key}", rebased(key, value, program) if moved else value)
@@ -101,10 +105,31 @@ def _training(findings: Findings, script: Path) -> tuple[Program, Unwrapped]:
     return chosen
 
 
-def _sizes_and_name(draft: Draft, launch: Unwrapped, given: Mapping[str, tuple[str, Value]], at: Place) -> set[str]:
-    """Returns the keys of VERL's that the job's own now stand for."""
-    stated = {key: value for key, (_, value) in given.items() if isinstance(value.content, str)}
-    on_cpu = "trainer.device" in stated and stated["trainer.device"].content == "cpu"
+def _entry_and_config(draft: Draft, trainer: HydraProgram, program: Program, moved: bool) -> None:
+    for key, text in (("entry", trainer.entry), ("config", trainer.config)):
+        if text and gaps.known(text) and text.endswith((".py", ".yaml")):
+            text = program.whole(text)
+            if not moved and Path(text).is_relative_to(program.folder):
+                text = os.path.relpath(text, program.folder)
+                # A config without a folder could be taken for a name.
+                text = text if "/" in text else f"./{text}"
+        if text:
+            draft.put(key, Value(text, program.place))
+
+
+def _sizes(
+    draft: Draft, launch: Unwrapped, trainer: HydraProgram | None, stated: Mapping[str, Value], at: Place
+) -> set[str]:
+    """Put `nodes` and `gpus_per_node`. Return the keys of VERL's that they now stand for."""
+    settings = {key: str(value.content) for key, value in stated.items()}
+    on_cpu = settings.get("trainer.device") == "cpu"
+    if trainer and (trainer.entry or trainer.config) and "trainer.nnodes" not in stated and "nodes" not in draft.keys:
+        draft.findings.assume(
+            at, "the job needs one node", "Counts in the program's config are not read: check `nodes`."
+        )
+    if not on_cpu and separate_pools(settings, int(_VERLS_GPUS)):
+        _sizes_for_pools(draft, settings, at)
+        return set()
     taken = set()
     for key, verls, option in (
         ("nodes", "trainer.nnodes", "--nnodes"),
@@ -115,22 +140,41 @@ def _sizes_and_name(draft: Draft, launch: Unwrapped, given: Mapping[str, tuple[s
             continue
         if key not in draft.keys and value:
             draft.put(key, value)
-        if key == "gpus_per_node" and key not in draft.keys and launch.trains:
+        if key == "gpus_per_node" and key not in draft.keys and (launch.trains or trainer):
             draft.put(key, Value(_VERLS_GPUS, at))
             draft.findings.assume(at, f"a node has {_VERLS_GPUS} GPUs", "Check `gpus_per_node`.")
         if value and (not str(value.content).isdigit() or value.content == draft.keys.get(key, value).content):
             taken.add(verls)
-    experiment = stated.get("trainer.experiment_name")
-    if experiment and "name" not in draft.keys:
-        if not gaps.known(text := str(experiment.content)):
-            draft.findings.leave(experiment.place, f"a part of the name: {gaps.why_unknown(text)}")
-        if (
-            (name := gaps.filled(text, "").strip("_-./ "))
-            and "${" not in name
-            and draft.put("name", Value(name, experiment.place))
-        ):
-            taken.add("trainer.experiment_name")
     return taken
+
+
+def _sizes_for_pools(draft: Draft, settings: Mapping[str, str], at: Place) -> None:
+    """The job holds every pool, so the trainer's counts stay under `verl`. What #SBATCH lines ask for wins."""
+    asked = {key: int(str(draft.keys[key].content)) for key in ("nodes", "gpus_per_node") if key in draft.keys}
+    nodes, gpus = allocation_for(settings, asked.get("gpus_per_node") or None)
+    pools = pools_of(settings, nodes, gpus)
+    if "nodes" in asked:
+        nodes, gpus = asked["nodes"], gpus_needed(pools, asked["nodes"])
+    for key, count in (("nodes", nodes), ("gpus_per_node", gpus)):
+        if key not in asked:
+            draft.put(key, Value(str(count), at))
+    if len(asked) < 2:
+        shares = " and ".join(f"{pool.gpus} for `{pool.key}`" for pool in pools)
+        message = f"{nodes} node(s) of {gpus} GPUs are to hold the pools: {shares}"
+        draft.findings.assume(at, message, "Check `nodes` and `gpus_per_node` against your nodes.")
+
+
+def _name(draft: Draft, stated: Mapping[str, Value]) -> set[str]:
+    """Put `name`. Return the key of VERL's that it now stands for."""
+    experiment = stated.get("trainer.experiment_name")
+    if not experiment or "name" in draft.keys:
+        return set()
+    if not gaps.known(text := str(experiment.content)):
+        draft.findings.leave(experiment.place, f"a part of the name: {gaps.why_unknown(text)}")
+    name = gaps.filled(text, "").strip("_-./ ")
+    if name and "${" not in name and draft.put("name", Value(name, experiment.place)):
+        return {"trainer.experiment_name"}
+    return set()
 
 
 def _command(draft: Draft, launch: Unwrapped, program: Program, moved: bool) -> None:

@@ -55,6 +55,10 @@ class Draft:
     def take(self, key: str) -> str | None:
         return str(self.keys.pop(key).content) if key in self.keys else None
 
+    def items(self, key: str) -> list[Value]:
+        content = self.keys[key].content if key in self.keys else None
+        return content if isinstance(content, list) else []
+
     @property
     def notes(self) -> list[Problem]:
         notes = [replace(it, message=self.findings.without_secrets(it.message)) for it in self.findings.notes]

@@ -10,36 +10,23 @@ from dataclasses import replace
 from rdma_launch.job.from_script import gaps
 from rdma_launch.job.from_script.findings import Findings, Program
 from rdma_launch.job.from_script.values import parse_value, plain_text
-from rdma_launch.job.from_script.wrappers import OVERRIDE, Unwrapped
+from rdma_launch.job.from_script.wrappers import OVERRIDE
 from rdma_launch.job.source import Value
 
-_TRAINERS = {"verl.trainer.main_ppo": False, "verl.trainer.sft_trainer": True}  # Whether torchrun starts it.
-# VERL's own config files, as the overrides that they amount to.
-_CONFIGS = {"ppo_trainer": [], "sft_trainer_engine": [], "ppo_megatron_trainer": ["model_engine=megatron"]}
 _NAMES_A_PATH = re.compile(r"[._](path|dir|files)$")
+_WORKERS_BY_UV = re.compile(r"""([\w.+]*\.runtime_env\.py_executable)=['"]?(\S*/)?uv\s""")
 
 
-def trainers_overrides(launch: Unwrapped) -> list[str] | None:
-    """None for another program, and for VERL with a config file of the user's."""
-    words = launch.words[1:] if launch.is_python else []
-    while words[:1] in (["-u"], ["-B"], ["-m"]):
-        words = words[1:]
-    module = re.sub(r".*\b(verl/trainer/\w+)\.py$", r"\1", "".join(words[:1])).replace("/", ".")
-    if _TRAINERS.get(module) != ("torchrun" in launch.options):
-        return None
-    overrides: list[str] = []
-    rest = iter(words[1:])
-    for word in rest:
-        option, equals, text = word.partition("=")
-        if not word.startswith("-"):
-            overrides.append(word)
-            continue
-        text = (text if equals else next(rest, "")).strip("'\"")
-        if option in ("--config-name", "-cn") and text.removesuffix(".yaml") in _CONFIGS:
-            overrides[:0] = _CONFIGS[text.removesuffix(".yaml")]
-        elif not (option in ("--config-path", "-cp") and re.fullmatch(r"(\./|.*verl/trainer/)?config/?", text)):
-            return None
-    return overrides
+def without_uv(words: Sequence[str], program: Program, findings: Findings) -> list[str]:
+    """Leave out the override that has Ray start each worker through uv."""
+    kept = []
+    for word in words:
+        if found := _WORKERS_BY_UV.match(word):
+            place = findings.place_of(found[1], program.place)
+            findings.leave(place, "`py_executable`, which starts uv", "Ray's workers get the job's `python`.")
+        else:
+            kept.append(word)
+    return kept
 
 
 def parse_overrides(words: Sequence[str], program: Program, findings: Findings) -> dict[str, tuple[str, Value]]:
