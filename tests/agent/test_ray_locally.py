@@ -32,6 +32,12 @@ if sys.argv[0].endswith(("dashboard/agent.py", "runtime_env/agent/main.py")):
     pathlib.Path(__file__).with_name(pathlib.Path(sys.argv[0]).stem + ".slept").touch()
     time.sleep(40)
 """
+NO_SUCH_PYTHON = """
+import ray
+ray.init(runtime_env={"py_executable": "no-such-python"})
+actor = ray.remote(type("Actor", (), {"ready": lambda _: True})).remote()
+ray.get(actor.ready.remote())
+"""
 GREEDY = "import ray; ray.init(); group = ray.util.placement_group([{'CPU': 99}]); ray.get(group.ready())"
 
 
@@ -72,6 +78,14 @@ def test_verl_that_waits_for_cpus_fails_with_the_cause(offline):
     run = offline.submit("--local", *(f"--set={it}" for it in sets), expect=1)
     assert "waits for room for" in run.record["reason"] and "Ray has 0 CPUs" in run.record["reason"]
     assert "cpus_per_node" in run.record["fix"]
+
+
+def test_workers_that_keep_dying_at_their_start_end_the_job_with_the_reason(offline):
+    offline.job(command=python(NO_SUCH_PYTHON), env={"RAY_worker_register_timeout_seconds": "3"}, cpus_per_node=1)
+    run = offline.submit("--local", expect=1)
+    assert "workers keep dying as they start" in run.record["reason"]
+    assert "no-such-python: not found" in run.record["reason"]
+    assert offline.json("diagnose", "run")["findings"][0]["cause"] == "ray-workers-die"
 
 
 def test_a_dead_raylet_ends_the_job(offline):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import queue
+import shutil
 import signal
 import socket
 import sys
@@ -22,6 +23,7 @@ from rdma_launch.agent.program import program_command
 from rdma_launch.agent.ray_node import log_tails
 from rdma_launch.agent.ray_processes import RayProcesses
 from rdma_launch.agent.scratch import Scratch
+from rdma_launch.agent.shared_memory import SharedMemoryWatch
 from rdma_launch.channel import Channel, ChannelLost, Message, heartbeat_interval
 from rdma_launch.errors import LaunchError
 from rdma_launch.processes import STOP_SIGNALS, describe_exit, in_background, out_of_memory_kills
@@ -51,6 +53,7 @@ class Agent:
         self._program: Child | None = None
         self._evidence: Evidence | None = None
         self._signalled = False
+        self._run_is_over = False
         self._earlier_kills = out_of_memory_kills()
 
     def run(self) -> int:
@@ -115,6 +118,8 @@ class Agent:
             self._scratch.stop_request.touch()
         elif kind == "stacks":
             self._send_stacks()
+        elif kind == "stop":
+            self._run_is_over = event.get("run_is_over", False)
         return kind not in ("stop", "lost")
 
     def _look_around(self) -> None:
@@ -131,6 +136,7 @@ class Agent:
                 self._report_exit(self._program, code)
         if self._ray:
             self._ray.check_placement()
+            self._ray.check_workers()
 
     def _start(self, decision: Message) -> None:
         self._node.configure(decision, self._channel.local_address)
@@ -162,6 +168,7 @@ class Agent:
             node.profile_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if plan.profiler == "nsys" and self._ray:
             lead_ray_reports_to(node.profile_folder / self._name, self._scratch)
+        in_background(SharedMemoryWatch(self._scratch.shared_memory).watch)
         if here:
             self._start_program()
 
@@ -230,6 +237,8 @@ class Agent:
                 self._channel.send_log(f"nccl/{name}", data)
         for name, data in log_tails(self._scratch):
             self._channel.send_log(f"ray/{name}", data)
+        if self._run_is_over:
+            shutil.rmtree(self._scratch.cache, ignore_errors=True)
         self._channel.send("done", survivors=[f"{process.name} ({process.pid})" for process in survivors])
 
     def _listen(self) -> None:

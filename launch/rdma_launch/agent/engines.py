@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from rdma_launch.channel import Message
+from rdma_launch.run.plan import Plan
 
 _CUDA, _HIP, _ROCR = (f"{runtime}_VISIBLE_DEVICES" for runtime in ("CUDA", "HIP", "ROCR"))
 # enroot's hook for PyTorch images numbers the nodes with these, and each of Ray's actors would take them for its own.
@@ -34,6 +35,15 @@ def ray_problems() -> Iterator[Message]:
     if tuple(map(int, re.findall(r"[0-9]+", version)[:2])) < _FIRST_RAY_WITH_TOKENS:
         message = f"Ray {version} has no authentication: whoever reaches its ports can run code as you"
         yield {"message": message, "fix": "Install Ray 2.52 or later.", "severity": "warning"}
+
+
+def engine_defaults(plan: Plan) -> dict[str, str]:
+    """Returns the variables that vLLM gets unless the user has set them."""
+    defaults = {"VLLM_NO_USAGE_STATS": "1"}
+    if plan.verl_on_cpu and plan.uses_vllm:
+        # It would compile its sampler with g++, and pin every replica on a node to the same cores.
+        defaults.update(TORCH_COMPILE_DISABLE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
+    return defaults
 
 
 def engine_addresses(node_address: str) -> dict[str, str]:

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rdma_launch import guard
-from rdma_launch.agent.engines import engine_addresses, fit_for_ray
+from rdma_launch.agent import compiler_cache
+from rdma_launch.agent.engines import engine_addresses, engine_defaults, fit_for_ray
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.container.gpu_driver import amd_gpus, with_the_driver
 from rdma_launch.container.host_verbs import with_borrowed_verbs
@@ -19,17 +20,15 @@ from rdma_launch.verl_plugin import EVENTS_VARIABLE, STOP_VARIABLE
 
 PLUGIN_MODULE = "rdma_launch.verl_plugin.register"
 
-# By default these lie in the home folder, where ranks on many nodes corrupt each other's files.
-_COMPILER_CACHES = {
-    "TRITON_CACHE_DIR": "triton",
-    "TORCHINDUCTOR_CACHE_DIR": "inductor",
-    "TORCH_EXTENSIONS_DIR": "extensions",
-    "CUDA_CACHE_PATH": "cuda",
-    "VLLM_CACHE_ROOT": "vllm",
-    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
-}
 # They would tie the job to another Ray cluster. A token in the variable beats the one in our file.
-_OTHER_RAY = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_REDIS_ADDRESS", "RAY_API_SERVER_ADDRESS")
+_OTHER_RAY = (
+    "RAY_ADDRESS",
+    "RAY_AUTH_TOKEN",
+    "RAY_REDIS_ADDRESS",
+    "RAY_API_SERVER_ADDRESS",
+    "RAY_JOB_ID",
+    "RAY_RAYLET_PID",
+)
 _PROXIES = ("http", "https", "all", "grpc")
 
 
@@ -37,8 +36,8 @@ def job_environment(
     plan: Plan, scratch: Scratch, inherited: Mapping[str, str], derived: Mapping[str, str], stated: Mapping[str, str]
 ) -> dict[str, str]:
     """Defaults, then the shell's, then what the kit derived, then what the site and the job state."""
-    env = {name: str(scratch.cache / folder) for name, folder in _COMPILER_CACHES.items()}
-    env.update(PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1")
+    env = {name: str(scratch.cache / folder) for name, folder in compiler_cache.FOLDER_OF.items()}
+    env.update(PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1", **engine_defaults(plan))
     env.update({name: value for name, value in inherited.items() if name not in _OTHER_RAY})
     if plan.runner == "ray":
         env = fit_for_ray(env, plan.uses_gpus and amd_gpus())

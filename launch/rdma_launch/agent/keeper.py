@@ -7,11 +7,14 @@ import os
 import signal
 import sys
 import traceback
+from dataclasses import replace
 from typing import Any
 
+from rdma_launch.agent.compiler_cache import CompilerCache, remove_abandoned_caches
 from rdma_launch.agent.scratch import Scratch
+from rdma_launch.agent.shared_memory import remove_noted
 from rdma_launch.errors import LaunchError
-from rdma_launch.processes import STOP_SIGNALS, adopt_orphans, kill_descendants, signal_when_parent_dies
+from rdma_launch.processes import STOP_SIGNALS, adopt_orphans, in_background, kill_descendants, signal_when_parent_dies
 from rdma_launch.run.plan import Briefing, Plan
 
 
@@ -24,6 +27,8 @@ def main(message: dict[str, Any], kit: str) -> int:
     except LaunchError as error:
         print(error, file=sys.stderr)
         return 1
+    if cache := CompilerCache.claim(scratch.path.parent, briefing.plan.run_dir):
+        scratch = replace(scratch, kept_cache=cache.path)
     adopt_orphans()
     agent = os.fork()
     try:
@@ -33,6 +38,10 @@ def main(message: dict[str, Any], kit: str) -> int:
         return 1
     finally:
         kill_descendants()
+        with contextlib.suppress(OSError):
+            remove_noted(scratch.shared_memory)
+            if cache:
+                cache.release()
         scratch.remove()
 
 
@@ -44,6 +53,7 @@ def _run_agent(briefing: Briefing, scratch: Scratch, kit: str) -> int:
 
     adopt_orphans()
     signal_when_parent_dies(signal.SIGTERM)
+    in_background(remove_abandoned_caches, scratch.path.parent)
     with zipfile.ZipFile(kit) as archive:
         archive.extractall(scratch.kit)
     return Agent(briefing, scratch).run()

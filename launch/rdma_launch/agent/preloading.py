@@ -27,8 +27,7 @@ def relay_of(scratch: Scratch) -> Path:
 
 def libraries_for(plan: Plan) -> list[tuple[str, ...]]:
     """Returns the modules to preload, in groups."""
-    uses_vllm = any(re.search(r"rollout\.name='?vllm\b", word) for word in plan.command)
-    return [VERLS_LIBRARIES, VERLS_OTHER_LIBRARIES, *(VLLM if uses_vllm else ())]
+    return [VERLS_LIBRARIES, VERLS_OTHER_LIBRARIES, *(VLLM if plan.uses_vllm else ())]
 
 
 class Preloading:

@@ -110,7 +110,7 @@ def log_tails(scratch: Scratch) -> Iterator[tuple[str, bytes]]:
         return not path.name.startswith(VITAL_PROCESSES), not path.name.startswith("worker-")
 
     room = _ALL_LOGS_BYTES
-    for path in sorted(entries(scratch.ray / "session_latest/logs"), key=order):
+    for path in sorted(entries(scratch.ray_logs), key=order):
         if data := tail(path, min(_LOG_TAIL_BYTES, room)):
             room -= len(data)
             yield path.name, data

@@ -12,6 +12,7 @@ from rdma_launch.agent.children import Child, Children
 from rdma_launch.agent.ray_node import VITAL_PROCESSES, RayNode
 from rdma_launch.agent.ray_placement import STUCK
 from rdma_launch.agent.ray_start import REGISTERED
+from rdma_launch.agent.worker_deaths import WorkerDeaths
 from rdma_launch.channel import Channel
 from rdma_launch.errors import LaunchError
 from rdma_launch.helper_protocol import encode_order, helper_command
@@ -26,6 +27,7 @@ class RayProcesses:
         self._registered = False
         self._start = children.start(node.start_command(), env, self._on_output)
         self._daemons: dict[int, str] = {}
+        self._deaths = WorkerDeaths(node.scratch.ray_logs, env)
         self._placement_check: Child | None = None
         self._placement_wait_s = node.plan.placement_timeout_s
         self._next_placement_check = float("inf")
@@ -52,6 +54,10 @@ class RayProcesses:
             self._channel.send("ray-died", why=why, out_of_memory=memory_ran_out and code == -signal.SIGKILL)
         elif self._placement_check and pid == self._placement_check.process.pid and code == STUCK:
             self._channel.send("unplaced", why=self._placement_check.last_line())
+
+    def check_workers(self) -> None:
+        if why := self._deaths.check():
+            self._channel.send("workers-dying", why=why, for_s=self._deaths.dying_for_s)
 
     def watch_placement(self) -> None:
         self._next_placement_check = time.monotonic() + self._placement_wait_s

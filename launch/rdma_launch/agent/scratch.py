@@ -19,6 +19,8 @@ LONGEST_RAY_PATH = 40
 @dataclass(frozen=True)
 class Scratch:
     path: Path
+    # A folder beside it, which outlives the attempt.
+    kept_cache: Path | None = None
 
     @classmethod
     def create(cls, environ: Mapping[str, str]) -> Scratch:
@@ -45,12 +47,16 @@ class Scratch:
         return self.path / "ray"
 
     @property
+    def ray_logs(self) -> Path:
+        return self.ray / "session_latest/logs"
+
+    @property
     def temp(self) -> Path:
         return self.path / "tmp"
 
     @property
     def cache(self) -> Path:
-        return self.path / "cache"
+        return self.kept_cache or self.path / "cache"
 
     @property
     def home(self) -> Path:
@@ -75,6 +81,10 @@ class Scratch:
     @property
     def events(self) -> Path:
         return self.path / "events.jsonl"
+
+    @property
+    def shared_memory(self) -> Path:
+        return self.path / "shared-memory"
 
     @property
     def stop_request(self) -> Path:

@@ -70,10 +70,13 @@ class Crew:
         self._take_in(event)
         return event
 
-    def take_down(self, deadline_from: Callable[[float], float]) -> None:
-        """The deadline follows from the time at which this began, and may move."""
+    def take_down(self, deadline_from: Callable[[float], float], run_is_over: bool) -> None:
+        """Stops the agents, which keep their caches unless the run is over.
+
+        The deadline follows from the time at which this began, and may move.
+        """
         started, give_up_at = time.monotonic(), math.inf
-        self.broadcast("stop")
+        self.broadcast("stop", run_is_over=run_is_over)
         while self._still_connected() or not self._step_ended:
             if not self._still_connected() and (self.heard["lost"] or len(self.heard["hello"]) < self._plan.nodes):
                 # srun would wait for ever for a node that we cannot hear.

@@ -45,6 +45,11 @@ class Pace:
         since = self._progressed if logs_steps else max(self._progressed, last_output)
         return patience if patience and time.monotonic() - since > patience else None
 
+    def still_steps(self, trouble_s: float) -> bool:
+        """Says whether a step has come since some trouble began, or the next is not yet overdue."""
+        patience = max(trouble_s, _PATIENCE_IN_STEPS * self._longest_step_s)
+        return self._stepped is not None and time.monotonic() - self._stepped < patience
+
     def time_to_save(self) -> float:
         """The step under way, one more in case the request just misses its end, and the saving."""
         return 2 * self._longest_step_s + self._plan.save_timeout_s

@@ -20,13 +20,14 @@ from rdma_launch.supervisor.diagnosis import Diagnosis
 from rdma_launch.supervisor.findings import Findings
 from rdma_launch.supervisor.interruption import PAUSED_EXIT_CODE, Interruption
 from rdma_launch.supervisor.journal import Journal
-from rdma_launch.supervisor.outcome import COMPLETED, OUT_OF_TIME, PREEMPTED, Ended, Outcome
+from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, OUT_OF_TIME, PREEMPTED, Ended, Outcome
 from rdma_launch.supervisor.pace import Pace
 from rdma_launch.supervisor.stop_signal import StopSignal
 
 _TICK_S = 0.5
 _STACKS_TIMEOUT_S = 120.0
 _STALLED = "stalled"
+_WORKERS_DIE = "ray-workers-die"
 _MORE_ROOM = "Ask for more with `cpus_per_node` or `gpus_per_node`"
 
 
@@ -58,7 +59,8 @@ class Supervisor:
             outcome = ended.outcome
         if outcome.cause == _STALLED:
             self._keep_stacks()
-        crew.take_down(self._interruption.teardown_deadline)
+        run_is_over = outcome is CANCELLED or (outcome is COMPLETED and not self.findings.paused)
+        crew.take_down(self._interruption.teardown_deadline, run_is_over)
         self.findings.write_proof(crew.nodes)
         configured, planned = crew.heard["configured"], self.findings.planned
         self._diagnosis.addresses = {
@@ -121,7 +123,17 @@ class Supervisor:
         if kind == "unplaced":
             # Other programs, and the reward functions of a job that trains, queue on purpose.
             self._journal.warn(f"{event['why']}. {_MORE_ROOM}.")
+        if kind == "workers-dying":
+            return self._on_dying_workers(event)
         return endings.ending_of(event, self._crew.nodes)
+
+    def _on_dying_workers(self, event: Message) -> Outcome | None:
+        reason = f"{event['node']}: {event['why']}"
+        fix = "Check the `runtime_env` and the node's Python. `logs --ray` has raylet.err, with all that they printed."
+        if self._pace.still_steps(event["for_s"]):  # It can do without them.
+            self._journal.warn(f"{reason}. {fix}")
+            return None
+        return Outcome.failed(reason, fix, cause=_WORKERS_DIE)
 
     def _broken_requirement(self) -> Outcome | None:
         if self._plan.rdma == "require" and (fault := self.findings.proof.over_sockets()):
