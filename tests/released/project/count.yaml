@@ -1,0 +1,5 @@
+name: count
+gpus_per_node: 0
+runner: none
+env: {LAST: 4}
+command: [python, count.py]
