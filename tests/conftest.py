@@ -20,6 +20,10 @@ settings.load_profile("seeded")
 BUILT_IN_INTERN = sys.intern
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "shared_lab: breaks nothing, so its `cluster` may serve other tests too")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Collecting the roles' tests imports Ansible, which replaces sys.intern with something that torch refuses."""

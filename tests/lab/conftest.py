@@ -5,7 +5,7 @@ import re
 import pytest
 
 from labkit.lab import Lab
-from labkit.layout import NODE_DISK, Layout
+from labkit.layout import Layout
 from support.launcher import Launcher, wait_for
 
 
@@ -43,14 +43,34 @@ class Cluster(Launcher):
         finally:
             assert self.lab.job_processes() == {}
         for node in self.node_names:
-            assert self.on(node, "find", NODE_DISK, "/dev/shm", "-mindepth", "1") == ""
+            assert self.lab.job_files(node) == []
+
+
+@pytest.fixture(scope="session")
+def shared_labs():
+    """The lab that this process's tests share, once one of them has asked for it."""
+    labs = []
+    yield labs
+    for lab in labs:
+        lab.down()
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    """Two nodes, each with 8 CPUs, 16 GiB, two stand-in GPUs and two stand-in InfiniBand ports."""
-    with Lab.temporary(nodes=2, gpus=2, hcas=2) as lab:
+def cluster(request, shared_labs, tmp_path):
+    """Two nodes, each with 8 CPUs, 16 GiB, two stand-in GPUs and two stand-in InfiniBand ports.
+
+    A test that breaks nothing, and counts on no job id, may take the mark `shared_lab` to save the lab's start.
+    """
+    shared = request.node.get_closest_marker("shared_lab")
+    lab = shared_labs.pop() if shared and shared_labs else Lab.started(nodes=2, gpus=2, hcas=2)
+    try:
         yield Cluster(lab, tmp_path)
+    finally:
+        # A lab in which a job is left would fail the next test too.
+        if shared and lab.is_idle():
+            shared_labs.append(lab)
+        else:
+            lab.down()
 
 
 @pytest.fixture

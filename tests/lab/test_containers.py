@@ -73,6 +73,7 @@ def test_an_unprivileged_job_gets_the_right_cards_whatever_its_image_says(cluste
     cluster.assert_nothing_left()
 
 
+@pytest.mark.shared_lab
 def test_an_image_without_libibverbs_is_stopped_before_the_program(cluster, sandbox):
     env = {"NCCL_IBVERBS_LIB": "libibverbs.so.1"}  # In place of the lab's stand-in.
     command = python("open('ran', 'w')")
@@ -84,6 +85,7 @@ def test_an_image_without_libibverbs_is_stopped_before_the_program(cluster, sand
     assert "libibverbs" not in cluster("check", "job.yaml", "--set=container.host_verbs=true", env=ROOTLESS).stderr
 
 
+@pytest.mark.shared_lab
 def test_ray_runs_in_the_image_and_a_cancel_leaves_nothing(cluster, sandbox):
     program = """
 import json, os, ray, sys, time
@@ -102,6 +104,7 @@ time.sleep(600)
     cluster.assert_nothing_left()
 
 
+@pytest.mark.shared_lab
 def test_srun_is_given_pyxiss_options(cluster):
     """This srun notes them and runs the agents with no container."""
     (cluster.folder / "bin").mkdir()

@@ -49,30 +49,35 @@ def errors(result):
     return {(it["id"], *it["nodes"]) for it in result["findings"] if it["severity"] == "error"}
 
 
-def test_32_nodes_one_slow_then_one_dead_as_well_then_only_dead(cluster_of):
-    cluster = cluster_of(32)
+@pytest.mark.parametrize(("nodes", "dead"), [(12, "n10"), pytest.param(32, "n20", marks=pytest.mark.soak)])
+def test_one_slow_node_then_one_dead_as_well_then_only_dead(cluster_of, nodes, dead):
+    cluster = cluster_of(nodes)
     limit_all(cluster)
     limit(cluster, "n7", "1mbit")
     slow = cluster.json(*PAIRS_ONLY, "--run-dir", "slow", expect=1)
     assert (errors(slow), slow["exclude"]) == ({("slow", "n7")}, ["n7"]) and slow["rounds"] <= 4
 
-    cluster.lab.crash("n20")
+    cluster.lab.crash(dead)
     both = cluster.json(*PAIRS_ONLY, expect=1)
-    assert (errors(both), both["exclude"]) == ({("node-dead", "n20"), ("slow", "n7")}, ["n20", "n7"])
+    assert (errors(both), both["exclude"]) == ({("node-dead", dead), ("slow", "n7")}, [dead, "n7"])
 
     limit(cluster, "n7", "20mbit")
     shown = cluster(*PAIRS_ONLY, "--compare", "slow", expect=1)
-    assert "\n--exclude=n20\n" in shown.stdout and "faster: n7 eth0" in shown.stdout and "gone: n7" in shown.stdout
-    assert "round 1 of at most 4, rail 0: 15 pair(s)" in shown.stderr
+    assert f"\n--exclude={dead}\n" in shown.stdout and "faster: n7 eth0" in shown.stdout and "gone: n7" in shown.stdout
+    assert f"round 1 of at most 4, rail 0: {(nodes - 1) // 2} pair(s)" in shown.stderr
 
 
-def test_32_nodes_full_finds_the_bad_link_and_blames_no_node(cluster_of):
-    cluster = cluster_of(32)
+@pytest.mark.parametrize(
+    ("nodes", "ends"), [(6, ("n2", "n5")), pytest.param(32, ("n9", "n14"), marks=pytest.mark.soak)]
+)
+def test_full_finds_the_bad_link_and_blames_no_node(cluster_of, nodes, ends):
+    cluster = cluster_of(nodes)
     limit_all(cluster)
-    cut(cluster, "n9", "n14")
+    cut(cluster, *ends)
     result = cluster.json(*PAIRS_ONLY, "--full", "--seconds", "0.2", expect=1)
-    assert (errors(result), result["exclude"]) == ({("rail-unreachable", "n9", "n14")}, [])
-    assert len({(link["source"], link["target"]) for link in result["links"]}) == 32 * 31 and result["rounds"] <= 34
+    assert (errors(result), result["exclude"]) == ({("rail-unreachable", *ends)}, [])
+    assert len({(link["source"], link["target"]) for link in result["links"]}) == nodes * (nodes - 1)
+    assert result["rounds"] <= nodes + 2
 
 
 def test_the_all_reduce_scales_over_the_good_nodes_in_a_jobs_own_setting(cluster_of):

@@ -59,6 +59,7 @@ def test_a_slow_rail_fails_require_and_warns_under_prefer(cluster):
     assert "n2: mlx5_1:1" in cluster.submit("--wait", "--set=rdma=require", name="strict", expect=1).record["reason"]
 
 
+@pytest.mark.shared_lab
 def test_where_nccls_log_is_hidden_nccl_itself_must_refuse_sockets(cluster):
     cluster.job(nodes=2, runner="none", command=SHOW, rdma="require", env={"NCCL_DEBUG": "WARN"})
     assert {"NCCL_DEBUG": "WARN", "NCCL_NET": "IB"}.items() <= cluster.submit("--wait").printed("n1").items()
@@ -76,6 +77,7 @@ def test_a_fabric_fault_leads_to_a_new_job_without_that_node(cluster_of_three):
     assert cluster.json("status", "1")["recovery"]["excluded_nodes"] == ["n2"]
 
 
+@pytest.mark.shared_lab
 def test_rdma_errors_that_come_back_lead_to_a_tcp_attempt(cluster):
     program = logging_program([f"a {RETRIES_USED_UP}"], "sys.exit(os.environ.get('NCCL_NET') != 'Socket')")
     cluster.job(nodes=2, runner="none", command=program, retries=5)

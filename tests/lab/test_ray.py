@@ -19,6 +19,8 @@ from support.tokens import files_holding
 from support.traces import contacted
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(1200), pytest.mark.xdist_group("ray")]
+# The longest test runs beside the other tests with Ray. Those with short deadlines follow it, when the load has passed.
+SECOND_GROUP = pytest.mark.xdist_group("second")
 
 SURVEY = """
 import json, os, ray, socket, subprocess, sys
@@ -65,6 +67,7 @@ def tensorboard_steps(folder):
     return [event.step for event in EventAccumulator(str(folder)).Reload().Scalars("critic/score/mean")]
 
 
+@SECOND_GROUP
 @pytest.mark.timeout(2400)
 def test_verl_trains_on_two_nodes_through_a_killed_driver_and_the_time_limit(cluster):
     from support.other_user import assert_others_are_kept_out
@@ -160,6 +163,7 @@ def test_a_fall_back_that_is_decided_during_rays_start_reaches_its_workers(clust
     ] * 2
 
 
+@pytest.mark.shared_lab
 def test_a_driver_that_exits_7_ends_as_failed_with_7(cluster):
     cluster.job(nodes=2, command=python("import ray; ray.init(); raise SystemExit(7)"))
     run = cluster.submit("--wait", expect=7)
@@ -169,6 +173,7 @@ def test_a_driver_that_exits_7_ends_as_failed_with_7(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.shared_lab
 def test_two_jobs_share_the_nodes_and_one_is_cancelled(cluster):
     cluster.job(nodes=2, gpus_per_node=1, command=python(SURVEY, "finish"))
     runs = [cluster.submit(name=name) for name in ("first", "second")]
@@ -197,6 +202,7 @@ def test_two_jobs_share_the_nodes_and_one_is_cancelled(cluster):
 
 
 @pytest.mark.parametrize("slow", ["n1", "n2"])
+@pytest.mark.shared_lab
 def test_a_slow_node_is_waited_for(cluster, slow):
     """No sleep of ours stands in for readiness, whether the head or a worker is late."""
     (cluster.folder / "late.py").write_text(
@@ -209,6 +215,8 @@ def test_a_slow_node_is_waited_for(cluster, slow):
     assert {node["env"]["NCCL_SOCKET_IFNAME"] for node in seen.values()} == {"=eth1"}
 
 
+@SECOND_GROUP
+@pytest.mark.shared_lab
 def test_a_node_that_never_joins_meets_a_deadline(cluster):
     (cluster.folder / "late.py").write_text("import time\ndef hook(params, head):\n    time.sleep(600 * (not head))\n")
     env = {"RAY_START_HOOK": "late.hook", "PYTHONPATH": str(cluster.folder)}
@@ -219,6 +227,7 @@ def test_a_node_that_never_joins_meets_a_deadline(cluster):
     cluster.assert_nothing_left()
 
 
+@SECOND_GROUP
 def test_no_process_outlives_a_cut_link(cluster):
     cluster.job(nodes=2, command=SLEEP, timeouts={"silence": 8})
     run = cluster.submit()
@@ -231,6 +240,7 @@ def test_no_process_outlives_a_cut_link(cluster):
     assert cluster.on("n2", "ls", "/run/scratch") == ""
 
 
+@pytest.mark.shared_lab
 def test_ray_on_two_nodes_contacts_nothing_outside(cluster):
     if not shutil.which("strace"):
         unavailable("strace is not installed")

@@ -25,7 +25,10 @@ def dumped(folder):
     return [json.loads(line) for path in sorted(folder.glob("*.jsonl")) for line in path.read_text().splitlines()]
 
 
-def test_verl_gets_the_same_reward_for_each_sample_under_each_transport(cluster):
+@pytest.mark.parametrize(
+    "transports", [["ucx"], pytest.param(["stock", "ucx", "collective"], marks=pytest.mark.soak)], ids="-".join
+)
+def test_verl_gets_the_same_reward_for_each_sample_under_each_transport(cluster, transports):
     cluster("init")
     (cluster.folder / "reward.py").write_text(REWARD)
     scope = {}
@@ -40,7 +43,7 @@ def test_verl_gets_the_same_reward_for_each_sample_under_each_transport(cluster)
     # With this mini batch, VERL pads each batch with samples of its own.
     keys += ["actor_rollout_ref.actor.ppo_mini_batch_size=3"]
     validated = {}
-    for transport in ("stock", "ucx", "collective"):
+    for transport in transports:
         dumps = [f"trainer.rollout_data_dir={transport}-train", f"trainer.validation_data_dir={transport}-val"]
         sets = ["nodes=2", "gpus_per_node=1", f"reward_transport={transport}", *(f"verl.{key}" for key in keys + dumps)]
         run = cluster.submit("--wait", *(f"--set={it}" for it in sets), name=transport)
@@ -61,7 +64,7 @@ def test_verl_gets_the_same_reward_for_each_sample_under_each_transport(cluster)
             assert bool(step["aggregation_bytes"]) == bool(step["batch_wait_s"]) == (transport != "stock")
         if transport == "ucx":
             assert "tcp/eth0" in run.record["attempts"][0]["reward_transport"]["routes"]
-    assert validated["stock"] and validated["stock"] == validated["ucx"] == validated["collective"]
+    assert validated["ucx"] and all(samples == validated["ucx"] for samples in validated.values())
     cluster.assert_nothing_left()
 
 

@@ -21,6 +21,7 @@ SHOW = "import json, os, sys; print('RESULT', json.dumps([sys.argv[1:], dict(os.
 LINGER = ["sh", "-c", "setsid sleep 600 & echo started; sleep 600"]
 
 
+@pytest.mark.shared_lab
 def test_text_reaches_each_node_as_typed(cluster):
     env = {f"V{n}": text for n, text in enumerate(AWKWARD)}
     name = 'a "b" \\ $(touch pwned) #c é'
@@ -56,6 +57,7 @@ def test_sbatch_reads_our_directives_as_typed(cluster, text):
         ({"sbatch": {"constrant": "a"}}, "--constrant", "`sbatch`"),
     ],
 )
+@pytest.mark.shared_lab
 def test_a_refusal_is_shown_with_its_cause(cluster, keys, cause, fix):
     done = cluster("submit", cluster.job(command=["true"], runner="none", **keys), expect=1)
     assert cause in done.stderr and fix in done.stderr
@@ -81,6 +83,7 @@ def test_a_stale_record_is_checked_against_slurm(cluster):
     assert "no longer knows" in cluster.json("status", "run")["reason"]
 
 
+@pytest.mark.shared_lab
 def test_the_job_file_beats_the_shells_sbatch_variables(cluster):
     cluster.job(command=["true"], runner="none", time="10")
     outer_job = {"SLURM_JOB_ID": "77", "SLURM_MEM_PER_CPU": "1", "SLURM_CPU_BIND": "mask_cpu:0xf000"}
@@ -88,6 +91,7 @@ def test_the_job_file_beats_the_shells_sbatch_variables(cluster):
     assert cluster.slurm_job(run)["TimeLimit"] == "00:10:00" and "ArrayJobId" not in cluster.slurm_job(run)
 
 
+@pytest.mark.shared_lab
 def test_an_exclusive_job_is_sized_to_the_whole_node(cluster):
     cluster.job(command=["true"], runner="none", gpus_per_node=1, sbatch={"exclusive": True})
     assert cluster.submit("--wait").nodes["n1"]["cpus"] == 8
@@ -121,6 +125,7 @@ def test_without_rdma_on_one_node_all_take_the_same_decision(cluster):
     assert "requires RDMA, but n2" in required.record["reason"] and required.output() == ""
 
 
+@pytest.mark.shared_lab
 def test_rdma_off(cluster):
     cluster.job(nodes=2, runner="none", command=python(SHOW))
     run = cluster.submit("--wait", "--set=rdma=off")
@@ -139,6 +144,7 @@ def test_the_interface_is_one_that_really_reaches_the_head(cluster):
     assert nodes["n1"]["interface"] == nodes["n2"]["interface"] and nodes["n1"]["interface"] in ("eth0", "eth1")
 
 
+@pytest.mark.shared_lab
 def test_an_interface_that_a_node_lacks_is_named(cluster):
     cluster.job(nodes=2, runner="none", command=["true"], interface="ib0")
     record = cluster.submit("--wait", expect=1).record
@@ -162,6 +168,7 @@ def test_a_node_without_the_jobs_python_is_named(cluster, node):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.shared_lab
 def test_a_failure_on_one_node_ends_the_others(cluster):
     cluster.job(nodes=2, runner="none", command=["sh", "-c", '[ "$RDMA_LAUNCH_NODE_RANK" = 1 ] && exit 3; sleep 600'])
     assert cluster.submit("--wait", expect=3).record["reason"] == "n2: the program exited with code 3"

@@ -21,6 +21,7 @@ group.destroy_process_group()
 """
 
 
+@pytest.mark.shared_lab
 def test_an_all_reduce_on_two_nodes_gives_the_right_sum(cluster):
     (cluster.folder / "reduce.py").write_text(ALL_REDUCE)
     arguments = ["--", "--n", "-m", "a b"]
@@ -40,6 +41,7 @@ def test_an_all_reduce_on_two_nodes_gives_the_right_sum(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.shared_lab
 def test_the_ranks_give_the_proof_and_the_exit_code(cluster):
     both_have_logged = "import time; open('rank' + os.environ['RANK'], 'w')\n"
     both_have_logged += "while not all(map(os.path.exists, ['rank0', 'rank1'])): time.sleep(0.1)\n"

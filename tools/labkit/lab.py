@@ -14,7 +14,7 @@ from typing import Any
 
 from labkit import enclosure, slurm_release
 from labkit.enclosure import LabError
-from labkit.layout import LOGIN, Layout
+from labkit.layout import LOGIN, NODE_DISK, Layout
 
 _PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "ip", "unshare", "nsenter", "gcc", "ps")
 _START_TIMEOUT_S = 60
@@ -31,10 +31,16 @@ class Lab:
         self.folder = folder
 
     @classmethod
-    @contextlib.contextmanager
-    def temporary(cls, **shape: int) -> Iterator[Lab]:
+    def started(cls, **shape: int) -> Lab:
+        """A running lab in a new temporary folder. The caller takes it down."""
         lab = cls(Path(tempfile.gettempdir()) / f"rdma-lab-{os.urandom(4).hex()}")
         lab.up(**shape)
+        return lab
+
+    @classmethod
+    @contextlib.contextmanager
+    def temporary(cls, **shape: int) -> Iterator[Lab]:
+        lab = cls.started(**shape)
         try:
             yield lab
         finally:
@@ -53,7 +59,7 @@ class Lab:
             if layout.hcas:
                 source = Path(__file__).with_name("stand_in_verbs.c")
                 enclosure.run("gcc", "-shared", "-fPIC", "-pthread", "-o", layout.verbs_library, source)
-            self._wait_until_idle(layout, holder)
+            self._wait_until_idle(holder)
             if release and f"Version={release}." not in self.run("scontrol", "show", "node", "n1", cwd=Path("/")):
                 raise LabError(f"the lab's nodes do not run Slurm {release}")
         except BaseException:
@@ -101,17 +107,31 @@ class Lab:
                     found[pid] = " ".join(words).strip()
         return found
 
-    def _wait_until_idle(self, layout: Layout, holder: subprocess.Popen[bytes]) -> None:
+    def job_files(self, node: str) -> list[str]:
+        """What lies on a node's own disk and in its shared memory."""
+        return self.run("find", NODE_DISK, "/dev/shm", "-mindepth", "1", host=node, cwd=Path("/")).splitlines()
+
+    def is_idle(self) -> bool:
+        """Whether every node is in service, with no job queued and nothing of one left."""
+        try:
+            if not self._nodes_are_idle() or self.run("squeue", "-h", cwd=Path("/")) or self.job_processes():
+                return False
+            return not any(map(self.job_files, Layout.load(self.folder).node_names))
+        except LabError:
+            return False
+
+    def _nodes_are_idle(self) -> bool:
+        states = self.run("sinfo", "-h", "-N", "-p", "lab", "-o", "%T", cwd=Path("/")).split()
+        return states == ["idle"] * Layout.load(self.folder).nodes
+
+    def _wait_until_idle(self, holder: subprocess.Popen[bytes]) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S
         while holder.poll() is None and time.monotonic() < deadline:
             time.sleep(0.1)
             # Only then has the login host its own hosts file.
             if (self.folder / "log/slurmctld.log").exists():
                 with contextlib.suppress(LabError):
-                    if (
-                        self.run("sinfo", "-h", "-N", "-p", "lab", "-o", "%T", cwd=Path("/")).split()
-                        == ["idle"] * layout.nodes
-                    ):
+                    if self._nodes_are_idle():
                         return
         logs = [f"{log.name}:\n{log.read_text()[-1500:]}" for log in sorted((self.folder / "log").iterdir())[:4]]
         raise LabError("the lab did not come up\n" + "\n".join(logs))
