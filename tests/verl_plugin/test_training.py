@@ -54,23 +54,37 @@ def test_the_quickstart_learns_when_installed_from_a_wheel(offline, tmp_path):
     assert preload_log.count(" forked ") >= 8 and "notice" not in preload_log
 
 
-def test_the_quickstart_runs_from_a_git_url_and_text_reaches_the_reward_as_typed(offline, tmp_path):
+def test_it_installs_from_a_git_url(offline, tmp_path):
     install(offline, tmp_path, "git")
-    (tmp_path / "reward.py").write_text(
+    assert "#SBATCH --job-name=quickstart" in offline("render", "job.yaml").stdout
+
+
+def give_texts_to_the_reward(folder):
+    """Writes a reward that notes its arguments, and returns the options that give it some."""
+    (folder / "reward.py").write_text(
         "import json, pathlib\n"
         "def compute_score(texts, resolved, **_):\n"
         "    pathlib.Path('received').write_text(json.dumps([list(texts), resolved]))\n"
         "    return 0.5\n"
     )
-    kwargs = "verl.+reward.custom_reward_function.reward_kwargs"
-    sets = [f"python={sys.executable}", "verl.trainer.total_training_steps=2", f"{kwargs}.texts={json.dumps(AWKWARD)}"]
-    sets += [kwargs + ".resolved=${trainer.experiment_name}", "preload=false"]
-    trained = offline.submit("--local", *(f"--set={it}" for it in sets))
+    kwargs = "--set=verl.+reward.custom_reward_function.reward_kwargs"
+    return [f"{kwargs}.texts={json.dumps(AWKWARD)}", kwargs + ".resolved=${trainer.experiment_name}"]
+
+
+def assert_texts_reached_the_reward_as_typed(trained, folder):
     assert [step["reward"] for step in trained.metrics] == [0.5, 0.5]
-    assert json.loads((tmp_path / "received").read_text()) == [AWKWARD, "quickstart"]
+    assert json.loads((folder / "received").read_text()) == [AWKWARD, "quickstart"]
 
 
-def test_ppo_with_a_critic_a_reference_validation_and_a_checkpoint_on_one_cpu(offline):
+@pytest.mark.soak
+def test_the_quickstart_runs_from_a_git_url_without_preloading(offline, tmp_path):
+    install(offline, tmp_path, "git")
+    sets = [f"python={sys.executable}", "verl.trainer.total_training_steps=2", "preload=false"]
+    trained = offline.submit("--local", *(f"--set={it}" for it in sets), *give_texts_to_the_reward(tmp_path))
+    assert_texts_reached_the_reward_as_typed(trained, tmp_path)
+
+
+def test_ppo_with_a_critic_a_reference_validation_a_checkpoint_and_awkward_text_on_one_cpu(offline):
     offline("init")
     keys = [
         "algorithm.adv_estimator=gae",
@@ -82,10 +96,11 @@ def test_ppo_with_a_critic_a_reference_validation_and_a_checkpoint_on_one_cpu(of
         "trainer.val_before_train=true",
         "trainer.save_freq=2",
     ]
-    sets = ["--set=cpus_per_node=1", "--set=profile.tool=torch"]
+    sets = ["--set=cpus_per_node=1", "--set=profile.tool=torch", *give_texts_to_the_reward(offline.folder)]
     trained = offline.submit("--local", *sets, *(f"--set=verl.{key}" for key in keys))
     assert [step["step"] for step in trained.metrics] == [1, 2]
     assert trained.metrics[0]["verl"]["critic/vf_loss"] > 0
+    assert_texts_reached_the_reward_as_typed(trained, offline.folder)
     assert {"actor", "critic"} <= {path.name for path in (trained.path / "checkpoints/global_step_2").iterdir()}
     (trace,) = trained.path.glob("profile/attempt-1/*.json.gz")
     assert "step2" in trace.name and b"actor_update" in gzip.decompress(trace.read_bytes())
