@@ -77,6 +77,7 @@ def log(site):
     return site.on("m1", f"cat {vendor.LOG}").splitlines()
 
 
+@pytest.mark.soak
 def test_mlnx_ofed_from_a_repository(site):
     site.variables.update(rdma_driver_kind="mlnx_ofed", rdma_driver_version=OFED)
     site.variables.update(rdma_driver_repository=url("ofed"), rdma_driver_key=url("ofed/key.asc"))

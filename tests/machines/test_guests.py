@@ -1,4 +1,8 @@
-"""Two QEMU guests with real Soft-RoCE."""
+"""Two QEMU guests with real Soft-RoCE.
+
+The tests share the guests, and run in this file's order. `make soak` runs all of them. So a test with the mark `soak`
+may count on any test above it, and one without the mark only on those above it that have none.
+"""
 
 import json
 
@@ -70,11 +74,12 @@ def pfc(*on):
     return "prio-pfc " + " ".join(f"{priority}:{'on' if priority in on else 'off'}" for priority in range(8))
 
 
-def test_site_yml_makes_a_cluster_and_the_second_run_changes_nothing(site):
+@pytest.mark.parametrize("again", [False, pytest.param(True, marks=pytest.mark.soak)], ids=["once", "twice"])
+def test_site_yml_makes_a_cluster_and_a_second_run_changes_nothing(site, again):
     assert site.first_run.output.count("(Soft-RoCE)") == 2
-    writes = site.on("m1", "cat /sys/module/lab_dcb/parameters/pfc_writes")
-    assert site.play("site.yml").changed == {}
-    assert site.on("m1", "cat /sys/module/lab_dcb/parameters/pfc_writes") == writes == "2\n"
+    if again:
+        assert site.play("site.yml").changed == {}
+    assert site.on("m1", "cat /sys/module/lab_dcb/parameters/pfc_writes") == "2\n"
     assert qos(site, "m1", "eth1") == f"{pfc(3)} dscp-prio 26:3 48:6"
     assert qos(site, "m1", "eth0") == pfc()
     assert "10.77.0.11" in site.on("m2", "chronyc -n sources")
@@ -144,6 +149,7 @@ def fabric_test(site):
     return result, {(it["id"], it["port"], *it["nodes"]) for it in result["findings"] if it["severity"] == "error"}
 
 
+@pytest.mark.soak
 def test_prometheus_scrapes_soft_roce_a_users_job_and_drift(site, tmp_path):
     """As at a site with its own Prometheus, which is on the admin host: installing one under emulation is slow."""
     monitoring = {"monitoring_enabled": True, "prometheus_enabled": False, "monitoring_interval_s": 4}
@@ -174,6 +180,7 @@ def test_prometheus_scrapes_soft_roce_a_users_job_and_drift(site, tmp_path):
         site.on("m2", "dcb pfc set dev eth1 prio-pfc 4:off")
 
 
+@pytest.mark.soak
 def test_fabric_test_tells_a_dropped_4791_from_dropped_jumbo_frames(site):
     rules = "iifname eth1 udp dport 4791 drop; iifname eth2 meta length > 1500 drop;"
     table = f"table inet test {{ chain input {{ type filter hook input priority -1; {rules} }}; }}"
@@ -198,6 +205,7 @@ def test_fabric_test_names_a_downed_port_and_measures_the_other_rail(site):
         assert link["source_port"] == "rxe_eth2:1" and 0.001 < link["gbps"] < 10 and link["latency_us"] > 1
 
 
+@pytest.mark.soak
 def test_the_health_check_drains_a_node_with_a_downed_port_and_resumes_it(site):
     file = "/var/lib/rdma-launch/health.json"
     stored = json.loads(site.on("m2", f"cat {file}"))
@@ -218,6 +226,7 @@ def test_the_health_check_drains_a_node_with_a_downed_port_and_resumes_it(site):
         site.on("m2", f"echo '{json.dumps(stored)}' > {file}; ip link set eth2 up; rdma-launch-health --release")
 
 
+@pytest.mark.soak
 def test_a_dropped_4791_is_named_and_mended_and_everything_survives_a_reboot(site):
     site.on("m2", f"systemctl disable --now rdma-launch-firewall; {DROP_4791}")
     site.on("m1", "dcb pfc set dev eth1 prio-pfc 4:on")
@@ -238,6 +247,7 @@ def test_a_dropped_4791_is_named_and_mended_and_everything_survives_a_reboot(sit
     assert [len(host["links"]) for host in site.verify().values()] == [2, 2]
 
 
+@pytest.mark.soak
 def test_rollback_restores_the_qos_that_was_found(site):
     site.play("playbooks/rollback.yml", "--limit=m2")
     assert qos(site, "m2", "eth2") == f"{pfc(5)} dscp-prio 26:1"

@@ -1,4 +1,8 @@
-"""Containers with real systemd, Slurm and firewalls, and stand-in cards."""
+"""Containers with real systemd, Slurm and firewalls, and stand-in cards.
+
+The tests share one cluster, and run in this file's order. None may count on a test that has the mark `soak`, unless it
+has that mark too.
+"""
 
 import json
 import os
@@ -121,6 +125,7 @@ def test_each_firewall_keeps_its_rules_and_is_mended_by_a_limited_run(site):
     assert site.on("m3", "grep -c ^NodeName /etc/slurm/slurm.conf; grep -c ^10.77 /etc/hosts") == "3\n3\n"
 
 
+@pytest.mark.soak
 def test_verification_tells_a_small_mtu_from_low_bandwidth_and_survives_a_dead_card(site):
     on_the_switch = site.machines.command(["ip", "link", "set", "m2-eth2", "mtu"])
     subprocess.run([*on_the_switch, "1500"], check=True)
@@ -157,6 +162,7 @@ def test_a_pfc_change_waits_for_jobs_and_resumes_only_what_it_drained(site):
     site.on("m1", "scontrol update NodeName=m3 State=RESUME")
 
 
+@pytest.mark.soak
 def test_a_batch_that_fails_stops_the_roll_out_and_the_next_run_finishes_it(site):
     site.cards("m1", state="1: DOWN")
     options = {"roce_mtu": 9000, "rdma_batches": [2], "verify_settle_s": 0}
@@ -184,6 +190,7 @@ def test_rollback_moves_jobs_to_tcp_and_site_yml_brings_rdma_back(site):
     assert site.on("m2", "cat /etc/nccl.conf") == ""
 
 
+@pytest.mark.soak
 def test_on_a_sites_own_slurm_the_health_check_drains_with_no_edit_and_is_removed_whole(site):
     as_the_site_has_it = (
         "mkdir -p /etc/slurm/prolog.d; ln -s /bin/true /etc/slurm/prolog.d/site.sh\n"
