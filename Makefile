@@ -2,7 +2,7 @@
 PYTHON ?= $(shell for minor in 'in (11, 12)' '>= 10'; do for p in python3 python3.12 python3.11 python3.13; do \
 	$$p -c "import sys; sys.exit(not sys.version_info[1] $$minor)" 2>/dev/null && echo $$p && exit; done; done)
 BIN := .venv/bin
-PYTEST = $(BIN)/pytest $(PYTEST_ARGS)
+PYTEST = $(BIN)/pytest --durations=10 $(PYTEST_ARGS)
 # Ray runs with no route out. Where namespaces are forbidden, `make demo OFFLINE=` does without.
 OFFLINE ?= tools/offline
 CAN_GO_OFFLINE = test -z "$(OFFLINE)" || $(OFFLINE) true || { echo "Or let Ray see your network: make $@ OFFLINE=" >&2; exit 1; }
@@ -33,21 +33,22 @@ test-fast: .venv/.dev
 	$(PYTEST) --numprocesses=2 -m 'not (verl or slurm or guests or soak)' --junitxml=build/junit/fast.xml
 
 test-verl: setup
-	$(PYTEST) -m 'verl and not soak' --junitxml=build/junit/verl.xml
+	$(PYTEST) --numprocesses=2 --dist=loadgroup -m 'verl and not soak' --junitxml=build/junit/verl.xml
 
-# The tests without Ray mostly wait for Slurm, each in a lab of its own.
+# Two processes run the tests with Ray. The other tests mostly wait for Slurm, so there are more processes than cores.
 test-slurm: setup
-	$(PYTEST) --numprocesses=2 --dist=loadgroup -m 'slurm and not soak' --junitxml=build/junit/slurm.xml
+	$(PYTEST) --numprocesses=4 --dist=loadgroup -m 'slurm and not soak' --junitxml=build/junit/slurm.xml
 
 test-slurm-24.11: setup
-	RDMA_LAB_SLURM=24.11 $(PYTEST) --numprocesses=2 --dist=loadgroup -m 'slurm and not soak' --junitxml=build/junit/slurm-24.11.xml
+	RDMA_LAB_SLURM=24.11 $(PYTEST) --numprocesses=4 --dist=loadgroup -m 'slurm and not soak' --junitxml=build/junit/slurm-24.11.xml
 
 # The emulated guests often leave a core idle, which the containers take.
 test-guests: .venv/.dev
 	$(PYTEST) --numprocesses=2 --dist=loadgroup -m 'guests and not soak' --junitxml=build/junit/guests.xml
 
+# The tests on bare machines build on those before them, so that tier runs whole.
 soak: setup
-	$(PYTEST) -m soak --junitxml=build/junit/soak.xml
+	$(PYTEST) -m 'soak or guests' --junitxml=build/junit/soak.xml
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

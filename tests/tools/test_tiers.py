@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from support.places import ROOT
-from tiers import summary
+from tiers import summary, times
 
 TESTS = """
 import pytest
@@ -35,3 +35,11 @@ def test_a_missing_program_is_a_skip_with_its_command_and_in_ci_a_failure(tmp_pa
         "test-ci      2 FAILED, 1 passed",
         "test-cut     DID NOT FINISH: see above",
     ]
+
+
+def test_the_slowest_tests_come_first_and_a_tier_without_a_report_is_left_to_the_summary(tmp_path):
+    cases = "".join(f'<testcase classname="tests.it" name="test_{it}" time="{it}.2"/>' for it in range(2, 12))
+    (tmp_path / "some.xml").write_text(f'<testsuites><testsuite time="90.0">{cases}</testsuite></testsuites>')
+    title, *slowest = times([tmp_path / "cut.xml", tmp_path / "some.xml"]).splitlines()
+    assert title == "test-some    1.5 min"
+    assert [line.strip() for line in slowest] == [f"{it} s tests.it::test_{it}" for it in range(11, 3, -1)]
