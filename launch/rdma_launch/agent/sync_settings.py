@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+from rdma_launch.fabric.choices import number
 from rdma_launch.fabric.facts import ROCE, Interface, NodeFacts, Port
 from rdma_launch.fabric.interfaces import ranked
 from rdma_launch.fabric.settings import Setting, Settings
 from rdma_launch.guard.sync_hooks import MOONCAKE_DEVICES, MOONCAKE_TCP, NIXL_PREFIX
-from rdma_launch.nccl.variables import number
 
 # NCCL's variable, the largest value that the others take, and their names for it.
 _NUMBERS = (
