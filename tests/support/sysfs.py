@@ -103,7 +103,10 @@ class Tree:
 class Report(dict):
     @property
     def env(self):
-        return self["env"]
+        """Without the weight sync's variables, which only repeat NCCL's."""
+        return {
+            name: it for name, it in self["env"].items() if not name.startswith(("MC_", "NVSHMEM_", "RDMA_LAUNCH_"))
+        }
 
     @property
     def hcas(self):

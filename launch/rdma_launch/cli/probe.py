@@ -31,11 +31,13 @@ def probe(
     root: Path, site_file: Path | None, nccl_version: str | None, save: Path | None, strict: bool, as_json: bool
 ) -> None:
     """Show this node's fabric, its faults, and the NCCL environment with the reason for each value."""
-    from rdma_launch.fabric.assess import assess
+    from rdma_launch.agent.sync_settings import sync_settings
+    from rdma_launch.fabric.assess import assess, switched_to_tcp
     from rdma_launch.fabric.node import read_node
     from rdma_launch.job.defaults import read_defaults
     from rdma_launch.nccl.variables import read_wishes
     from rdma_launch.preflight.libraries import with_libmlx5s_answer
+    from rdma_launch.preflight.routes import ports_for_nccl
     from rdma_launch.site_file import find_site
 
     site = find_site(site_file, root)
@@ -48,7 +50,11 @@ def probe(
         facts = replace(facts, nccl_version=tuple(map(int, nccl_version.split("."))))
     if root == Path("/") and facts.gpus:
         facts = with_libmlx5s_answer(facts, {**os.environ, **site.env}, Path(__file__).parents[2])
-    found = assess(facts, site, read_wishes(os.environ, site.env, root=root))
+    wishes = read_wishes(os.environ, site.env, root=root)
+    found = assess(facts, site, wishes)
+    env = {**wishes.inherited, **site.env, **found.env}
+    if "NCCL_IB_HCA" in found.env and not switched_to_tcp(env):
+        found.settings.update(sync_settings(facts, ports_for_nccl(facts.ports, env), env, (), None))
     report = {**found.to_json(), "facts": asdict(facts)}
     if save:
         try:
