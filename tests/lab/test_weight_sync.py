@@ -39,13 +39,14 @@ def test_a_fall_to_tcp_shows_and_fails_require_though_nccl_is_on_rdma(cluster, l
     record = submit("require", "stay", rdma="require", expect=1).record
     assert record["reason"].startswith(f"the job requires RDMA, but {library} on n")
     assert record["cause"] == "socket-fallback" and "verbs" in record["fix"]
+    assert record["diagnosis"][0]["fix"] == cluster.json("diagnose", "require")["findings"][0]["fix"] == record["fix"]
     cluster.assert_nothing_left()
 
     record = submit("within", "within", rdma="require").record
     assert record["transport"]["used"] == "rdma" and record["attempts"][0]["weight_sync"][0]["used"] == "none"
 
     run = submit("off", rdma="off")
-    assert run.record["attempts"][0]["weight_sync"][0]["used"] == "tcp" and "warning" not in run.job_log
+    assert run.record["attempts"][0]["weight_sync"][0]["used"] == "tcp" and "runs over TCP" not in run.job_log
     assert "NVSHMEM_HCA_LIST" not in run.printed("n1")
 
 

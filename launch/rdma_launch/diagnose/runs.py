@@ -70,7 +70,9 @@ def join(ending: Record, found: Sequence[Finding], rdma: str | None) -> list[Fin
     slow = [it for it in found if not it.fatal and not (rdma == "off" and it.cause in _OVER_TCP)]
     transport = ending.get("transport", {})
     if transport.get("used") == "tcp" and rdma != "off" and not any(it.cause in _OVER_TCP for it in slow):
-        slow.append(_recorded(_OVER_TCP[0], transport["reason"], fatal=False))
+        # The rule's own fix is NCCL's.
+        fixes = {it["reason"]: it["fix"] for it in ending.get("weight_sync", ())}
+        slow.append(_recorded(_OVER_TCP[0], transport["reason"], fixes.get(transport["reason"]), fatal=False))
     fatal = [it for it in found if it.fatal]
     if "ended_at" not in ending and not cause:
         return [*fatal, *slow]

@@ -31,7 +31,7 @@ MOONCAKE_TCP = "RDMA_LAUNCH_MOONCAKE_TCP"
 _EVENTS_VARIABLE = "RDMA_LAUNCH_EVENTS_FILE"
 _MOONCAKE_PORTS = (15000, 17000)
 # With less, the bytes that set a connection up could pass for the payload.
-_TELLING_BYTES = 1 << 16
+_TELLING_BYTES = 1 << 20
 _MOST_PEERS = 64
 _TCP_LISTEN = 10
 # Of `struct tcp_info`: the state, the bytes acknowledged and the bytes received.

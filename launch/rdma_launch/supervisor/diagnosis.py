@@ -24,6 +24,7 @@ class Diagnosis:
         # Each node's address, and the transport, as far as the attempt got.
         self.addresses: dict[str, str | None] = {}
         self.transport: Record = {}
+        self.weight_sync: list[Record] = []
         self._found: list[Finding] | None = None
 
     def of_logs(self, outcome: Outcome) -> list[Finding]:
@@ -42,6 +43,7 @@ class Diagnosis:
     def put_on_record(self, outcome: Outcome) -> None:
         nothing_to_find = outcome.state == "completed" and self._plan.nodes == 1
         ending = {**vars(outcome), "ended_at": None, "nodes": self.addresses, "transport": self.transport}
+        ending["weight_sync"] = self.weight_sync
         findings = join(ending, [] if nothing_to_find else self.of_logs(outcome), self._plan.rdma)
         self._journal.note(diagnosis=[finding.to_json() for finding in findings])
         # The rest is said with the outcome, or was said when it was seen.

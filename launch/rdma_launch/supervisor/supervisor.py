@@ -67,6 +67,7 @@ class Supervisor:
             node: configured.get(node, {}).get("summary", {}).get("address") for node in crew.nodes
         }
         self._diagnosis.transport = vars(self.findings.proof.transport(planned)) if planned else {}
+        self._diagnosis.weight_sync = self.findings.proof.weight_sync.summary()
         return self._explained(self._in_hindsight(outcome))
 
     def _run_program(self, nodes: list[str]) -> None:

@@ -112,7 +112,7 @@ class _Library:
             used, reason = "none", f"{name}'s transfers stay within a node"
         else:
             reason = f"{name} has started, and no transfer between the job's nodes was seen"
-        return {"library": name, "used": used, "reason": reason}
+        return {"library": name, "used": used, "reason": reason, "fix": fault.fix if fault else None}
 
     def _judge(self, transfer: Message, ends: dict[str, Message]) -> None:
         """Weigh one transfer. `ends` holds the engine that began it, and then its peer, each by its node."""
