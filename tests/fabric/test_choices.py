@@ -129,6 +129,14 @@ def test_an_images_variables_give_way_and_the_nodes_stand(node):
     assert ["from the image" in message for _, message in replaced(report)] == [True, True]
 
 
+@pytest.mark.parametrize(("mounted", "rails"), [("/home", ["mlx5_0", "mlx5_1"]), ("/etc/nccl.conf", ["mlx5_0"])])
+def test_in_a_container_nccls_file_is_the_images_unless_it_is_mounted(node, mounted, rails):
+    node.write("etc/nccl.conf", "NCCL_IB_HCA==mlx5_0")
+    node.write("proc/self/mounts", f"overlay / overlay ro 0 0\n/dev/sda {mounted} ext4 rw 0 0")
+    report = node.probe(env={OUTER_NAMES_VARIABLE: ""})
+    assert (report.hcas, len(replaced(report))) == (rails, len(rails) - 1)
+
+
 @pytest.mark.parametrize(
     ("setting", "minimum"),
     [

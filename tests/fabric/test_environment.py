@@ -154,7 +154,9 @@ def test_slingshot_is_left_alone(tree):
     assert (report["fabric"], report.env, report.faults) == ("slingshot", {}, [])
 
 
-@pytest.mark.parametrize("named", [{"NCCL_NET": "AWS Libfabric"}, {"NCCL_NET_PLUGIN": "ofi"}])
+@pytest.mark.parametrize(
+    "named", [{"NCCL_NET": "AWS Libfabric"}, {"NCCL_NET_PLUGIN": "ofi"}, {"NCCL_FASTRAK_IFNAME": "eth1"}]
+)
 def test_a_named_plugin_is_left_alone(tree, named):
     assert assess(read_node(tree.root, {}), Site(), Wishes(env=named)).env == named
     assert tree.probe(env=named).env == {}

@@ -34,6 +34,8 @@ from .settings import (
 )
 
 NO_FABRIC = "none"
+# Google's plug-ins need no RDMA port, and NCCL loads them unnamed. Our NCCL_NET=Socket would turn them off.
+_PLUGINS_WITHOUT_PORTS = ("NCCL_FASTRAK_", "NCCL_GPUDIRECTTCPX_")
 
 
 @dataclass
@@ -63,6 +65,8 @@ def assess(facts: NodeFacts, site: Site, wishes: Wishes | None = None) -> Assess
         _leave_alone(result, "plugin", f"{plugin} names an NCCL plug-in")
     elif facts.slingshot and not site.fabric and not site.hcas:
         _leave_alone(result, "slingshot", "This node has Slingshot")
+    elif not facts.ports and (variable := next((it for it in stated if it.startswith(_PLUGINS_WITHOUT_PORTS)), None)):
+        _leave_alone(result, "plugin", f"{variable} sets up an NCCL plug-in")
     elif efa_ports:
         result.fabric, result.rails, result.settings = EFA, efa_ports, efa_settings(facts)
         result.findings += host_findings(facts)

@@ -14,11 +14,14 @@ from rdma_launch.errors import Problem
 from rdma_launch.fabric.choices import Wishes, number
 from rdma_launch.fabric.settings import NETWORK_PREFIXES
 from rdma_launch.files import read
+from rdma_launch.mounts import mount_of
 from rdma_launch.nccl.names import NAMES, OTHERS
 
 # In a container: the names that were set outside it. The others are the image's.
 OUTER_NAMES_VARIABLE = "RDMA_LAUNCH_OUTER_NAMES"
 
+_OF_AN_IMAGE = "an image does not know this node"
+_SYSTEM_FILE = "etc/nccl.conf"
 _RANGES = {
     "NCCL_IB_TIMEOUT": (0, 31),
     "NCCL_IB_RETRY_CNT": (0, 7),
@@ -71,15 +74,22 @@ def read_wishes(
     """Gather what NCCL would get without the kit. `stated` is what the site file and the job add to `environ`."""
     inherited, origins = dict(environ), {}
     flaws: dict[str, str] = {}
+    images_file = None
     if OUTER_NAMES_VARIABLE in environ:
         outer = environ[OUTER_NAMES_VARIABLE].split()
         for name in environ:
             if name.startswith(NETWORK_PREFIXES) and name not in outer:
-                origins[name], flaws[name] = "the image", "an image does not know this node"
+                origins[name], flaws[name] = "the image", _OF_AN_IMAGE
+        # Unless the node's file is mounted over it.
+        mount = mount_of(Path("/", _SYSTEM_FILE), read(root / "proc/self/mounts") or "")
+        if not mount or mount.point == "/":
+            images_file = root / _SYSTEM_FILE
     for file in _config_files({**environ, **(stated or {})}, workdir, root):
         for name, value in re.findall(r"^(NCCL_\w+)=(.*)$", read(file) or "", re.MULTILINE):
             if name not in inherited:
                 inherited[name], origins[name] = value, str(file)
+                if file == images_file:
+                    origins[name], flaws[name] = f"the image's {file}", _OF_AN_IMAGE
     for name in inherited.keys() & {*NAMES, "GLOO_SOCKET_IFNAME"}:
         for problem in variable_problems(name, inherited[name]):
             flaws[name] = problem.message
@@ -89,13 +99,13 @@ def read_wishes(
 def _config_files(env: Mapping[str, str], workdir: str, root: Path) -> list[Path]:
     """List NCCL's files, the strongest first."""
     if named := env.get("NCCL_CONF_FILE"):
-        return [Path(workdir, named), root / "etc/nccl.conf"]
+        return [Path(workdir, named), root / _SYSTEM_FILE]
     homes = []
     # NCCL asks the user database. A user who has moved $HOME means the file there, so that counts too.
     with contextlib.suppress(KeyError):
         homes.append(pwd.getpwuid(os.getuid()).pw_dir)
     homes += filter(None, [env.get("HOME")])
-    return [*(root / home.lstrip("/") / ".nccl.conf" for home in homes), root / "etc/nccl.conf"]
+    return [*(root / home.lstrip("/") / ".nccl.conf" for home in homes), root / _SYSTEM_FILE]
 
 
 def variable_problems(name: str, value: str) -> Iterator[Problem]:
