@@ -70,6 +70,7 @@ def test_an_unprivileged_job_gets_the_right_cards_whatever_its_image_says(cluste
     for node in cluster.node_names:
         assert {name: run.printed(node)[name] for name in expected} == expected
     assert run.record["attempts"][0]["preflight"]["passed"]
+    assert "NCCL_IB_HCA=wrong from the image gives way" in run.job_log
     cluster.assert_nothing_left()
 
 
