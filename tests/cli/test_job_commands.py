@@ -57,7 +57,7 @@ def test_check_looks_into_the_jobs_python(launcher):
     bare.write_text(f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')
     bare.chmod(0o755)
     done = launcher("check", launcher.job(verl={}, python="./bare"), "--local", expect=1)
-    assert "lacks ray, verl, transfer_queue" in done.stderr
+    assert "lacks ray, verl" in done.stderr
 
 
 @pytest.mark.parametrize("recipe", recipes())

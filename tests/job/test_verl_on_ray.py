@@ -27,8 +27,6 @@ VARIABLE = "+ray_kwargs.ray_init.runtime_env.env_vars."
         ({**POOL, "trainer.nnodes": 1}, {}, None),
         ({"reward.reward_model.nnodes": 1}, {}, None),
         ({"trainer.v1.trainer_mode": "separate_async", "actor_rollout_ref.rollout.nnodes": 2}, {}, ("error", "32")),
-        ({"trainer.use_v1": False}, {}, ("warning", "cannot save before the time limit")),
-        ({"trainer.use_v1": False}, {"reward_transport": "ucx"}, ("error", "`reward_transport: ucx`")),
     ],
 )
 def test_keys_that_would_fail_only_in_the_allocation(load, verl, more, found):

@@ -90,18 +90,20 @@ def test_puts_are_joined_only_with_their_like_and_share_their_fate():
 
 
 @pytest.mark.parametrize(("requested", "used"), [("auto", "stock"), ("ucx", None)])
-def test_on_an_unknown_verl_auto_falls_back_and_says_so(monkeypatch, requested, used):
+def test_with_a_config_of_another_shape_auto_falls_back_and_says_so(monkeypatch, requested, used):
     from omegaconf import OmegaConf
 
     from rdma_launch.verl_plugin import reward_choice
 
     told = []
     monkeypatch.setattr(reward_choice, "tell", lambda rewards: told.append(rewards))
-    monkeypatch.setattr(reward_choice.verl, "__version__", "0.10.0")
-    config = OmegaConf.create({"rdma_launch": {"reward_transport": requested}})
+    config = OmegaConf.create({"rdma_launch": {"reward_transport": requested}, "trainer": {}})
+    OmegaConf.set_struct(config, True)
     if used:
         reward_choice.set_up_rewards(config)
-        assert (told[0]["used"], told[0]["warning"]) == (used, True) and "0.10.0" in told[0]["reason"]
+        assert (told[0]["used"], told[0]["warning"]) == (used, True) and "Key 'v1' is not in struct" in told[0][
+            "reason"
+        ]
     else:
         with pytest.raises(RewardError, match="Write `auto`"):
             reward_choice.set_up_rewards(config)

@@ -175,7 +175,7 @@ class Agent:
     def _start_program(self) -> None:
         try:
             self._program = self._children.start(
-                program_command(self._plan, self._scratch),
+                program_command(self._preflight.fitted_plan, self._scratch),
                 self._node.env,
                 self._on_output,
             )

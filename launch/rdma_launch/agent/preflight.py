@@ -26,6 +26,8 @@ class Preflight:
         self._exchange: Helper | None = None
         self._checks: dict[int, Helper] = {}
         self._problems: list[Message] = []
+        # With the overrides that fit this node's VERL, once it has been looked at.
+        self.fitted_plan = plan
 
     def start(self, exchange: bool) -> None:
         plan, env = self._plan, self._node.env
@@ -50,8 +52,9 @@ class Preflight:
         if plan.preflight and plan.verl and self._node.head:
             missing = filter(None, (missing_file(key, path, plan.workdir) for key, path in plan.verl_files))
             self._problems += [{"cause": "missing-file", "message": it.message, "fix": it.fix} for it in missing]
-            modules, sft = ["verl", *["nvtx"] * (plan.profiler == "nsys")], plan.runner == "torchrun"
-            self._check("verl_config", modules=modules, overrides=plan.verl_overrides, given=plan.verl_given, sft=sft)
+        # Even with no checks, each node that runs the program must fit our overrides to its VERL.
+        if plan.verl and (self._node.head or plan.runner == "torchrun"):
+            self._check("verl_config", modules=["verl", *["nvtx"] * (plan.profiler == "nsys")], plan=asdict(plan))
         self._report_when_done()
 
     def pass_on(self, order: Message) -> None:
@@ -89,8 +92,28 @@ class Preflight:
         if message["kind"] != "checked":
             self._channel.send(**message)
             return
+        if "lacking" in message:
+            self._on_verl_checked(message)
+        else:
+            self._problems += message["problems"]
+
+    def _on_verl_checked(self, message: Message) -> None:
+        plan = self._plan
+        if "overrides" in message:
+            self.fitted_plan = plan.with_overrides(message["overrides"])
+        if not self._node.head:
+            return
+        planned, fitted = plan.verl_overrides, self.fitted_plan.verl_overrides
+        changed = {key: fitted.get(key) for key in {**planned, **fitted} if fitted.get(key) != planned.get(key)}
+        self._channel.send(
+            "news", fitted={"changed": changed, **{it: message.get(it) for it in ("checkpoints", "on_v1")}}
+        )
+        if message.get("without"):
+            self._problems.append(message["without"])
+        if not plan.preflight:
+            return
         self._problems += message["problems"]
-        if "nvtx" in message.get("lacking", ()):
+        if "nvtx" in message["lacking"]:
             text = "VERL needs the nvtx package for nsys, and the job's Python lacks it"
             self._problems.append({"cause": "bad-config", "message": text, "fix": "Install nvtx with pip."})
         if message.get("unchecked"):

@@ -2,40 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from dataclasses import dataclass
+from pathlib import Path
 
+from rdma_launch.errors import InputError
+from rdma_launch.job.hydra import Overrides, flatten
 from rdma_launch.job.load import LoadedJob
-
-PPO_MODULE = "verl.trainer.main_ppo"
-SFT_MODULE = "rdma_launch.verl_plugin.sft"
-STOCK_SFT_MODULE = "verl.trainer.sft_trainer"
-
-
-@dataclass(frozen=True)
-class Program:
-    """A module or a file, with the config that replaces its own. Paths are absolute."""
-
-    module: str | None = None
-    file: str | None = None
-    config_folder: str | None = None
-    config_name: str | None = None
-
-    @property
-    def arguments(self) -> list[str]:
-        """What Python is given ahead of the overrides."""
-        # Started by its own name, VERL's SFT trainer would turn NCCL's log off.
-        module = SFT_MODULE if self.module == STOCK_SFT_MODULE else self.module
-        words = ["-m", module] if module else [str(self.file)]
-        if self.config_folder:
-            words.append(f"--config-path={self.config_folder}")
-        if self.config_name:
-            words.append(f"--config-name={self.config_name}")
-        return words
-
-    @property
-    def config_file(self) -> str | None:
-        return os.path.join(self.config_folder, f"{self.config_name}.yaml") if self.config_folder else None
+from rdma_launch.job.source import read_file
+from rdma_launch.run.plan import PPO_MODULE, STOCK_SFT_MODULE, Program
 
 
 def program_of(loaded: LoadedJob) -> Program:
@@ -51,3 +26,16 @@ def program_of(loaded: LoadedJob) -> Program:
     if name and name.endswith(".yaml") and ("/" in name or os.path.isfile(whole(name))):
         folder, name = os.path.split(whole(name))
     return Program(module, file, folder, name and name.removesuffix(".yaml"))
+
+
+def stated_keys(loaded: LoadedJob) -> Overrides:
+    """Return the job's `verl` keys, over what its config file itself says. Only VERL's Python can compose the rest."""
+    written: Overrides = {}
+    if file := program_of(loaded).config_file:
+        # Hydra reads more than we do, and `check` asks it.
+        with contextlib.suppress(InputError):
+            root = read_file(Path(file))
+            written = flatten(root) if isinstance(root.content, dict) else {}
+    # The trainer's counts follow the job, since a config that began as a copy of VERL's has VERL's.
+    counts = ("trainer.nnodes", "trainer.n_gpus_per_node")
+    return {**{key: it for key, it in written.items() if key not in counts}, **loaded.verl}

@@ -12,7 +12,7 @@ from pathlib import Path
 from rdma_launch.errors import InputError
 from rdma_launch.job.container import container_plan
 from rdma_launch.job.defaults import read_defaults
-from rdma_launch.job.entry import SFT_MODULE, STOCK_SFT_MODULE
+from rdma_launch.job.entry import program_of
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.python import job_python
 from rdma_launch.job.resources import sbatch_options
@@ -20,7 +20,7 @@ from rdma_launch.job.script import render_script
 from rdma_launch.job.tokens import tokens_in, without_tokens
 from rdma_launch.job.verl import named_files, profiler_of, ray_cpus_for_verl, verl_launch
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.plan import JOB_PYTHON, Plan
+from rdma_launch.run.plan import JOB_PYTHON, SFT_MODULE, STOCK_SFT_MODULE, Plan
 from rdma_launch.site_file import Site, find_site, named_site_file, site_file_in_use
 from rdma_launch.slurm.directives import Options, uncarriable
 from rdma_launch.slurm.shapes import NodeShape
@@ -80,7 +80,7 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
     options = sbatch_options(job, folder, target.site, target.shapes)
     # VERL opens a critic or a reward model only when it is turned on.
     needed = [
-        [key, path] for key, path, _ in named_files(loaded.verl) if not re.match(r"critic|reward\.reward_model", key)
+        [key, path] for key, path, _ in named_files(loaded.verl) if not re.match(r"critic|(reward\.)?reward_model", key)
     ]
     plan = Plan(
         name=job.name,
@@ -114,6 +114,8 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
         verl_overrides=verl.texts if verl else {},
         verl_given=list(loaded.verl),
         verl_files=needed,
+        verl_program=program_of(loaded),
+        verl_wrapped={key: str(it) for key, it in loaded.verl.items() if verl and verl.overrides[key] != it},
         verl_plugin=bool(verl and verl.needs_plugin),
         verl_on_cpu=bool(verl and verl.on_cpu),
         ray_gpus=verl.ray_gpus if verl else job.gpus_per_node,

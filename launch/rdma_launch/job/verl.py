@@ -6,21 +6,34 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rdma_launch.job.entry import PPO_MODULE, Program, program_of
+from rdma_launch.job.entry import program_of, stated_keys
 from rdma_launch.job.hydra import Override, Overrides, literal
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.pools import Pool, gpus_needed, pools_of
 from rdma_launch.job.profile import Keys, ppo_profile_keys, sft_profile_keys
 from rdma_launch.job.source import Place, Value
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.run.plan import Program
 from rdma_launch.verl_plugin import ENTRY_CLASS, ROLLOUT_NAME
 
 ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
 _STORAGE_UNITS_KEY = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
 _CALLBACK_KEY = "trainer.checkpoint_callback_class"
 _KEEP_KEY = "trainer.max_actor_ckpt_to_keep"
-_FILE_KEYS = ("data.train_files", "data.val_files", "data.custom_cls.path", "reward.custom_reward_function.path")
-_MODEL_KEYS = ("actor_rollout_ref.model.path", "critic.model.path", "reward.reward_model.model_path", "model.path")
+_FILE_KEYS = (
+    "data.train_files",
+    "data.val_files",
+    "data.custom_cls.path",
+    "reward.custom_reward_function.path",
+    "custom_reward_function.path",
+)
+_MODEL_KEYS = (
+    "actor_rollout_ref.model.path",
+    "critic.model.path",
+    "reward.reward_model.model_path",
+    "reward_model.model.path",
+    "model.path",
+)
 _STEPS_BETWEEN_CHECKPOINTS = 10
 _CHECKPOINTS_KEPT = 2
 # VERL's fully asynchronous program reserves 23 for its own actors.
@@ -112,9 +125,10 @@ def verl_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
 
 
 def _ppo_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
-    job, cpu = loaded.job, on_cpu(loaded)
-    defaults: Keys = _cpu_defaults(loaded.verl) if cpu else {ROLLOUT_KEY: "vllm"}
-    rollout = text_of(loaded.verl, ROLLOUT_KEY) or defaults[ROLLOUT_KEY]
+    job, cpu, stated = loaded.job, on_cpu(loaded), stated_keys(loaded)
+    defaults: Keys = _cpu_defaults(stated) if cpu else {ROLLOUT_KEY: "vllm"}
+    named = text_of(stated, ROLLOUT_KEY)
+    rollout = named if named and named != "???" else defaults[ROLLOUT_KEY]
     if rollout == ROLLOUT_NAME:
         defaults["actor_rollout_ref.rollout.tensor_model_parallel_size"] = "1"
     if job.profile:
@@ -125,7 +139,7 @@ def _ppo_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
     remote_scorers = text_of(overrides, "reward.reward_manager.name") == "remote"
     helpers = count_of(overrides, _STORAGE_UNITS_KEY, 8) + remote_scorers * count_of(overrides, "reward.num_workers", 8)
     program = program_of(loaded)
-    if program.module != PPO_MODULE:
+    if not program.is_stock:
         helpers += _CPUS_FOR_ANOTHER_PROGRAM
     min_cpus = ray_cpus_for_verl(max(gpus, job.gpus_per_node), helpers)
     return VerlLaunch(overrides, cpu, cpu or rollout == ROLLOUT_NAME, pools, gpus, min_cpus, program)
@@ -156,7 +170,7 @@ def _sft_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
 
 
 def job_pools(loaded: LoadedJob) -> list[Pool]:
-    settings = {key: it.text for key, it in loaded.verl.items() if it.text is not None}
+    settings = {key: it.text for key, it in stated_keys(loaded).items() if it.text is not None}
     return pools_of(settings, loaded.job.nodes, loaded.job.gpus_per_node, on_cpu(loaded))
 
 

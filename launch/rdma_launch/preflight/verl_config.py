@@ -1,4 +1,4 @@
-"""Holds a job's overrides against its own VERL's config. Runs in the job's Python, without importing torch."""
+"""Checks a job against the VERL in its own Python, and fits our overrides to it, without importing torch."""
 
 from __future__ import annotations
 
@@ -6,43 +6,47 @@ import contextlib
 import ctypes
 import difflib
 import functools
-import importlib.util
 import os
 import re
 import shutil
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.files import read
 from rdma_launch.helper_protocol import answer, orders
-from rdma_launch.preflight.verl_rules import KNOWN_VERSION, KeyProblem, ignored_keys, size_problems
+from rdma_launch.preflight.verl_features import has_legacy_workers
+from rdma_launch.preflight.verl_fit import CHECKPOINTS_KEY, fit_blindly, fit_overrides, saves_only_for_retries
+from rdma_launch.preflight.verl_program import ProgramConfig, Refused, source_for
+from rdma_launch.preflight.verl_rules import KeyProblem, ignored_keys, size_problems
+from rdma_launch.preflight.verl_source import Source
+from rdma_launch.preflight.verl_stack import Stack
+from rdma_launch.run.checkpoints import Checkpoints
+from rdma_launch.run.plan import Plan
 
 _UNKNOWN_KEY = "unknown-config-key"
 _FREE_FORM = re.compile(r"kwargs|override|env_vars|ray_init")
+_RESUME_KEY = "trainer.resume_mode"
+_MEGATRON_CONFIG = "ppo_megatron_trainer"
 
 
 def main() -> None:
     order = next(orders())
-    # `python -m` looks in the job's folder first, which may be a checkout of VERL.
-    sys.path.insert(0, os.getcwd())
-    specs = {module: importlib.util.find_spec(module) for module in order["modules"]}
-    del sys.path[0]
-    lacking = [module for module, spec in specs.items() if not spec]
+    plan = Plan(**order["plan"]) if order.get("plan") else None
+    source = source_for(plan.verl_program) if plan else Source([os.getcwd()])
+    lacking = [module for module in order["modules"] if not source.find(module)]
     absent = [name for name in order.get("programs", ()) if not shutil.which(name)]
     absent += [name for name in order.get("libraries", ()) if not _loads(name)]
-    problems: list[KeyProblem] = []
-    unchecked = None
-    if order["overrides"] is not None and "verl" not in lacking:
+    found: dict[str, Any] = {"problems": [], "unchecked": None}
+    if plan and "verl" not in lacking:
         try:
-            spec = specs["verl"]
-            assert spec and spec.origin, "verl is no package"
-            problems = _check(Path(spec.origin).parent, order["overrides"], order["given"], order.get("sft", False))
+            found.update(_Check(plan, source).run())
+        except Refused as refusal:
+            found.update(problems=[asdict(refusal.problem)], overrides=fit_blindly(plan, source))
         except Exception as error:  # Another VERL or Hydra may be laid out otherwise, and still train.
-            unchecked = f"{type(error).__name__}: {_first_line(error)}"
-    answer("checked", lacking=lacking, absent=absent, unchecked=unchecked, problems=list(map(asdict, problems)))
+            kind = "" if type(error) is LookupError else f"{type(error).__name__}: "
+            found.update(unchecked=kind + _first_line(error), overrides=fit_blindly(plan, source))
+    answer("checked", lacking=lacking, absent=absent, **found)
 
 
 def _loads(library: str) -> bool:
@@ -51,65 +55,131 @@ def _loads(library: str) -> bool:
     return False
 
 
-def _check(package: Path, overrides: Mapping[str, str], given: Sequence[str], sft: bool) -> list[KeyProblem]:
-    from hydra._internal.config_loader_impl import ConfigLoaderImpl
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.errors import HydraException
-    from omegaconf import OmegaConf
-    from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
+class _Check:
+    """Composes the program's config, applies the overrides to it, and judges the result."""
 
-    folder = package / "trainer/config"
-    groups = {key: text for key, text in overrides.items() if (folder / key.partition("@")[0]).is_dir()}
-    config, problems = _compose(folder, "sft_trainer_engine" if sft else "ppo_trainer", groups)
-    defaults = dict(_flatten(OmegaConf.to_container(config)))
-    parser = OverridesParser.create()
-    for key, text in overrides.items():
-        if key in groups or re.match(r"hydra[./]", key):
-            continue
-        try:
-            # One at a time, as Hydra would stop at the first fault.
-            override = parser.parse_override(text)
-            ConfigLoaderImpl._apply_overrides_to_config([override], config)
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
-            problems.append(_refused(key, text, defaults, error))
-        else:
-            if key in given:
-                problems += _suspect(key, override.value(), defaults, package)
+    def __init__(self, plan: Plan, source: Source) -> None:
+        from omegaconf import OmegaConf
 
-    def value(key: str) -> Any:
+        self._plan, self._source, self._sft = plan, source, plan.runner == "torchrun"
+        self._problems: list[KeyProblem] = []
+        self._program = program = ProgramConfig(plan.verl_program, source, plan.verl_overrides)
+        self._groups = {key: text for key, text in plan.verl_overrides.items() if program.is_group(key)}
+        self._config = self._compose()
+        self._defaults = dict(_flatten(OmegaConf.to_container(self._config)))
+        own = program.compose_verls_own("sft_trainer_engine" if self._sft else "ppo_trainer", self._groups)
+        verls_own = self._defaults if own is None else dict(_flatten(OmegaConf.to_container(OmegaConf.create(own))))
+        self._overrides = {**fit_overrides(plan, source, self._defaults, verls_own), **program.added}
+
+    def run(self) -> dict[str, Any]:
+        self._apply_overrides()
+        self._resolve_given()
+        on_v1 = self._runs_the_v1_trainer()
+        if not self._sft:  # These rules are the PPO trainer's.
+            self._apply_rules(on_v1)
+        stack = Stack(self._plan, self._source, self._value, self._overrides, on_v1)
+        self._problems += stack.problems()
+        folder = self._value(CHECKPOINTS_KEY)
+        checkpoints = os.path.abspath(folder) if isinstance(folder, str) else None
+        own_folder, mode = checkpoints == os.environ.get("RDMA_LAUNCH_CHECKPOINT_DIR"), self._value(_RESUME_KEY)
+        # `disable` and `resume_path` say how the run begins, and one that has a checkpoint has begun.
+        begun = own_folder and checkpoints and Checkpoints(Path(checkpoints)).newest() is not None
+        if begun and mode not in (None, "auto") and not self._sft:
+            mode, self._overrides[_RESUME_KEY] = "auto", f"++{_RESUME_KEY}=auto"
+        prunes = own_folder and not self._sft and saves_only_for_retries(self._plan, self._overrides, self._defaults)
+        without = stack.goes_without()
+        return {
+            "problems": list(map(asdict, self._problems)),
+            "on_v1": on_v1,
+            "without": without and asdict(without),
+            "overrides": self._overrides,
+            "checkpoints": checkpoints and {"folder": checkpoints, "resumes": mode == "auto", "prunes": prunes},
+        }
+
+    def _value(self, key: str) -> Any:
+        from omegaconf import OmegaConf
+        from omegaconf.errors import OmegaConfBaseException
+
         with contextlib.suppress(OmegaConfBaseException):
-            return OmegaConf.select(config, key)
+            return OmegaConf.select(self._config, key)
 
-    for key in given:
+    def _compose(self) -> Any:
+        from hydra.errors import HydraException
+
+        program, groups = self._program, self._groups
         try:
-            OmegaConf.select(config, key)
-        except InterpolationKeyError as error:
-            problems.append(KeyProblem([key], f"`{key}`: {_first_line(error)}", "Write \\${ for plain text."))
-        except OmegaConfBaseException:
-            pass  # Such as ${now:...}, which only a running Hydra resolves.
-    if sft:
-        return problems  # The rules below are the PPO trainer's.
-    migrates = "migrate_legacy_reward" in (read(package / "trainer/main_ppo.py") or "")
-    by_rule = [*size_problems(value), *ignored_keys(given, legacy_reward="reward" not in defaults or migrates)]
-    if read(package / "version/version") != KNOWN_VERSION:
-        note = f" (so it is in VERL {KNOWN_VERSION}; this is another)"
-        by_rule = [replace(it, severity="warning", message=it.message + note) for it in by_rule]
-    return problems + by_rule
-
-
-def _compose(folder: Path, name: str, groups: Mapping[str, str]) -> tuple[Any, list[KeyProblem]]:
-    from hydra import compose, initialize_config_dir
-    from hydra.errors import HydraException
-
-    with initialize_config_dir(str(folder), version_base=None):
-        try:
-            return compose(name, list(groups.values())), []
+            return program.compose(groups)
         except HydraException as error:
             if not groups:
                 raise
-            choices = sorted(path.stem for key in groups for path in (folder / key.partition("@")[0]).glob("*.yaml"))
+            config = program.compose({})
+            choices = sorted(choice for key in groups for choice in program.choices(key))
             message = f"VERL cannot take {' '.join(groups.values())}: {_first_line(error)}"
-            return compose(name), [KeyProblem(list(groups), message, f"Use one of: {', '.join(choices)}.")]
+            fix = self._older_way(" ".join(groups.values())) or f"Use one of: {', '.join(choices)}."
+            self._problems.append(KeyProblem(list(groups), message, fix))
+            return config
+
+    def _older_way(self, text: str) -> str | None:
+        if re.search(r"\bmodel_engine='?megatron\b", text) and self._program.has_config(_MEGATRON_CONFIG):
+            return f"In this VERL, choose Megatron with `config: {_MEGATRON_CONFIG}`, beside `verl`."
+        return None
+
+    def _apply_overrides(self) -> None:
+        from hydra._internal.config_loader_impl import ConfigLoaderImpl
+        from hydra.core.override_parser.overrides_parser import OverridesParser
+        from hydra.errors import HydraException
+        from omegaconf.errors import OmegaConfBaseException
+
+        parser = OverridesParser.create()
+        for key, text in self._overrides.items():
+            if key in self._groups or re.match(r"hydra[./]", key):
+                continue
+            try:
+                # One at a time, as Hydra would stop at the first fault.
+                override = parser.parse_override(text)
+                ConfigLoaderImpl._apply_overrides_to_config([override], self._config)
+            except (HydraException, OmegaConfBaseException, ValueError) as error:
+                problem = _refused(key, text, self._defaults, error)
+                self._problems.append(replace(problem, fix=self._older_way(text) or problem.fix))
+            else:
+                if key in self._plan.verl_given:
+                    self._problems += _suspect(key, override.value(), self._defaults, self._only_reader())
+
+    def _resolve_given(self) -> None:
+        from omegaconf import OmegaConf
+        from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
+
+        for key in self._plan.verl_given:
+            try:
+                OmegaConf.select(self._config, key)
+            except InterpolationKeyError as error:
+                fix = "Write \\${ for plain text."
+                self._problems.append(KeyProblem([key], f"`{key}`: {_first_line(error)}", fix))
+            except OmegaConfBaseException:
+                pass  # Such as ${now:...}, which only a running Hydra resolves.
+
+    def _only_reader(self) -> Path | None:
+        """Return VERL's package, or None where the program is the user's own, which may read any key."""
+        return self._source.find("verl") if (self._plan.verl_program.module or "").startswith("verl.") else None
+
+    def _runs_the_v1_trainer(self) -> bool:
+        if self._sft or not self._source.find("verl.trainer.ppo.v1"):
+            return False
+        if self._program.is_verls_ppo:
+            return self._value("trainer.use_v1") is not False
+        return bool(re.search(r"\bTaskRunnerV1\b|\bppo\.v1\b", self._program.text))
+
+    def _apply_rules(self, on_v1: bool) -> None:
+        """The rules are those of VERL's own trainer with its model engines. Elsewhere they can only warn."""
+        legacy_reward = "reward" not in self._defaults or "migrate_legacy_reward" in self._program.text
+        problems = list(ignored_keys(self._plan.verl_given, legacy_reward, on_v1))
+        # A program with a top-level `rollout` streams its samples, and has batches of another kind.
+        if "actor_rollout_ref.actor" in self._defaults and "rollout" not in self._defaults:
+            problems[:0] = size_problems(self._value)
+        if not self._program.is_verls_ppo or has_legacy_workers(self._source):
+            note = " (so it is with VERL's newest trainer; this job has another)"
+            problems = [replace(it, severity="warning", message=it.message + note) for it in problems]
+        self._problems += problems
 
 
 def _refused(key: str, text: str, defaults: Mapping[str, Any], error: Exception) -> KeyProblem:
@@ -122,12 +192,14 @@ def _refused(key: str, text: str, defaults: Mapping[str, Any], error: Exception)
     return KeyProblem([key], f"`{key}`: {_first_line(error)}", "Give it the shape that it has in VERL's config.")
 
 
-def _suspect(key: str, given: Any, defaults: Mapping[str, Any], package: Path) -> Iterator[KeyProblem]:
+def _suspect(key: str, given: Any, defaults: Mapping[str, Any], package: Path | None) -> Iterator[KeyProblem]:
     """What Hydra takes without a word."""
     if key in defaults:
         if isinstance(defaults[key], (int, float)) and isinstance(given, str) and "${" not in given:
             kind = "true or false" if isinstance(defaults[key], bool) else "a number"
             yield KeyProblem([key], f"`{key}` is text here, and {kind} in VERL", "Write it without quotes.", "warning")
+        return
+    if not package:
         return
     parts = key.split(".")
     known = max(length for length in range(len(parts)) if not length or ".".join(parts[:length]) in defaults)

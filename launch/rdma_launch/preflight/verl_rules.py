@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-KNOWN_VERSION = "0.9.1"
-
 _ACTOR, _ROLLOUT, _REFERENCE = (f"actor_rollout_ref.{role}" for role in ("actor", "rollout", "ref"))
 _BATCH, _SAMPLES = "data.train_batch_size", f"{_ROLLOUT}.n"
 _LENGTHS = ["data.max_response_length", "data.max_prompt_length"]
@@ -41,6 +39,8 @@ class KeyProblem:
     fix: str
     severity: str = "error"
     cause: str = "bad-config"
+    # A package or a program is missing, which another host may have.
+    of_this_host: bool = False
 
 
 def pools_turned_on(value: Lookup) -> list[str]:
@@ -48,11 +48,11 @@ def pools_turned_on(value: Lookup) -> list[str]:
     return [key for key, switch in _POOLS.items() if not switch or str(value(switch[0])).lower() == switch[1]]
 
 
-def ignored_keys(given: Sequence[str], legacy_reward: bool) -> Iterator[KeyProblem]:
+def ignored_keys(given: Sequence[str], legacy_reward: bool, on_v1: bool) -> Iterator[KeyProblem]:
     for key in given:
         if key.partition(".")[0] in _MOVED_UNDER_REWARD and not legacy_reward:
             yield KeyProblem([key], f"VERL ignores `{key}`, and would train without it", _moved(key))
-        elif key in _IGNORED:
+        elif key in _IGNORED and on_v1:
             yield KeyProblem([key], f"VERL ignores `{key}`", _IGNORED[key], "warning")
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,10 @@ def run_job(plan: Plan, kit: Path) -> int:
     planned = _agreed(plan, {name: node["offer"] for name, node in nodes.items()})
     own = next(node["env"] for node in nodes.values() if node["head"])
     env = {**os.environ, **own, "RAY_ADDRESS": cluster.address_info["gcs_address"]}
-    if plan.preflight and plan.verl:
-        refuse_failed_check(
-            kit, "verl_config", env, modules=["verl"], overrides=plan.verl_overrides, given=plan.verl_given
-        )
+    if plan.verl:
+        ask = refuse_failed_check if plan.preflight else _ask_helper
+        found = ask(kit, "verl_config", env, modules=["verl"], plan=asdict(plan))
+        plan = plan.with_overrides(found.get("overrides", plan.verl_overrides))
     os.makedirs(plan.run_dir, mode=0o700, exist_ok=True)
     code = subprocess.call(program_command(plan, Scratch(kit.parent)), env=env)
     proof = Proof()
@@ -58,12 +59,18 @@ def decide_alone(plan: Plan, offer: Message) -> Transport:
     return decide(plan.rdma, dict.fromkeys(["this node", "another"][: plan.nodes], offer))
 
 
-def refuse_failed_check(kit: Path, module: str, env: Mapping[str, str], **order: Any) -> None:
+def _ask_helper(kit: Path, module: str, env: Mapping[str, str], **order: Any) -> Message:
     command = helper_command(sys.executable, kit, f"rdma_launch.preflight.{module}")
     done = subprocess.run(command, input=encode_order("check", **order), env=env, stdout=subprocess.PIPE)
-    found = [it for answer in filter(None, map(answer_in, done.stdout.splitlines())) for it in answer["problems"]]
+    return next(filter(None, map(answer_in, done.stdout.splitlines())), {})
+
+
+def refuse_failed_check(kit: Path, module: str, env: Mapping[str, str], **order: Any) -> Message:
+    answer = _ask_helper(kit, module, env, **order)
+    found = answer.get("problems", [])
     if errors := [Problem(it["message"], it["fix"]) for it in found if it.get("severity", "error") == "error"]:
         raise LaunchError(*errors)
+    return answer
 
 
 def _await_nodes(ray: Any, plan: Plan, started: float) -> dict[str, Any]:

@@ -103,7 +103,7 @@ class Run:
         return {
             "Network": sorted(self.nodes.settings),
             "Job": job_settings(self.plan),
-            "VERL": verl_settings(self.plan),
+            "VERL": verl_settings(self.plan, self.attempt.get("verl_overrides_changed", {})),
         }
 
     @cached_property

@@ -17,9 +17,10 @@ _SHORTEST_SECRET = 8
 _GIVEN = "set by the job file"
 # The first pattern that matches a key which the launcher added.
 _VERL_REASONS = {
-    r"trainer\.(nnodes|n_gpus_per_node)": "follows `nodes` and `gpus_per_node`",
-    r"trainer\.logger": "with VERL's `file` logger, which the kit reads",
+    r".*\.(nnodes|n_gpus_per_node)": "follows `nodes` and `gpus_per_node`",
+    r"trainer\.logger": "with the logger that the kit reads",
     r"trainer\.save_freq|rdma_launch\.keep_checkpoints": "follows `retries`: a retry starts from a checkpoint",
+    r"trainer\.resume_mode": "the run goes on from its own checkpoint",
     r"trainer\.default_local_dir|hydra\.run\.dir": "in the run folder, so that runs never share it",
     r"trainer\.experiment_name": "follows `name`",
     r"trainer\.checkpoint_callback_class|rdma_launch\..*": "loads and sets up the kit's plug-in",
@@ -45,9 +46,11 @@ def job_settings(plan: dict[str, Any]) -> list[Setting]:
     ]
 
 
-def verl_settings(plan: dict[str, Any]) -> list[Setting]:
-    """The user's own first."""
-    given = set(plan.get("verl_given", ()))
+def verl_settings(plan: dict[str, Any], changed: dict[str, str | None] | None = None) -> list[Setting]:
+    """The user's own first. `changed` is how the node fitted the overrides to its VERL; None leaves one out."""
+    given = set(plan.get("verl_given", ())) - {"trainer.resume_mode"}.intersection(changed or ())
+    fitted = {**plan.get("verl_overrides", {}), **(changed or {})}
+    plan = {"verl_overrides": {key: text for key, text in fitted.items() if text}}
 
     def reason(key: str) -> str:
         return _GIVEN if key in given else next(why for it, why in _VERL_REASONS.items() if re.fullmatch(it, key))

@@ -22,6 +22,39 @@ SHELL_STATE_VARIABLE = "RDMA_LAUNCH_SHELL_STATE"
 PROFILE_VARIABLE = "RDMA_LAUNCH_PROFILE_DIR"
 # How long a job that has ended waits for nsys to write its reports.
 NSYS_PATIENCE_S = 300.0
+PPO_MODULE = "verl.trainer.main_ppo"
+STOCK_SFT_MODULE = "verl.trainer.sft_trainer"
+SFT_MODULE = "rdma_launch.verl_plugin.sft"
+
+
+@dataclass(frozen=True)
+class Program:
+    """The Hydra program of a `verl` job: a module or a file, with the config that replaces its own."""
+
+    module: str | None = None
+    file: str | None = None
+    config_folder: str | None = None
+    config_name: str | None = None
+
+    @property
+    def arguments(self) -> list[str]:
+        """What Python is given ahead of the overrides."""
+        # Started by its own name, VERL's SFT trainer would turn NCCL's log off.
+        module = SFT_MODULE if self.module == STOCK_SFT_MODULE else self.module
+        words = ["-m", module] if module else [str(self.file)]
+        if self.config_folder:
+            words.append(f"--config-path={self.config_folder}")
+        if self.config_name:
+            words.append(f"--config-name={self.config_name}")
+        return words
+
+    @property
+    def config_file(self) -> str | None:
+        return os.path.join(self.config_folder, f"{self.config_name}.yaml") if self.config_folder else None
+
+    @property
+    def is_stock(self) -> bool:
+        return self.module in (PPO_MODULE, STOCK_SFT_MODULE) and not self.config_name
 
 
 @dataclass(frozen=True)
@@ -72,6 +105,9 @@ class Plan:
     verl_overrides: dict[str, str] = field(default_factory=dict)
     verl_given: list[str] = field(default_factory=list)
     verl_files: list[list[str]] = field(default_factory=list)
+    verl_program: Program = Program(PPO_MODULE)
+    # The user's own text for the keys to which the launcher added something.
+    verl_wrapped: dict[str, str] = field(default_factory=dict)
     verl_plugin: bool = False
     verl_on_cpu: bool = False
     ray_gpus: int = 0
@@ -88,6 +124,14 @@ class Plan:
         if isinstance(read, dict):  # From JSON.
             binds = [Bind(**bind) for bind in read["binds"]]
             object.__setattr__(self, "container", ContainerPlan(**{**read, "binds": binds}))
+        program: Any = self.verl_program
+        if isinstance(program, dict):
+            object.__setattr__(self, "verl_program", Program(**program))
+
+    def with_overrides(self, overrides: dict[str, str]) -> Plan:
+        """Return the plan with the overrides that fit the node's VERL."""
+        command = [JOB_PYTHON, *self.verl_program.arguments, *overrides.values()]
+        return replace(self, command=command, verl_overrides=overrides)
 
     @property
     def uses_gpus(self) -> bool:

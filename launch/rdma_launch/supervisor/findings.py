@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+from pathlib import Path
 
 from rdma_launch.channel import Message
 from rdma_launch.run.folder import FABRIC_REPORT, PROOF_REPORT
 from rdma_launch.run.metrics import parse_step
 from rdma_launch.run.plan import Plan
 from rdma_launch.run.record import now
+from rdma_launch.supervisor.checkpoint_watch import CheckpointWatch
 from rdma_launch.supervisor.journal import Journal
 from rdma_launch.supervisor.pace import Pace
 from rdma_launch.supervisor.proof import Proof
@@ -28,6 +30,9 @@ class Findings:
         self.ports: dict[str, dict[str, Message]] = {}
         self._checkpoint: int | None = None
         self.saved = self.paused = False
+        # Dropped as soon as the plug-in speaks, since it tells of checkpoints itself.
+        self._watch: CheckpointWatch | None = None
+        self._expects_plug_in = True
         self._traffic = TrafficLog(journal)
         self._stepped = False
         self._notices: set[str] = set()
@@ -36,12 +41,16 @@ class Findings:
         kind, node = event["kind"], event.get("node", "")
         if kind == "metrics":
             if not self._rewards_known:
-                self._on_rewards({"used": "stock", "reason": "this VERL did not load the plug-in", "warning": True})
+                reason = "this trainer did not load the plug-in"
+                self._on_rewards({"used": "stock", "reason": reason, "warning": self._expects_plug_in})
+            self._look_at_checkpoints(has_stepped=True)
             self._on_metrics(node, event["line"].encode("latin-1"), event.get("printed", False))
         elif kind == "traffic":
             self._traffic.add(node, event["report"])
         elif kind == "news" and "weight_sync" in event:
             self._on_weight_sync(node, event["weight_sync"])
+        elif kind == "news" and "fitted" in event:
+            self._on_fitted(event["fitted"])
         elif kind == "news":
             self._on_news(event)
         elif kind == "notice" and event["text"] not in self._notices:
@@ -65,6 +74,7 @@ class Findings:
     def write_proof(self, nodes: list[str]) -> None:
         if not self.planned:
             return
+        self._look_at_checkpoints(has_stepped=False)
         self._traffic.flush()
         for node in nodes:
             self._journal.node(node, proof=self.proof.summary(node))
@@ -87,14 +97,34 @@ class Findings:
             self._stepped = True
             self._journal.note(first_step={"step": step["step"], "ended_at": now(), "seconds": step["step_time_s"]})
 
+    def _on_fitted(self, fitted: Message) -> None:
+        """The head has seen the job's VERL, and the program has not started yet."""
+        self._expects_plug_in = fitted["on_v1"] is not False
+        if fitted["changed"]:
+            self._journal.note(verl_overrides_changed=fitted["changed"])
+        if saving := fitted["checkpoints"]:
+            self._watch = CheckpointWatch(Path(saving["folder"]), saving["resumes"], saving["prunes"])
+
+    def _look_at_checkpoints(self, has_stepped: bool) -> None:
+        if self._watch and has_stepped and (step := self._watch.take_resumed()) is not None:
+            self._on_checkpoint({"resumed": step, "line": None})
+        if self._watch and (step := self._watch.newly_saved()) is not None:
+            self._on_checkpoint({"saved": step})
+
     def _on_news(self, news: Message) -> None:
         self._pace.restart()
         self.paused |= news.get("paused", False)
+        if "warning" in news:
+            self._journal.warn(news["warning"])
+            return
+        self._watch = None
         if "rewards" in news:
             self._on_rewards(news["rewards"])
-        elif "warning" in news:
-            self._journal.warn(news["warning"])
-        elif "resumed" in news:
+        else:
+            self._on_checkpoint(news)
+
+    def _on_checkpoint(self, news: Message) -> None:
+        if "resumed" in news:
             self._checkpoint = news["resumed"]
             self._journal.say(f"resuming from the checkpoint of step {self._checkpoint}")
             self._journal.note(resumed_step=self._checkpoint)

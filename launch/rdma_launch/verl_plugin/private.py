@@ -1,10 +1,12 @@
-"""Every private symbol of VERL that the plug-in uses or replaces. Checked against VERL 0.9.1."""
+"""Every private symbol of VERL that the plug-in uses or replaces. Callers first ask `verl_features`."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import importlib.util
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +35,18 @@ def transfer_queue_servers() -> tuple[str, list[tuple[str, int]]]:
     backend = config.backend.storage_backend
     units = config.backend.SimpleStorage.zmq_info.values() if backend == "SimpleStorage" else []
     return backend, [(it.ip, port) for it in (config.controller.zmq_info, *units) for port in it.ports.values()]
+
+
+def runs_verls_task_runner() -> bool:
+    """Whether this call comes from VERL's own task runner, which takes its agent workers from where we replace them."""
+
+    def is_verls(code: Any) -> bool:
+        return bool(code.co_filename.endswith("verl/trainer/main_ppo.py"))
+
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "run" and is_verls(frame.f_code):
+            return is_verls(inspect.unwrap(frame.f_locals["self"].init_agent_loop_manager).__code__)
+    return False
 
 
 def agent_worker_class() -> Any:
@@ -103,16 +117,49 @@ def adapt_training_workers(on_cpu: bool) -> None:
     distributed.initialize_global_process_group_ray = adapt_and_initialize
 
 
-def adapt_sft_trainer(trainer_class: type, on_cpu: bool) -> None:
-    """`run_sft` looks both up as it starts."""
+def add_the_cpu_without_platforms(device: object) -> None:
+    """Such a VERL takes `torch.cpu` as its device, but knows workers and engines only for GPUs."""
     import torch
+    from verl.single_controller.ray.base import RayWorkerGroup
+    from verl.workers.engine import EngineRegistry
+
+    for name in (name for name in vars(type(device)) if not name.startswith("_")):
+        setattr(torch.cpu, name, getattr(device, name))
+    for by_device in (it for by_backend in EngineRegistry._engines.values() for it in by_backend.values()):
+        if "cuda" in by_device:
+            by_device["cpu"] = by_device["cuda"]
+    make_group = RayWorkerGroup.__init__
+
+    def make_group_on_pretend_gpus(group: Any, *arguments: Any, **options: Any) -> None:
+        make_group(group, *arguments, **{**options, "device_name": "cuda"})
+
+    RayWorkerGroup.__init__ = make_group_on_pretend_gpus
+
+
+def replace_sft_trainer(trainer_class: type) -> None:
+    """`run_sft` looks it up as it starts."""
     from verl.trainer import sft_trainer
-    from verl.utils import distributed
 
     sft_trainer.SFTTrainer = trainer_class
-    if on_cpu:
-        # VERL would ask for "cpu:gloo,cpu:gloo", which torch refuses.
-        distributed.initialize_global_process_group = lambda: torch.distributed.init_process_group("gloo")
+
+
+def adapt_torchrun_ranks_to_the_cpu() -> None:
+    """VERL would ask for "cpu:gloo,cpu:gloo", which torch refuses."""
+    import torch
+    from verl.utils import distributed
+
+    distributed.initialize_global_process_group = lambda *_, **__: torch.distributed.init_process_group("gloo")
+
+
+def save_when(asked: Callable[[], bool], checkpoint_manager: Any) -> None:
+    """Trainers other than v1 ask this function at each step whether their cloud's lease is ending, and then save."""
+    lease_is_ending = checkpoint_manager.should_save_ckpt_esi
+
+    @functools.wraps(lease_is_ending)
+    def should_save(*arguments: Any, **options: Any) -> bool:
+        return asked() or bool(lease_is_ending(*arguments, **options))
+
+    checkpoint_manager.should_save_ckpt_esi = should_save
 
 
 @functools.cache

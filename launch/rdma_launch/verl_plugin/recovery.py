@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import os
 import time
 from pathlib import Path
 from typing import Any
 
 from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
-from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.utils.import_utils import load_class_from_fqn
 
+from rdma_launch.preflight.verl_features import SAVE_AND_STOP
 from rdma_launch.run.checkpoints import Checkpoints
 from rdma_launch.verl_plugin import STOP_VARIABLE, private
 from rdma_launch.verl_plugin.news import tell
@@ -26,14 +25,18 @@ class Recovery(CheckpointCallback):
         super().__init__(config)
         ours = config.rdma_launch
         self._inner = load_class_from_fqn(ours.callback, "CheckpointCallback")(config=config) if ours.callback else None
+        # A fork's callbacks may have more events than `on_save`.
+        for event in (name for name in dir(self._inner) if name.startswith("on_") and name != "on_save"):
+            setattr(self, event, getattr(self._inner, event))
         self._keep = ours.keep_checkpoints
         self._checkpoints = Checkpoints(Path(config.trainer.default_local_dir))
         # A folder that the user named may hold other runs' work, so nothing is removed from it.
         self._own_folder = self._checkpoints.path == Path(os.environ["RDMA_LAUNCH_CHECKPOINT_DIR"])
-        self._pausing = False
+        self._pausing, self._knows_metrics = False, True
         self._step_metrics: dict[str, Any] | None = None
         self._prepare_to_resume()
-        self._wrap_step()
+        if not SAVE_AND_STOP.obstacle():
+            self._wrap_step()
 
     def on_save(self, trainer: Any, global_step: int, checkpoint_dir: str, **more: Any) -> None:
         if self._step_metrics:
@@ -59,6 +62,8 @@ class Recovery(CheckpointCallback):
             tell(resumed=step, line=metrics.read_text() if metrics.exists() else None)
 
     def _wrap_step(self) -> None:
+        from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+
         train_step = PPOTrainer.step
 
         def step(trainer: Any, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
@@ -76,9 +81,10 @@ class Recovery(CheckpointCallback):
             self._pausing, trainer.total_training_steps = True, trainer.global_steps
             settings.save_freq, settings.test_freq = 1, -1
         self._step_metrics = None
-        if settings.save_freq > 0 and (last or trainer.global_steps % settings.save_freq == 0):
+        if self._knows_metrics and settings.save_freq > 0 and (last or trainer.global_steps % settings.save_freq == 0):
             # VERL logs a step after it has saved and validated. A fault in between would lose the step for good.
             try:
                 self._step_metrics = private.metrics_of_step(trainer, batch, metrics, timing)
-            except Exception:
-                logging.getLogger(__name__).warning("This checkpoint will lack its step's metrics.", exc_info=True)
+            except Exception as error:
+                self._knows_metrics = False
+                tell(warning=f"this VERL's checkpoints will lack their step's metrics: {error!r}")

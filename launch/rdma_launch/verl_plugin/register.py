@@ -1,11 +1,18 @@
-"""Imported by VERL itself, in every process that imports it."""
+"""Imported by VERL itself, in every process that imports it. What does not fit is left out, and `check` says so."""
 
 import os
 
-from verl.plugin.platform.platform_manager import PlatformRegistry
-
+from rdma_launch.preflight.verl_features import ADAPTED_WORKERS, CPU_PLATFORM, TRANSFORMERS_ROLLOUT, cpu_feature
 from rdma_launch.verl_plugin import ROLLOUT_NAME, private
-from rdma_launch.verl_plugin.cpu_platform import CpuPlatform
+from rdma_launch.verl_plugin.cpu_device import CpuDevice
+
+
+def _register_platform() -> None:
+    from verl.plugin.platform.platform_manager import PlatformRegistry
+
+    from rdma_launch.verl_plugin.cpu_platform import CpuPlatform
+
+    PlatformRegistry.register(platform="cpu")(CpuPlatform)
 
 
 def _register_rollout() -> None:
@@ -21,6 +28,14 @@ def _register_rollout() -> None:
     private.register_rollout_adapter(ROLLOUT_NAME, "rdma_launch.verl_plugin.rollout.TransformersAdapter")
 
 
-PlatformRegistry.register(platform="cpu")(CpuPlatform)
-private.adapt_training_workers(on_cpu=os.environ.get("VERL_PLATFORM") == "cpu")
-_register_rollout()
+_on_cpu = os.environ.get("VERL_PLATFORM") == "cpu"
+if _on_cpu and not cpu_feature().obstacle():
+    if cpu_feature() is CPU_PLATFORM:
+        _register_platform()
+    else:
+        private.add_the_cpu_without_platforms(CpuDevice())
+    private.adapt_torchrun_ranks_to_the_cpu()
+if not ADAPTED_WORKERS.obstacle():
+    private.adapt_training_workers(_on_cpu)
+if not TRANSFORMERS_ROLLOUT.obstacle():
+    _register_rollout()

@@ -68,6 +68,10 @@ class AgentWorker(_Sends, private.agent_worker_class()):  # type: ignore[misc]
 
     async def end_session(self, outputs: list[Any], validate: bool, sample: dict[str, Any]) -> None:
         """With no reward in them, the samples are stored while they are scored, and not afterwards."""
+        if not all(it.response_ids for it in outputs):
+            # A reward lies on the last token. VERL fails a prompt that has none, unless its reward stays with us.
+            await self.store_as_verl_would(outputs, validate, sample)
+            return
         if not (self._overlaps and outputs and outputs[-1].reward_score is None):
             await self.store(outputs, validate, sample, scoring=True)
             return
@@ -82,6 +86,11 @@ class AgentWorker(_Sends, private.agent_worker_class()):  # type: ignore[misc]
         if errors:
             raise errors[0]
         self._overlaps = False  # This reward came back VERL's own way, and others may too.
+        await self.store(outputs, validate, sample, scoring=False)
+
+    async def store_as_verl_would(self, outputs: list[Any], validate: bool, sample: dict[str, Any]) -> None:
+        """A scorer returns the reward of a sample that has no session, and sends nothing."""
+        await self.score(outputs, {name: value for name, value in sample.items() if name != "session_id"})
         await self.store(outputs, validate, sample, scoring=False)
 
     async def _put_samples(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rdma_launch.preflight.verl_features import SFT_SAVE_AND_STOP
 from rdma_launch.run.checkpoints import Checkpoints
 from rdma_launch.verl_plugin import STOP_VARIABLE, private
 from rdma_launch.verl_plugin.news import tell
@@ -18,14 +19,15 @@ def main() -> None:
     from verl.trainer import sft_trainer
 
     os.environ["NCCL_DEBUG"] = nccl_debug  # The import sets it to WARN, which hides the proof of RDMA.
+    if not SFT_SAVE_AND_STOP.obstacle():
 
-    class Trainer(sft_trainer.SFTTrainer):
-        def __init__(self, config: Any) -> None:
-            _go_on_from_own_checkpoints(config.trainer)
-            super().__init__(config)
-            _save_on_request(self)
+        class Trainer(sft_trainer.SFTTrainer):
+            def __init__(self, config: Any) -> None:
+                _go_on_from_own_checkpoints(config.trainer)
+                super().__init__(config)
+                _save_on_request(self)
 
-    private.adapt_sft_trainer(Trainer, on_cpu=os.environ.get("VERL_PLATFORM") == "cpu")
+        private.replace_sft_trainer(Trainer)
     sft_trainer.main()
 
 

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,9 @@ from rdma_launch.job.checks.container import KIT_INSIDE, entry_here, why_closed
 from rdma_launch.job.container import container_plan
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.python import RUNNER_MODULES, job_python
-from rdma_launch.job.resolve import Target
-from rdma_launch.job.verl import profiler_of, verl_launch
+from rdma_launch.job.resolve import Target, resolve
+from rdma_launch.job.source import Place
+from rdma_launch.job.verl import profiler_of
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.plan import ContainerPlan
 
@@ -64,13 +66,25 @@ def environment_problems(loaded: LoadedJob, target: Target, sizes: bool) -> Iter
         message = f"VERL's keys cannot be checked here ({why}), so they are checked when the job starts"
         how = "check on a host that can run the image" if container else "set `python` to the job's environment"
         yield loaded.place("verl").problem(message, f"To check them now, {how}.", "warning")
-    for found in answer["problems"]:
-        given = [key for key in found["keys"] if key in loaded.verl]
-        if not guides.keys() & given and (sizes or found["cause"] == "unknown-config-key"):
-            place = loaded.verl[given[0]].value.place if given else loaded.place("verl")
-            yield place.problem(
-                found["message"], found["fix"], found["severity"] if certain and job.preflight else "warning"
-            )
+    # What this host's VERL lacks says nothing where `setup` may bring another.
+    without = [answer["without"]] if certain and answer.get("without") else []
+    for found in (*answer["problems"], *without):
+        if guides.keys() & set(found["keys"]) or not (sizes or found["cause"] == "unknown-config-key"):
+            continue
+        # On a cluster the nodes may have what this host lacks, but an image is the same on each.
+        may_differ = found["of_this_host"] and not (target.local or container)
+        severity = found["severity"] if certain and job.preflight and not may_differ else "warning"
+        yield _place_of(loaded, found["keys"]).problem(found["message"], found["fix"], severity)
+
+
+def _place_of(loaded: LoadedJob, keys: list[str]) -> Place:
+    """The keys are VERL's or the job file's own."""
+    for key in keys:
+        if key in loaded.verl:
+            return loaded.verl[key].value.place
+        if key in loaded.job.model_fields_set:
+            return loaded.place(key)
+    return loaded.place("verl")
 
 
 def _absences(loaded: LoadedJob, absent: list[str], local: bool) -> Iterator[Problem]:
@@ -83,23 +97,21 @@ def _absences(loaded: LoadedJob, absent: list[str], local: bool) -> Iterator[Pro
         yield loaded.place("container").problem(message, verbs_fix(job.container.host_verbs), "warning")
 
 
-def _order(loaded: LoadedJob) -> dict[str, Any]:
+def _order(loaded: LoadedJob, target: Target) -> dict[str, Any]:
     job = loaded.job
-    verl = verl_launch(loaded, RunFolder(Path("/run-folder"))) if job.verl is not None else None
-    nsys, sft = profiler_of(loaded, verl) == "nsys", job.runner == "torchrun"
-    of_verl = ["verl", *["transfer_queue"] * (not sft), *["nvtx"] * nsys] if verl else []
+    plan = resolve(loaded, RunFolder(Path("/run-folder")), target).plan if job.verl is not None else None
+    nsys = (plan.profiler if plan else profiler_of(loaded, None)) == "nsys"
+    of_verl = ["verl", *["nvtx"] * nsys] if plan else []
     return {
         "modules": [*RUNNER_MODULES[job.runner], *of_verl],
         "programs": ["nsys"] * nsys,
         "libraries": [VERBS] if job.container and job.nodes > 1 and job.rdma != "off" else [],
-        "overrides": verl.texts if verl else None,
-        "given": list(loaded.verl),
-        "sft": sft,
+        "plan": plan and asdict(plan),
     }
 
 
 def _ask(loaded: LoadedJob, target: Target, container: ContainerPlan | None) -> dict[str, Any]:
-    order, stated = _order(loaded), {**target.site.env, **loaded.job.env}
+    order, stated = _order(loaded, target), {**target.site.env, **loaded.job.env}
     env: Mapping[str, str] = {**os.environ, **stated}
     if container:
         python = f"{container.python} in {container.image}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rdma_launch.errors import Problem
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.source import Place
-from rdma_launch.job.verl import job_pools, on_cpu, text_of
+from rdma_launch.job.verl import job_pools, on_cpu
 
 _RAY_INIT = re.compile(r"(?:ray_kwargs\.)?ray_init\.(\w+)(?:\.env_vars\.(\w+))?")
 _FOR_A_NEW_CLUSTER = ("num_cpus", "num_gpus", "resources", "labels", "object_store_memory", "_system_config")
@@ -19,7 +19,6 @@ def verl_on_ray_problems(loaded: LoadedJob) -> Iterator[Problem]:
     if loaded.job.runner == "ray":
         yield from _ray_init(loaded)
         yield from _pools(loaded)
-        yield from _legacy_trainer(loaded)
 
 
 def _ray_init(loaded: LoadedJob) -> Iterator[Problem]:
@@ -56,18 +55,3 @@ def _pools(loaded: LoadedJob) -> Iterator[Problem]:
 
 def _place_of(loaded: LoadedJob, key: str) -> Place:
     return loaded.verl[key].value.place if key in loaded.verl else loaded.place("verl")
-
-
-def _legacy_trainer(loaded: LoadedJob) -> Iterator[Problem]:
-    if not _is(loaded, "trainer.use_v1", "false"):
-        return
-    place, transport = loaded.verl["trainer.use_v1"].value.place, loaded.job.reward_transport
-    if transport in ("ucx", "collective"):
-        yield place.problem(f"VERL's legacy trainer cannot use `reward_transport: {transport}`", "Remove one of them.")
-    else:
-        message = "VERL's legacy trainer loads no plug-in: it cannot save before the time limit, nor speed up rewards"
-        yield place.problem(message, "Remove `trainer.use_v1`.", "warning")
-
-
-def _is(loaded: LoadedJob, key: str, value: str) -> bool:
-    return (text_of(loaded.verl, key) or "").lower() == value

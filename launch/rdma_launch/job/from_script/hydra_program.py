@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rdma_launch.files import read
-from rdma_launch.job.entry import PPO_MODULE, STOCK_SFT_MODULE
 from rdma_launch.job.from_script import gaps
 from rdma_launch.job.from_script.findings import Program
 from rdma_launch.job.from_script.wrappers import OVERRIDE, Unwrapped
+from rdma_launch.run.plan import PPO_MODULE, STOCK_SFT_MODULE
 
 _OPTIONS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}
 _STOCK_CONFIGS = {PPO_MODULE: "ppo_trainer", STOCK_SFT_MODULE: "sft_trainer_engine"}

@@ -1,0 +1,106 @@
+"""Fits the overrides that the launcher adds to the VERL and the config that a job really has.
+
+The launcher may have seen neither, so it plans for the newest VERL. The user's own keys stay as they are.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rdma_launch.preflight.verl_features import FILE_LOGGER, PLUG_IN
+from rdma_launch.preflight.verl_source import Source
+from rdma_launch.run.plan import Plan
+
+CHECKPOINTS_KEY = "trainer.default_local_dir"
+LOGGER_KEY = "trainer.logger"
+ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
+_CALLBACK_KEY = "trainer.checkpoint_callback_class"
+_KEEP_KEY = "trainer.max_actor_ckpt_to_keep"
+_WORKERS_KEY = "trainer.use_legacy_worker_impl"
+_SAVE_KEY = "trainer.save_freq"
+_COUNT = re.compile(r".*\.(nnodes|n_gpus_per_node)")
+_UNSET = "???"
+
+# Each dotted key of a config, its sections too, with its value as it is written.
+Flat = Mapping[str, Any]
+
+
+def fit_overrides(plan: Plan, source: Source, config: Flat, verls_own: Flat) -> dict[str, str]:
+    """What the program's config sets otherwise than VERL's own does is the user's choice, and beats our default."""
+    chosen = {key: value for key, value in config.items() if value != verls_own.get(key, _UNSET)}
+    overrides = {}
+    for key, text in plan.verl_overrides.items():
+        if key in plan.verl_given or _is_ours_to_keep(key, text, config, chosen):
+            overrides[key] = text
+    if ROLLOUT_KEY not in plan.verl_given and not plan.verl_on_cpu and config.get(ROLLOUT_KEY, _UNSET) != _UNSET:
+        overrides.pop(ROLLOUT_KEY, None)
+    if plan.verl_on_cpu and _WORKERS_KEY in config and _WORKERS_KEY not in overrides:
+        overrides[_WORKERS_KEY] = f"{_WORKERS_KEY}=disable"  # The older workers run only on GPUs.
+    if LOGGER_KEY in config:
+        own = chosen.get(LOGGER_KEY, ["console"])
+        overrides.update(_loggers(plan, source, own if isinstance(own, list) else [own]))
+    if PLUG_IN.obstacle(source) or "trainer" not in config:
+        return _without_the_plug_in(plan, overrides)
+    if _CALLBACK_KEY in overrides:
+        overrides.update(_for_the_plug_in(plan, config))
+    return overrides
+
+
+def fit_blindly(plan: Plan, source: Source) -> dict[str, str]:
+    """For a config that cannot be read. Another program gets only what it needs, in a form that any config takes."""
+    if plan.verl_program.is_stock:
+        overrides = {**plan.verl_overrides, **_loggers(plan, source, ["console"])}
+        return _without_the_plug_in(plan, overrides) if PLUG_IN.obstacle(source) else overrides
+    theirs = (LOGGER_KEY, "trainer.experiment_name", *([] if plan.verl_on_cpu else [ROLLOUT_KEY]))
+    overrides = {
+        key: text if key in plan.verl_given else "++" + text.lstrip("+")
+        for key, text in plan.verl_overrides.items()
+        if key in plan.verl_given or key not in theirs
+    }
+    if LOGGER_KEY in overrides:
+        overrides.update(_loggers(plan, source, []))
+    return _without_the_plug_in(plan, overrides)
+
+
+def saves_only_for_retries(plan: Plan, overrides: Mapping[str, str], config: Flat) -> bool:
+    """Whether the checkpoints are of our own asking, with no word from the user on how many to keep."""
+    ours = _SAVE_KEY in overrides and _SAVE_KEY not in plan.verl_given
+    return ours and _KEEP_KEY not in plan.verl_given and not config.get(_KEEP_KEY)
+
+
+def _is_ours_to_keep(key: str, text: str, config: Flat, chosen: Flat) -> bool:
+    if key.startswith(("hydra.", "rdma_launch.")) or key == _CALLBACK_KEY:
+        return True
+    if key in chosen and not _COUNT.fullmatch(key) and "profiler." not in key:
+        return False
+    # With `++` we add a mapping and its key, but only to a section that is there.
+    return (key.rsplit(".", 2)[0] if text.startswith("++") else key) in config
+
+
+def _loggers(plan: Plan, source: Source, otherwise: list[Any]) -> dict[str, str]:
+    """Steps are read from the `file` logger where that works, and else from the console."""
+    given = plan.verl_wrapped.get(LOGGER_KEY)
+    names = re.findall(r"[\w.-]+", given.partition("=")[2]) if given else map(str, otherwise)
+    loggers = [name for name in names if name not in ("null", "None")]
+    if any("${" in name for name in loggers):
+        return {}
+    needed = "console" if FILE_LOGGER.obstacle(source) else "file"
+    listed = ",".join(f"'{name}'" for name in dict.fromkeys([*loggers, needed]))
+    return {LOGGER_KEY: f"{LOGGER_KEY}=[{listed}]"}
+
+
+def _for_the_plug_in(plan: Plan, config: Flat) -> dict[str, str]:
+    """It calls the config's own callback, and keeps as many checkpoints as the config says."""
+    values = {"callback": _CALLBACK_KEY, "keep_checkpoints": _KEEP_KEY}
+    return {
+        f"rdma_launch.{name}": f"++rdma_launch.{name}={value!r}"
+        for name, key in values.items()
+        if key not in plan.verl_given and (value := config.get(key))
+    }
+
+
+def _without_the_plug_in(plan: Plan, overrides: Mapping[str, str]) -> dict[str, str]:
+    kept = {key: text for key, text in overrides.items() if key != _CALLBACK_KEY and not key.startswith("rdma_launch.")}
+    return {**kept, **{key: text for key, text in plan.verl_wrapped.items() if key == _CALLBACK_KEY}}
