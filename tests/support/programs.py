@@ -1,0 +1,99 @@
+"""A user's own Hydra program for the quickstart's toy, forks of VERL, and the head node's view of a job."""
+
+import importlib.util
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from rdma_launch.helper_protocol import answer_in, encode_order, helper_command
+from rdma_launch.job.load import load_job
+from rdma_launch.job.resolve import Target, resolve
+from rdma_launch.run.folder import RunFolder
+from rdma_launch.site_file import Site
+from support.places import ROOT
+
+# As VERL's recipes do, it builds on the older trainer, which has no checkpoint callback.
+PROGRAM = """\
+import os, pathlib
+
+import hydra
+from verl.trainer.main_ppo import run_ppo
+from verl.trainer.main_ppo_v0 import TaskRunner
+
+
+@hydra.main(config_path="config", config_name="mine", version_base=None)
+def main(config):
+    print("the bonus is", config.bonus.weight)
+    pathlib.Path("driver.pid").write_text(str(os.getpid()))
+    run_ppo(config, TaskRunner)
+
+
+if __name__ == "__main__":
+    main()
+"""
+CONFIG = """\
+hydra:
+  searchpath: [pkg://verl.trainer.config]
+defaults: [ppo_trainer, _self_]
+bonus: {weight: 0}
+"""
+# It asks for a save, as the agent does before the time limit, and can kill the attempt once that has been made.
+REWARD_THAT_INTERRUPTS = """\
+import itertools, os, pathlib, signal, time
+
+calls = itertools.count()
+
+
+def compute_score(solution_str, **_):
+    step, first_attempt = next(calls) // 32 + 1, os.environ["RDMA_LAUNCH_ATTEMPT"] == "1"
+    if first_attempt and step == 2:
+        pathlib.Path(os.environ["RDMA_LAUNCH_STOP_FILE"]).touch()
+    if first_attempt and step == int(os.environ.get("KILL_AT", 0)):
+        os.kill(int(pathlib.Path("driver.pid").read_text()), signal.SIGKILL)
+        time.sleep(60)
+    return solution_str.split().count("yes") / 4
+"""
+
+
+def write_program(folder, config="", program=PROGRAM):
+    """The module is `mine.main`."""
+    (folder / "mine/config").mkdir(parents=True, exist_ok=True)
+    (folder / "mine/__init__.py").write_text("")
+    (folder / "mine/main.py").write_text(program)
+    (folder / "mine/config/mine.yaml").write_text(CONFIG + config)
+
+
+def package_folder(name, python=sys.executable):
+    if python == sys.executable:
+        return Path(importlib.util.find_spec(name).origin).parent
+    code = f"import importlib.util as it; print(it.find_spec({name!r}).origin)"
+    return Path(subprocess.check_output([python, "-c", code], text=True).strip()).parent
+
+
+def fork(folder, edits):
+    """Copies VERL or TransferQueue into the folder, and replaces text in the files that `edits` names."""
+    for file, (old, new) in edits.items():
+        package = file.partition("/")[0]
+        if not (folder / package).exists():
+            shutil.copytree(package_folder(package), folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+        text = (folder / file).read_text()
+        assert old in text
+        (folder / file).write_text(text.replace(old, new))
+
+
+def on_the_head(folder, keys, python=sys.executable, env=None):
+    """The plan of a job with these keys, and what the head node's check makes of it."""
+    (folder / "job.yaml").write_text(json.dumps({"name": "test", **keys}))
+    plan = resolve(load_job(folder / "job.yaml"), RunFolder(folder / "run"), Target(Site())).plan
+    done = subprocess.run(
+        helper_command(python, ROOT / "launch", "rdma_launch.preflight.verl_config"),
+        input=encode_order("check", modules=["verl"], plan=asdict(plan)),
+        cwd=folder,
+        env={"RDMA_LAUNCH_CHECKPOINT_DIR": str(folder / "run/checkpoints"), "PATH": str(folder), **(env or {})},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return plan, next(filter(None, map(answer_in, done.stdout.splitlines())))
