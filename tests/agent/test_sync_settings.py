@@ -10,6 +10,8 @@ from rdma_launch.agent.nccl_logs import NcclLogs
 from rdma_launch.agent.sync_settings import sync_settings
 from rdma_launch.fabric.facts import EFA, INFINIBAND, ROCE, Interface, NodeFacts, Port
 from rdma_launch.guard.sync_hooks import mooncake_ports
+from rdma_launch.preload.imports import Imported
+from rdma_launch.preload.request import why_too_late
 from support.launcher import python
 from support.nccl import rank_log
 from support.sysfs import Tree, roce_gids
@@ -74,6 +76,11 @@ def test_without_verbs_rails_nothing_is_set_but_what_keeps_the_nodes_agreed():
     assert settings(tcp_because="n2 is deaf") == {"RDMA_LAUNCH_MOONCAKE_TCP": "1"}
     # Mooncake may have NVLink between the nodes.
     assert settings(tcp_because="no card", cards=0) == settings(tcp_because="off", MC_FORCE_MNNVL="1") == {}
+
+
+def test_a_fall_back_to_tcp_which_changes_them_does_not_cost_the_job_its_preloading():
+    names = [*settings(NCCL_IB_ADDR_FAMILY="AF_INET6"), *settings(tcp_because="n2 is deaf")]
+    assert [name for name in names if why_too_late(name, None, Imported({}, {}, {}))] == []
 
 
 def test_the_probe_shows_them_with_the_sites_class(tmp_path):

@@ -47,6 +47,7 @@ def test_an_asynchronous_job_syncs_its_weights(cluster_of, library):
     # vLLM makes every sample, on a node of its own, so the reward rises only if the weights arrive there.
     rewards = [step["reward"] for step in run.metrics]
     assert len(rewards) == 12 and rewards[0] < 0.3 and max(rewards[-3:]) > 0.8, rewards
+    assert "starts without preloading" not in run.job_log
     [sync] = run.record["attempts"][0]["weight_sync"]
     assert (sync["library"], sync["used"]) == (library, "tcp") and run.record["transport"]["used"] == "tcp"
     cluster.assert_nothing_left()

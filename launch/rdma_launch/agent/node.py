@@ -159,11 +159,6 @@ class Node:
             self._set_environment(tcp_because)
         else:
             self.rails = self._rails_to_others()
-        rails = [port for port in self._nccl_ports if port.name in self.rails]
-        as_nccl = {**self._wishes.inherited, **self.env}
-        for_sync = sync_settings(self._facts, rails, as_nccl, self._plan.command, tcp_because)
-        self._found.settings.update(for_sync)
-        self.env = {**self.env, **{name: setting.value for name, setting in for_sync.items()}}
         summary = {
             "address": self._derived["RDMA_LAUNCH_NODE_ADDRESS"],
             "interface": self._wishes.interface,
@@ -187,6 +182,10 @@ class Node:
         # The assessment has already weighed what the site and the job state about the fabric.
         inherited = {**self._defaults, **os.environ}
         env = job_environment(plan, self._scratch, inherited, self._derived, {**self._stated, **self._found.env})
+        rails = self._nccl_ports if plan.nodes > 1 else []
+        for_sync = sync_settings(self._facts, rails, {**self._wishes.inherited, **env}, plan.command, tcp_because)
+        self._found.settings.update(for_sync)
+        env.update({name: setting.value for name, setting in for_sync.items()})
         self.env = {**env, **exempt_from_proxy(env, self._own_hosts)}
         if plan.rdma == "require" and plan.nodes > 1 and not shows_network(env):
             self.insist_on_verbs()  # We could not see a fall back to sockets.

@@ -18,6 +18,7 @@ _LANGUAGE = "--language="
 # Native code cannot be watched. These it reads, if at all, only when it is put to work.
 _READ_LATE = re.compile(
     r"""(CUDA|CUBLAS|HSA|NCCL|HCCL|GLOO|UCX|FI|OFI|VERL|VLLM|SGLANG|WANDB|WG|RDMA_LAUNCH|RAY_EXPERIMENTAL_NOSET)_\w+
+    | NVSHMEM_\w+ | MC_(IB_TC|IB_SL|GID_INDEX)  # Mooncake starts threads as it loads, so it is never preloaded.
     | (RAY_)?(LOCAL_)?(RANK|WORLD_SIZE) | MASTER_(ADDR|PORT) | \w+_VISIBLE_DEVICES
     | RAY_(RAYLET_PID|LD_PRELOAD_ON_WORKERS) | SPT_NOENV | NVTX_INJECTION64_PATH
     | TOKENIZERS_PARALLELISM | TRANSFER_QUEUE_ENABLE | PWD | SHLVL | _""",
