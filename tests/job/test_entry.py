@@ -1,7 +1,12 @@
 import pytest
 
 from rdma_launch.errors import InputError
+from rdma_launch.job.checks import key_problems
 from rdma_launch.job.entry import program_of
+from rdma_launch.job.resolve import Target
+from rdma_launch.job.verl import verl_launch
+from rdma_launch.run.folder import RunFolder
+from rdma_launch.site_file import Site
 
 
 @pytest.mark.parametrize(
@@ -41,3 +46,18 @@ def test_what_is_no_program_is_refused(load, keys, said):
         load(f"name: a\n{keys}")
     (problem,) = refusal.value.problems
     assert said in problem.fix and problem.line
+
+
+def test_the_launcher_reads_pools_and_the_rollout_from_a_config_file(load, tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "defaults: [ppo_trainer]\nrollout: {nnodes: 1, n_gpus_per_node: 4}\ntrainer: {nnodes: 9}\n"
+        "actor_rollout_ref: {rollout: {name: sglang}}"
+    )
+    job = load("name: a\nnodes: 3\ngpus_per_node: 4\nconfig: mine.yaml\nverl: {}")
+    texts = verl_launch(job, RunFolder(tmp_path)).texts
+    assert texts["trainer.nnodes"] == "trainer.nnodes=2" and "actor_rollout_ref.rollout.name" not in texts
+
+
+def test_a_missing_file_is_named_where_the_jobs_python_is_out_of_reach(load):
+    job = load("name: a\npython: /no/python\nentry: mian.py\nverl: {}")
+    assert any("mian.py does not exist" in it.message for it in key_problems(job, Target(Site())))

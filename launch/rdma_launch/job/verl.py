@@ -129,6 +129,8 @@ def _ppo_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
     defaults: Keys = _cpu_defaults(stated) if cpu else {ROLLOUT_KEY: "vllm"}
     named = text_of(stated, ROLLOUT_KEY)
     rollout = named if named and named != "???" else defaults[ROLLOUT_KEY]
+    if rollout == named:
+        del defaults[ROLLOUT_KEY]
     if rollout == ROLLOUT_NAME:
         defaults["actor_rollout_ref.rollout.tensor_model_parallel_size"] = "1"
     if job.profile:

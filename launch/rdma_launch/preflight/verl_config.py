@@ -67,7 +67,7 @@ class _Check:
         self._groups = {key: text for key, text in plan.verl_overrides.items() if program.is_group(key)}
         self._config = self._compose()
         self._defaults = dict(_flatten(OmegaConf.to_container(self._config)))
-        own = program.compose_verls_own("sft_trainer_engine" if self._sft else "ppo_trainer", self._groups)
+        own = program.compose_verls_own(self._sft, self._groups)
         verls_own = self._defaults if own is None else dict(_flatten(OmegaConf.to_container(OmegaConf.create(own))))
         self._overrides = {**fit_overrides(plan, source, self._defaults, verls_own), **program.added}
 

@@ -41,6 +41,8 @@ def fit_overrides(plan: Plan, source: Source, config: Flat, verls_own: Flat) -> 
     if LOGGER_KEY in config:
         own = chosen.get(LOGGER_KEY, ["console"])
         overrides.update(_loggers(plan, source, own if isinstance(own, list) else [own]))
+    elif LOGGER_KEY in plan.verl_wrapped:
+        overrides[LOGGER_KEY] = plan.verl_wrapped[LOGGER_KEY]
     if PLUG_IN.obstacle(source) or "trainer" not in config:
         return _without_the_plug_in(plan, overrides)
     if _CALLBACK_KEY in overrides:
@@ -60,7 +62,7 @@ def fit_blindly(plan: Plan, source: Source) -> dict[str, str]:
         if key in plan.verl_given or key not in theirs
     }
     if LOGGER_KEY in overrides:
-        overrides.update(_loggers(plan, source, []))
+        overrides.update({key: f"++{text}" for key, text in _loggers(plan, source, []).items()})
     return _without_the_plug_in(plan, overrides)
 
 

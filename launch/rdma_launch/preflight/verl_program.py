@@ -17,6 +17,7 @@ from rdma_launch.preflight.verl_source import Source, text_of
 from rdma_launch.run.plan import Program
 
 _SEARCH_PATH = "hydra.searchpath"
+_SFT_CONFIG = "sft_trainer_engine"
 _VERLS_CONFIGS = "verl.trainer.config"
 
 
@@ -95,9 +96,9 @@ class ProgramConfig:
                 raise
             raise self._missing(name) from None
 
-    def compose_verls_own(self, name: str, groups: Mapping[str, str]) -> Any:
-        """Return VERL's config of that name, or None where it is the program's too."""
-        folder = self._verls_folder
+    def compose_verls_own(self, sft: bool, groups: Mapping[str, str]) -> Any:
+        """Return the config of VERL's own trainer, or None where it is the program's too."""
+        folder, name = self._verls_folder, _SFT_CONFIG if sft and self._verl_has(_SFT_CONFIG) else "ppo_trainer"
         if not folder or (os.path.realpath(folder), name) == (os.path.realpath(self._folder), self._name):
             return None
         with contextlib.suppress(Exception):

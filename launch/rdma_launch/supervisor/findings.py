@@ -100,6 +100,8 @@ class Findings:
     def _on_fitted(self, fitted: Message) -> None:
         """The head has seen the job's VERL, and the program has not started yet."""
         self._expects_plug_in = fitted["on_v1"] is not False
+        # A program whose loggers we could not choose may train well and show us no step.
+        self._pace.expects_steps = fitted["changed"].get("trainer.logger", "as planned") is not None
         if fitted["changed"]:
             self._journal.note(verl_overrides_changed=fitted["changed"])
         if saving := fitted["checkpoints"]:

@@ -18,6 +18,7 @@ class Pace:
         self._progressed = time.monotonic()
         self._stepped: float | None = None
         self._longest_step_s = 0.0
+        self.expects_steps = plan.verl
 
     def restart(self) -> None:
         self._progressed = time.monotonic()
@@ -36,7 +37,7 @@ class Pace:
 
     def stalled_for(self, last_output: float) -> float | None:
         """Output is progress only for a program that logs no steps: a VERL that is stuck goes on printing."""
-        logs_steps = self._plan.verl or self._stepped is not None
+        logs_steps = self.expects_steps or self._stepped is not None
         patience = self._plan.stall_timeout_s
         if patience is None and logs_steps:
             patience = (

@@ -19,6 +19,7 @@ from rdma_launch.errors import Problem
 from rdma_launch.helper_protocol import answer_in, encode_order, helper_command
 from rdma_launch.job.checks.container import KIT_INSIDE, entry_here, why_closed
 from rdma_launch.job.container import container_plan
+from rdma_launch.job.entry import program_of
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.python import RUNNER_MODULES, job_python
 from rdma_launch.job.resolve import Target, resolve
@@ -66,6 +67,8 @@ def environment_problems(loaded: LoadedJob, target: Target, sizes: bool) -> Iter
         message = f"VERL's keys cannot be checked here ({why}), so they are checked when the job starts"
         how = "check on a host that can run the image" if container else "set `python` to the job's environment"
         yield loaded.place("verl").problem(message, f"To check them now, {how}.", "warning")
+    if answer["unchecked"] and job.verl is not None and not job.setup:
+        yield from _program_files(loaded)
     # What this host's VERL lacks says nothing where `setup` may bring another.
     without = [answer["without"]] if certain and answer.get("without") else []
     for found in (*answer["problems"], *without):
@@ -75,6 +78,16 @@ def environment_problems(loaded: LoadedJob, target: Target, sizes: bool) -> Iter
         may_differ = found["of_this_host"] and not (target.local or container)
         severity = found["severity"] if certain and job.preflight and not may_differ else "warning"
         yield _place_of(loaded, found["keys"]).problem(found["message"], found["fix"], severity)
+
+
+def _program_files(loaded: LoadedJob) -> Iterator[Problem]:
+    """Only a warning, since the nodes or the image may have what this host lacks."""
+    program = program_of(loaded)
+    for key, path in {"entry": program.file, "config": program.config_file}.items():
+        if path and not os.path.exists(path):
+            yield loaded.place(key).problem(
+                f"`{key}`: {path} does not exist here", "Paths start at the job file.", "warning"
+            )
 
 
 def _place_of(loaded: LoadedJob, keys: list[str]) -> Place:
