@@ -43,7 +43,7 @@ class TransformersServer:
         ends = self._model.generation_config.eos_token_id
         ends = {*(ends if isinstance(ends, list) else [ends]), model_config.tokenizer.eos_token_id}
         self._stop_tokens = set() if config.ignore_eos else ends
-        self._generator = torch.Generator(device).manual_seed(config.seed + replica_rank)
+        self._generator = torch.Generator(device).manual_seed(getattr(config, "seed", 0) + replica_rank)
         self._global_steps: int | None = None
         self._waiting: list[tuple[Request, asyncio.Future[None]]] = []
         self._batcher: asyncio.Task[None] | None = None
