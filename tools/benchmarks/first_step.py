@@ -7,6 +7,7 @@ to run on a CPU at all: the platform and the rollout. Every run gets a fresh lab
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 import shlex
@@ -16,13 +17,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.stock_ray import CPUS, SYMMETRIC_RUN, script_head
+from bootstrap.install_vllm import RAY
+from bootstrap.layer import layer_with
 from labkit.enclosure import LabError
 from labkit.lab import Lab
+from rdma_launch.agent.engines import VLLM_ON_THE_CPU
 from rdma_launch.agent.environment import PLUGIN_MODULE
 from rdma_launch.job.load import load_job
 from rdma_launch.job.verl import verl_launch
@@ -35,11 +40,35 @@ _DEADLINE_S = 600
 Sample = dict[str, float]
 
 
+@dataclass(frozen=True)
+class Stack:
+    """The versions and the rollout that both sides run."""
+
+    name: str
+    python: Path
+    keys: Sequence[str] = ()
+
+    @property
+    def job_keys(self) -> list[str]:
+        return [*_KEYS, f"python={self.python}", *self.keys]
+
+
 def run(repeats: int) -> dict[str, Any]:
-    return compare(repeats, {"ours": ours, "baseline": stock, "without_preload": without_preload})
+    return compare(repeats, Stack("first-step", Path(sys.executable)))
 
 
-def compare(repeats: int, sides: dict[str, Callable[[Lab, Path], Path]]) -> dict[str, Any]:
+def run_on_pinned_ray(repeats: int) -> dict[str, Any]:
+    return compare(repeats, Stack("first-step-pinned-ray", layer_with([RAY])))
+
+
+def run_with_vllm(repeats: int) -> dict[str, Any]:
+    if not (python := _ROOT / ".venv-vllm/bin/python").exists():
+        raise LabError("vLLM is not installed: run `make setup-vllm`")
+    return compare(repeats, Stack("first-step-vllm", python, ["verl.actor_rollout_ref.rollout.name=vllm"]))
+
+
+def compare(repeats: int, stack: Stack) -> dict[str, Any]:
+    sides = {"ours": functools.partial(ours, stack), "baseline": functools.partial(stock, stack)}
     samples: dict[str, list[Sample]] = {name: [] for name in sides}
     with tempfile.TemporaryDirectory() as top:
         task = shutil.copytree(_ROOT / "examples/quickstart", Path(top, "task"))
@@ -55,7 +84,7 @@ def compare(repeats: int, sides: dict[str, Callable[[Lab, Path], Path]]) -> dict
 
     seconds = medians("seconds")
     return {
-        "name": "first-step",
+        "name": stack.name,
         "unit": "s",
         **seconds,
         "ratio": round(seconds["baseline"] / seconds["ours"], 2),
@@ -64,18 +93,14 @@ def compare(repeats: int, sides: dict[str, Callable[[Lab, Path], Path]]) -> dict
     }
 
 
-def ours(lab: Lab, folder: Path, *keys: str) -> Path:
+def ours(stack: Stack, lab: Lab, folder: Path) -> Path:
     launcher = ["env", f"XDG_STATE_HOME={folder}", sys.executable, "-m", "rdma_launch"]
-    lab.run(*launcher, "submit", "job.yaml", "--run-dir=run", *(f"--set={key}" for key in [*_KEYS, *keys]), cwd=folder)
+    lab.run(*launcher, "submit", "job.yaml", "--run-dir=run", *(f"--set={key}" for key in stack.job_keys), cwd=folder)
     return folder / "run/metrics.jsonl"
 
 
-def without_preload(lab: Lab, folder: Path) -> Path:
-    return ours(lab, folder, "preload=false")
-
-
-def stock(lab: Lab, folder: Path) -> Path:
-    verl = verl_launch(load_job(folder / "job.yaml", _KEYS), RunFolder(folder / "run"))
+def stock(stack: Stack, lab: Lab, folder: Path) -> Path:
+    verl = verl_launch(load_job(folder / "job.yaml", stack.job_keys), RunFolder(folder / "run"))
     keys = [text for key, text in verl.texts.items() if "rdma_launch" not in f"{key}={text}"]
     (folder / "driver.sh").write_text(shlex.join(["python", *verl.program.arguments, *keys]))
     variables = {
@@ -86,9 +111,13 @@ def stock(lab: Lab, folder: Path) -> Path:
         "GLOO_SOCKET_IFNAME": "eth0",
         # Or Ray would start an idle process for each of the CPUs that VERL needs it to claim.
         "RAY_prestart_worker_first_driver": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        # Each replica has one process, and the lab's nodes have no default route from which vLLM could guess.
+        "VLLM_HOST_IP": "127.0.0.1",
+        **(VLLM_ON_THE_CPU if stack.keys else {}),
     }
     exports = shlex.join(["export", *(f"{name}={value}" for name, value in variables.items())])
-    head = script_head(f"--num-cpus={verl.ray_min_cpus} --num-gpus=1")
+    head = script_head(f"--num-cpus={verl.ray_min_cpus} --num-gpus=1", str(stack.python))
     (folder / "job.sbatch").write_text(f"{head}{exports}\n{SYMMETRIC_RUN}")
     lab.run("sbatch", "--nodes=2", "--output=job.log", "job.sbatch", cwd=folder)
     return folder / "metrics.jsonl"

@@ -9,13 +9,13 @@ from pathlib import Path
 CPUS = 2
 
 
-def script_head(ray_options: str) -> str:
+def script_head(ray_options: str, python: str = sys.executable) -> str:
     """The home folder and the report's URL keep Ray from the clouds' metadata services and from its usage server."""
     return f"""\
 #!/bin/bash
 #SBATCH --ntasks-per-node=1 --cpus-per-task={CPUS} --mem=4G
 date +%s.%N > started
-export PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH RAY_TMPDIR=$SLURM_TMPDIR RAY_USAGE_STATS_ENABLED=0
+export PATH={shlex.quote(str(Path(python).parent))}:$PATH RAY_TMPDIR=$SLURM_TMPDIR RAY_USAGE_STATS_ENABLED=0
 export HOME=$PWD RAY_USAGE_STATS_REPORT_URL=none://127.0.0.1/
 echo {{}} > ray_bootstrap_config.yaml
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$(od -An -N16 -tx1 /dev/urandom | tr -d ' ') RAY_ADDRESS=10.77.0.11:6379

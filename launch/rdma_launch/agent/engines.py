@@ -8,6 +8,9 @@ from collections.abc import Iterator, Mapping
 from rdma_launch.channel import Message
 from rdma_launch.run.plan import Plan
 
+# Or it would compile its sampler with g++, and pin every replica on a node to the same cores.
+VLLM_ON_THE_CPU = {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
 _CUDA, _HIP, _ROCR = (f"{runtime}_VISIBLE_DEVICES" for runtime in ("CUDA", "HIP", "ROCR"))
 # enroot's hook for PyTorch images numbers the nodes with these, and each of Ray's actors would take them for its own.
 _OF_ONE_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -39,11 +42,7 @@ def ray_problems() -> Iterator[Message]:
 
 def engine_defaults(plan: Plan) -> dict[str, str]:
     """Returns the variables that vLLM gets unless the user has set them."""
-    defaults = {"VLLM_NO_USAGE_STATS": "1"}
-    if plan.verl_on_cpu and plan.uses_vllm:
-        # It would compile its sampler with g++, and pin every replica on a node to the same cores.
-        defaults.update(TORCH_COMPILE_DISABLE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
-    return defaults
+    return {"VLLM_NO_USAGE_STATS": "1", **(VLLM_ON_THE_CPU if plan.verl_on_cpu and plan.uses_vllm else {})}
 
 
 def engine_addresses(node_address: str) -> dict[str, str]:

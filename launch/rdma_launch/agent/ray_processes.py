@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import sys
 import time
@@ -16,6 +17,7 @@ from rdma_launch.agent.worker_deaths import WorkerDeaths
 from rdma_launch.channel import Channel
 from rdma_launch.errors import LaunchError
 from rdma_launch.helper_protocol import encode_order, helper_command
+from rdma_launch.preload import NOTICE
 from rdma_launch.processes import descendants, describe_exit
 from rdma_launch.run.folder import RAY_START_LOG
 
@@ -74,6 +76,8 @@ class RayProcesses:
 
     def _on_output(self, data: bytes) -> None:
         self._channel.send_log(RAY_START_LOG, data)
+        for text in re.findall(f"{NOTICE}(.*)", data.decode(errors="replace")):
+            self._channel.send("notice", text=text)
         if REGISTERED in data:
             self._registered = True
             self._channel.send("ready")
