@@ -261,6 +261,65 @@ def test_a_ray_without_the_symbols_that_a_fork_needs_is_not_preloaded(ray_node):
     assert ["stops short of ray" in notice for notice in ray_node.notices] == [True]
 
 
+ENGINE = """
+import multiprocessing, os, signal, sys, time, library
+
+def work(pipe):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))
+    pipe.send(library.PID != os.getpid())
+    pipe.close()
+    time.sleep(600)
+
+def start():
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=work, args=[theirs])
+    process.start()
+    theirs.close()
+    forked = ours.recv()
+    closed = ours.poll(60)
+    process.terminate()
+    process.join()
+    return [forked, closed, process.exitcode]
+"""
+STARTS_ENGINES = """
+import json, os, other, vllm.engine
+if __name__ == "__main__":
+    seen = [vllm.engine.start(), other.start()]
+    os.environ.update(dict.fromkeys(["NCCL_SEEN"], "own"))
+    print(json.dumps([*seen, vllm.engine.start()]))
+"""
+
+
+def test_what_vllm_spawns_is_forked_where_that_is_fit_and_behaves_as_its_child(node):
+    for name, text in {"vllm/__init__.py": "", "vllm/engine.py": ENGINE, "other.py": ENGINE}.items():
+        node.install(name, text)
+    (node.folder / "report.py").write_text(STARTS_ENGINES)
+    node.env["PYTHONDONTWRITEBYTECODE"] = "1"  # multiprocessing turns it into an option.
+    node.serve("library,vllm", program="another")
+    assert node.report() == [[True, True, 42], [False, True, 42], [False, True, 42]]
+    assert node.notices == []
+
+
+REGISTRY = """
+import os, subprocess, sys, library
+_SUBPROCESS_COMMAND = [sys.executable, "-m", "vllm.model_executor.models.registry"{more}]
+def inspect():
+    return subprocess.check_output(_SUBPROCESS_COMMAND, input="model", text=True).split()
+if __name__ == "__main__":
+    print(input(), library.PID != os.getpid())
+"""
+
+
+@pytest.mark.parametrize(("more", "forked"), [("", "True"), (", '--of-a-later-vllm'", "False")])
+def test_vllms_look_at_a_model_is_forked_if_its_command_is_the_one_that_we_know(node, more, forked):
+    node.install("vllm/model_executor/models/registry.py", REGISTRY.format(more=more))
+    code = "import json; from vllm.model_executor.models import registry; print(json.dumps(registry.inspect()))"
+    (node.folder / "report.py").write_text(code)
+    node.serve("library,vllm.model_executor.models.registry")
+    assert node.report() == ["model", forked]
+
+
 def test_a_program_that_is_a_file_finds_itself_as_a_plain_one_does(node):
     (node.folder / "deeper").mkdir()
     (node.folder / "deeper/main.py").write_text(REPORT)

@@ -8,7 +8,7 @@ from rdma_launch.agent.preloading import relay_of
 from rdma_launch.agent.profiling import NSYS_PREFIX
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.helper_protocol import helper_command
-from rdma_launch.preload.relay import PROGRAM_OPTION
+from rdma_launch.preload.relay import PROGRAM
 from rdma_launch.run.plan import JOB_PYTHON, Plan
 
 
@@ -16,7 +16,7 @@ def program_command(plan: Plan, scratch: Scratch) -> list[str]:
     program, *arguments = plan.command
     command = [sys.executable if program == JOB_PYTHON else program, *arguments]
     if plan.preload:
-        return [sys.executable, str(relay_of(scratch)), PROGRAM_OPTION, *arguments]
+        return [sys.executable, str(relay_of(scratch)), PROGRAM, *arguments]
     if plan.runner != "torchrun":
         return command
     # As with torchrun itself, a script needs no `python` before it.

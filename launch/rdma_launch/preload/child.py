@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import runpy
 import sys
@@ -11,20 +12,27 @@ from pathlib import Path
 
 from rdma_launch.preload import ray_state, threads
 from rdma_launch.preload.imports import Imported
-from rdma_launch.preload.relay import name_process
+from rdma_launch.preload.relay import WORKER, name_process
 from rdma_launch.preload.request import Request
 
 
-def take_place_of(relay: int, streams: Sequence[int]) -> None:
+def take_place_of(relay: int) -> None:
     # Ray kills a worker's whole process group when the worker ends.
     os.setsid()
-    for number, stream in enumerate(streams):
-        os.dup2(stream, number)
-        os.close(stream)
     name_process(os.path.basename(sys.executable))
     # Ray makes its workers the kernel's first choice when memory runs out.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text(Path(f"/proc/{relay}/oom_score_adj").read_text())
+
+
+def take_files(received: Sequence[int], numbers: Sequence[int]) -> None:
+    """Gives each file the number that it has in the relay. Those numbers must be free, or among the received."""
+    out_of_the_way = [fcntl.fcntl(file, fcntl.F_DUPFD, max(numbers) + 1) for file in received]
+    for file in received:
+        os.close(file)
+    for file, number in zip(out_of_the_way, numbers):
+        os.dup2(file, number)
+        os.close(file)
 
 
 def run(request: Request, imported: Imported) -> None:
@@ -34,7 +42,7 @@ def run(request: Request, imported: Imported) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    if request.for_ray and threads.VARIABLE not in os.environ:
+    if request.kind == WORKER and threads.VARIABLE not in os.environ:
         threads.size_pools_once_set()
     else:
         threads.size_pools()
@@ -45,6 +53,9 @@ def run(request: Request, imported: Imported) -> None:
     if request.arguments[0] == "-m":
         sys.argv = request.arguments[1:]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    elif request.arguments[0] == "-c":
+        sys.argv = ["-c", *request.arguments[2:]]
+        exec(request.arguments[1], {"__name__": "__main__"})
     else:
         sys.argv = request.arguments
         runpy.run_path(os.path.join(request.folder, sys.argv[0]), run_name="__main__")

@@ -10,7 +10,7 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rdma_launch.preload import ray_state
 from rdma_launch.preload.threads import without_thread_pools
@@ -37,6 +37,8 @@ class Imported:
     assumed: dict[str, str]
     # Each variable that Python code looked up, with the module whose import did so.
     read_by: dict[str, str]
+    # The numbers of the harmless files that they keep open.
+    files: set[int] = field(default_factory=set)
 
 
 def import_all(groups: Sequence[Sequence[str]], tell: Callable[[str], None]) -> Imported:
@@ -91,6 +93,7 @@ def _import_watched(modules: Sequence[str], imported: Imported) -> None:
         imported.read_by.update({name: module for name in names if name not in imported.read_by})
         if why := _hazard(names, files):
             raise Unfit(module, why)
+    imported.files.update(map(int, _open_files().keys() - files.keys()))
 
 
 def _import(module: str) -> None:

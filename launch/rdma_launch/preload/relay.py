@@ -1,6 +1,8 @@
 """Runs in place of a Python process: has the server fork it, passes signals on to it, and ends as it ends.
 
-Usage: python relay.py --program (FILE | -m MODULE) [ARGUMENT...], or with what Ray gives its setup_worker.py.
+Usage: python relay.py --program (FILE | -m MODULE) [ARGUMENT...]
+       python relay.py --spawned (-c CODE | -m MODULE) [ARGUMENT...]
+       python relay.py ARGUMENT...    with what Ray gives its setup_worker.py
 A copy of this file lies beside the server's socket, so it imports nothing of ours.
 """
 
@@ -18,7 +20,8 @@ from typing import IO, Any, NoReturn
 
 SOCKET_NAME = "socket"
 RELAY_NAME = "rl-relay"
-PROGRAM_OPTION = "--program"
+# The kinds of process: the job's program, a Python that vLLM starts, and a worker of Ray's.
+PROGRAM, SPAWNED, WORKER = "--program", "--spawned", "--worker"
 
 # Ray gives a worker 60 s to report, and a plain start needs some of them.
 _WORKER_PATIENCE_S = 40
@@ -28,15 +31,17 @@ _TO_THE_PROCESS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGABRT)
 
 
 def main() -> NoReturn:
-    program = sys.argv[1] == PROGRAM_OPTION
-    arguments = sys.argv[2:] if program else sys.argv[1:]
+    kind, *arguments = sys.argv[1:] if sys.argv[1] in (PROGRAM, SPAWNED) else [WORKER, *sys.argv[1:]]
+    files = _inherited_files() if kind == SPAWNED else []
     with socket.socket(socket.AF_UNIX) as server, server.makefile("rb") as answers:
-        if pid := _ask(server, answers, arguments, program):
-            if not program:
+        if pid := _ask(server, answers, kind, arguments, files):
+            for number in files:
+                os.close(number)  # Whoever holds a pipe's other end must see it when the process closes this one.
+            if kind == WORKER:
                 _hide_arguments()
-            _stand_for(pid, answers)
+            _stand_for(pid, answers, () if kind == SPAWNED else _TO_THE_GROUP)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _TO_THE_GROUP + _TO_THE_PROCESS)
-    os.execv(sys.executable, [sys.executable, *([] if program else [rays_own_script()]), *arguments])
+    os.execv(sys.executable, [sys.executable, *([rays_own_script()] if kind == WORKER else []), *arguments])
 
 
 def rays_own_script() -> str:
@@ -62,17 +67,22 @@ def name_process(name: str) -> None:
         file.write(name)
 
 
-def _ask(server: socket.socket, answers: IO[bytes], arguments: list[str], program: bool) -> int | None:
+def _inherited_files() -> list[int]:
+    listed = os.listdir("/proc/self/fd")  # With the listing's own, which is closed by now.
+    return [int(number) for number in listed if int(number) > 2 and os.path.lexists(f"/proc/self/fd/{number}")]
+
+
+def _ask(server: socket.socket, answers: IO[bytes], kind: str, arguments: list[str], files: list[int]) -> int | None:
     """The id of the forked process, if there is one."""
     with contextlib.suppress(OSError):
-        server.settimeout(_PROGRAM_PATIENCE_S if program else _WORKER_PATIENCE_S)
+        server.settimeout(_WORKER_PATIENCE_S if kind == WORKER else _PROGRAM_PATIENCE_S)
         server.connect(os.path.join(os.path.dirname(__file__), SOCKET_NAME))
         # The server speaks first, so that it never finds a request whose sender has given up and started by itself.
         if receive(answers):
             server.settimeout(None)
             signal.pthread_sigmask(signal.SIG_BLOCK, _TO_THE_GROUP + _TO_THE_PROCESS)
-            socket.send_fds(server, [b"\n"], [0, 1, 2])
-            send(server, arguments=arguments, env=dict(os.environ), folder=os.getcwd(), for_ray=not program)
+            socket.send_fds(server, [b"\n"], [0, 1, 2, *files])
+            send(server, kind=kind, arguments=arguments, env=dict(os.environ), folder=os.getcwd(), files=files)
             return receive(answers).get("pid")
     return None
 
@@ -85,12 +95,12 @@ def _hide_arguments() -> None:
         memory.write(RELAY_NAME.encode().ljust(end - start, b"\0")[: end - start])
 
 
-def _stand_for(pid: int, answers: IO[bytes]) -> None:
+def _stand_for(pid: int, answers: IO[bytes], to_the_group: tuple[int, ...]) -> None:
     """Ends as the process does, unless the server says that it never got to work and should start in the plain way."""
 
     def pass_on(number: int, _frame: object) -> None:
         with contextlib.suppress(ProcessLookupError):
-            (os.killpg if number in _TO_THE_GROUP else os.kill)(pid, number)
+            (os.killpg if number in to_the_group else os.kill)(pid, number)
 
     name_process(RELAY_NAME)
     for number in _TO_THE_GROUP + _TO_THE_PROCESS:

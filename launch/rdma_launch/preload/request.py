@@ -7,11 +7,12 @@ import os
 import re
 import site
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rdma_launch.preload import threads
 from rdma_launch.preload.imports import Imported
+from rdma_launch.preload.relay import WORKER
 
 _CONTEXT = "--serialized-runtime-env-context="
 _LANGUAGE = "--language="
@@ -20,7 +21,7 @@ _READ_LATE = re.compile(
     r"""(CUDA|CUBLAS|HSA|NCCL|HCCL|GLOO|UCX|FI|OFI|VERL|VLLM|SGLANG|WANDB|WG|RDMA_LAUNCH|RAY_EXPERIMENTAL_NOSET)_\w+
     | NVSHMEM_\w+ | MC_(IB_TC|IB_SL|GID_INDEX)  # Mooncake starts threads as it loads, so it is never preloaded.
     | (RAY_)?(LOCAL_)?(RANK|WORLD_SIZE) | MASTER_(ADDR|PORT) | \w+_VISIBLE_DEVICES
-    | RAY_(RAYLET_PID|LD_PRELOAD_ON_WORKERS) | SPT_NOENV | NVTX_INJECTION64_PATH
+    | RAY_(RAYLET_PID|LD_PRELOAD(_ON_WORKERS)?) | SPT_NOENV | NVTX_INJECTION64_PATH
     | TOKENIZERS_PARALLELISM | TRANSFER_QUEUE_ENABLE | PWD | SHLVL | _""",
     re.VERBOSE,
 )
@@ -32,22 +33,23 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Request:
-    # As they would follow `python`: a script or -m and a module, then its own.
+    kind: str
+    # As they would follow `python`: a script, -m and a module, or -c and code, then its own.
     arguments: list[str]
     env: dict[str, str]
     folder: str
-    # Otherwise it is the job's program.
-    for_ray: bool
+    # The open files that it inherits, beside the standard streams.
+    files: list[int]
 
     @classmethod
     def parse(cls, message: dict[str, Any]) -> Request:
         request = cls(**message)
-        return request._of_ray() if request.for_ray else request
+        return request._of_ray() if request.kind == WORKER else request
 
     @property
     def first_on_path(self) -> str:
         """The folder that Python would put first on this process's path."""
-        if self.arguments[0] == "-m":
+        if self.arguments[0] in ("-m", "-c"):
             return self.folder
         return os.path.dirname(os.path.realpath(os.path.join(self.folder, self.arguments[0])))
 
@@ -69,6 +71,8 @@ class Request:
                 continue
             if why := why_too_late(name, value, imported):
                 raise Refused(f"it has its own {name}, {why}")
+        if imported.files.intersection(self.files):
+            raise Refused("it inherits a file under a number that a library holds")
         # Ray puts the job's folder on the workers' path.
         if entry := shadowing_entry(self.folder):
             raise Refused(f"{entry} in the job's folder takes the place of a preloaded module")
@@ -90,7 +94,7 @@ class Request:
         for name, value in variables.items():
             if "$" in value:
                 raise Refused(f"its runtime_env has Ray expand {name}")
-        return Request(arguments, {**self.env, **variables}, self.folder, for_ray=True)
+        return replace(self, arguments=arguments, env={**self.env, **variables})
 
 
 def why_too_late(name: str, value: str | None, imported: Imported) -> str | None:

@@ -15,14 +15,16 @@ import struct
 import sys
 import time
 
-from rdma_launch.preload import NOTICE, SERVER_NAME, SERVING, child, ray_state
+from rdma_launch.preload import NOTICE, SERVER_NAME, SERVING, child, ray_state, vllm_processes
 from rdma_launch.preload.imports import Imported, import_all
 from rdma_launch.preload.program import why_unfit
-from rdma_launch.preload.relay import SOCKET_NAME, name_process, receive, send
+from rdma_launch.preload.relay import PROGRAM, SOCKET_NAME, SPAWNED, WORKER, name_process, receive, send
 from rdma_launch.preload.request import Refused, Request
 from rdma_launch.processes import STOP_SIGNALS, describe_exit
 
 _REQUEST_TIMEOUT_S = 20
+_MOST_FILES = 253  # The kernel's limit for one message.
+_WHAT = {PROGRAM: "the program", SPAWNED: "a process of vLLM's", WORKER: "a Ray worker"}
 # The raylet gives up on a worker after 60 s, and then asks for another.
 _REGISTRATION_S = 45
 _FROM_OUTSIDE = (*STOP_SIGNALS, signal.SIGKILL)
@@ -43,8 +45,10 @@ def main() -> None:
     _log(f"imported {len(sys.modules)} modules in {time.monotonic() - began:.1f} s; {SERVING}{os.getpid()}")
     server = Server(listener, imported)
     request = server.serve()
-    if request.for_ray:
+    if request.kind == WORKER:
         ray_state.after_registration(server.trial.note_success)
+    if "vllm" in sys.modules:
+        vllm_processes.start_through(os.path.join(folder, "relay.py"))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     child.run(request, imported)
 
@@ -110,49 +114,54 @@ class Server:
             if self._wakeup.fileno() in ready:
                 self._wakeup.recv(4096)
                 self._reap()
-            if self._listener.fileno() in ready and (request := self._answer(self._listener.accept()[0])):
+            files: list[int] = []
+            if self._listener.fileno() in ready and (request := self._answer(self._listener.accept()[0], files)):
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, handler or signal.SIG_DFL)
                 for inherited in (self._listener, self._wakeup, self._waker, *self._relays.values()):
                     inherited.close()
+                child.take_files(files, [0, 1, 2, *request.files])
                 return request
+            for file in files:
+                os.close(file)
 
-    def _answer(self, relay: socket.socket) -> Request | None:
-        streams: list[int] = []
+    def _answer(self, relay: socket.socket, files: list[int]) -> Request | None:
+        """Adds the files that the relay hands over to `files`. Returns its request in the child, if one is forked."""
+        request = None
         try:
             relay_pid, user, _ = struct.unpack("iII", relay.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             if user != os.getuid():
                 raise Refused("it is another user's")
-            request = self._read_request(relay, streams)
+            request = self._read_request(relay, files)
             if self.trial.failed:
                 raise Refused("forked workers do not run under this Ray")
             request.check(self._imported)
             pid = os.fork()
         except Exception as why:  # Whatever it is, a plain start is safe.
-            (_log if self.trial.failed else _tell)(f"a process starts without preloading: {why}")
+            # One line has said it for all, or it is vLLM's own choice, about which the user can do nothing.
+            quiet = self.trial.failed or (request and request.kind == SPAWNED)
+            (_log if quiet else _tell)(f"a process starts without preloading: {why}")
             relay.close()
         else:
             if not pid:
-                child.take_place_of(relay_pid, streams)
+                child.take_place_of(relay_pid)
                 # From the child itself: a relay that hears nothing knows that nothing runs, and may start it anew.
                 with relay:
                     send(relay, pid=os.getpid())
                 return request
             self._relays[pid] = relay
             self._poll.register(relay, select.POLLIN)
-            if request.for_ray:
+            if request.kind == WORKER:
                 self.trial.note_fork(pid)
-            _log(f"forked {pid} for {'a Ray worker' if request.for_ray else 'the program'}")
-        for stream in streams:
-            os.close(stream)
+            _log(f"forked {pid} for {_WHAT[request.kind]}")
         return None
 
-    def _read_request(self, relay: socket.socket, streams: list[int]) -> Request:
+    def _read_request(self, relay: socket.socket, files: list[int]) -> Request:
         relay.settimeout(_REQUEST_TIMEOUT_S)
         with contextlib.suppress(OSError), relay.makefile("rb") as lines:
             send(relay, ready=True)
-            streams += socket.recv_fds(relay, 1, 3)[1]
-            if len(streams) == 3 and (message := receive(lines)):
+            files += socket.recv_fds(relay, 1, _MOST_FILES)[1]
+            if (message := receive(lines)) and len(files) == 3 + len(message["files"]):
                 return Request.parse(message)
         raise Refused("it did not wait for the imports")
 
