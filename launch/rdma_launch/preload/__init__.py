@@ -36,7 +36,8 @@ VERLS_LIBRARIES = (
 VERLS_OTHER_LIBRARIES = (
     "ray.util.state",
     "ray.dag.compiled_dag_node",
-    "transfer_queue",
+    "zmq.asyncio",
+    "msgspec",
     "transformers.models.auto.image_processing_auto",
     "transformers.video_processing_utils",
     "transformers.trainer_pt_utils",
