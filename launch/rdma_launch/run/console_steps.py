@@ -23,7 +23,7 @@ _NUMBER = r"-?(?:[0-9]{1,300}(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?|inf|nan)|True|False"
 _VALUE = rf"(?:np\.\w+\((?P<numpy>{_NUMBER})\)|(?P<plain>{_NUMBER}))"
 _FIELD = re.compile(rf"(?P<key>.+):{_VALUE}")
 # As before Ray's ` [repeated 2x across cluster]`, or another writer's text.
-_LAST_FIELD = re.compile(rf"(?P<key>[^:]+):{_VALUE}(?![0-9.:e-])")
+_LAST_FIELD = re.compile(rf"(?P<key>[^:]+):{_VALUE}(?![0-9.:ej-])")
 
 
 class ConsoleSteps:
