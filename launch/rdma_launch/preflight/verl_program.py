@@ -84,7 +84,7 @@ class ProgramConfig:
                 "config", f"the config is not valid YAML: {' '.join(str(error).split())}", "Mend it."
             ) from None
         except MissingConfigException as error:
-            name = str(error.missing_cfg_file).removesuffix(".yaml")
+            name = (error.missing_cfg_file or self._name).removesuffix(".yaml")  # None where the folder is missing.
             if "ConfigStore" in self.text:  # The program may register that config as it starts.
                 raise
             if not search and name != self._name and self._verl_has(name):
