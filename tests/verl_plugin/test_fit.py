@@ -203,6 +203,18 @@ def test_a_fork_goes_without_what_it_has_changed(tmp_path):
     )
 
 
+def test_our_padding_is_verls_own():
+    import torch
+    from verl.utils.attention_utils import pad_input, unpad_input
+
+    from rdma_launch.verl_plugin.cpu_device import remove_padding, restore_padding
+
+    values, mask = torch.arange(24).view(3, 4, 2), torch.tensor([[0, 1, 1, 0], [1, 1, 1, 1], [0, 0, 1, 0]])
+    ours = remove_padding(values, mask)
+    torch.testing.assert_close(ours, unpad_input(values, mask)[:4])
+    assert restore_padding(*ours[:2], 3, 4).equal(pad_input(*ours[:2], 3, 4))
+
+
 def needs_of_every_feature():
     features = (it for it in vars(verl_features).values() if isinstance(it, verl_features.Feature))
     return list(

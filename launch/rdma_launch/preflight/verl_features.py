@@ -142,6 +142,7 @@ CPU_WITHOUT_PLATFORMS = Feature(
     "training on the CPU",
     (
         *ADAPTED_WORKERS.needs,
+        Need("verl.utils.attention_utils", "_get_attention_functions", "()"),
         Need("verl.utils.device", "get_torch_device", words=("getattr(torch, device_name)",)),
         Need(
             "verl.workers.engine.base",

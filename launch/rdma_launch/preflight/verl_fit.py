@@ -19,6 +19,14 @@ ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
 _CALLBACK_KEY = "trainer.checkpoint_callback_class"
 _KEEP_KEY = "trainer.max_actor_ckpt_to_keep"
 _WORKERS_KEY = "trainer.use_legacy_worker_impl"
+# Where the older workers are still the default. They need a GPU, and the engines then have strategies of their own.
+_ENGINES_ON_THE_CPU = {
+    _WORKERS_KEY: "disable",
+    **{
+        f"{role}.fsdp_config.strategy": "fsdp2"
+        for role in ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic.model")
+    },
+}
 _SAVE_KEY = "trainer.save_freq"
 _COUNT = re.compile(r".*\.(nnodes|n_gpus_per_node)")
 _UNSET = "???"
@@ -36,8 +44,8 @@ def fit_overrides(plan: Plan, source: Source, config: Flat, verls_own: Flat) -> 
             overrides[key] = text
     if ROLLOUT_KEY not in plan.verl_given and not plan.verl_on_cpu and config.get(ROLLOUT_KEY, _UNSET) != _UNSET:
         overrides.pop(ROLLOUT_KEY, None)
-    if plan.verl_on_cpu and _WORKERS_KEY in config and _WORKERS_KEY not in overrides:
-        overrides[_WORKERS_KEY] = f"{_WORKERS_KEY}=disable"  # The older workers run only on GPUs.
+    if plan.verl_on_cpu and _WORKERS_KEY in config:
+        overrides = {**{key: f"{key}={it}" for key, it in _ENGINES_ON_THE_CPU.items() if key in config}, **overrides}
     if LOGGER_KEY in config:
         own = chosen.get(LOGGER_KEY, ["console"])
         overrides.update(_loggers(plan, source, own if isinstance(own, list) else [own]))

@@ -1,4 +1,4 @@
-"""The CPU as a device module, for VERLs with a platform layer and without."""
+"""What VERL expects of a GPU's libraries, for the CPU: a device module, and flash-attn's padding."""
 
 from __future__ import annotations
 
@@ -38,3 +38,16 @@ class CpuDevice:
 
     memory_reserved = memory_allocated
     max_memory_reserved = max_memory_allocated
+
+
+def remove_padding(values: Any, mask: Any) -> tuple[Any, Any, Any, int]:
+    """Return a batch's real tokens in one row, where they lay, where each sequence starts, and the longest's length."""
+    lengths, places = mask.sum(1), mask.flatten().nonzero().flatten()
+    starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int()
+    return values.flatten(0, 1)[places], places, starts, int(lengths.max())
+
+
+def restore_padding(hidden_states: Any, indices: Any, batch: int, seqlen: int) -> Any:
+    """Undo `remove_padding`. The parameters have flash-attn's names, by which VERL passes them."""
+    padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
+    return padded.index_copy(0, indices, hidden_states).unflatten(0, (batch, seqlen))

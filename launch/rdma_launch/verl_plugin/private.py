@@ -6,6 +6,7 @@ import copy
 import functools
 import importlib.util
 import inspect
+import operator
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -117,14 +118,19 @@ def adapt_training_workers(on_cpu: bool) -> None:
     distributed.initialize_global_process_group_ray = adapt_and_initialize
 
 
-def add_the_cpu_without_platforms(device: object) -> None:
+def add_the_cpu_without_platforms() -> None:
     """Such a VERL takes `torch.cpu` as its device, but knows workers and engines only for GPUs."""
     import torch
     from verl.single_controller.ray.base import RayWorkerGroup
+    from verl.utils import attention_utils
     from verl.workers.engine import EngineRegistry
 
-    for name in (name for name in vars(type(device)) if not name.startswith("_")):
-        setattr(torch.cpu, name, getattr(device, name))
+    from rdma_launch.verl_plugin.cpu_device import CpuDevice, remove_padding, restore_padding
+
+    # The third is einops's `rearrange`, which only the older workers use.
+    attention_utils._get_attention_functions = lambda: (operator.getitem, restore_padding, None, remove_padding)
+    for name in (name for name in vars(CpuDevice) if not name.startswith("_")):
+        setattr(torch.cpu, name, getattr(CpuDevice(), name))
     for by_device in (it for by_backend in EngineRegistry._engines.values() for it in by_backend.values()):
         if "cuda" in by_device:
             by_device["cpu"] = by_device["cuda"]

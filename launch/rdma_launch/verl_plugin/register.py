@@ -4,7 +4,6 @@ import os
 
 from rdma_launch.preflight.verl_features import ADAPTED_WORKERS, CPU_PLATFORM, TRANSFORMERS_ROLLOUT, cpu_feature
 from rdma_launch.verl_plugin import ROLLOUT_NAME, private
-from rdma_launch.verl_plugin.cpu_device import CpuDevice
 
 
 def _register_platform() -> None:
@@ -33,7 +32,7 @@ if _on_cpu and not cpu_feature().obstacle():
     if cpu_feature() is CPU_PLATFORM:
         _register_platform()
     else:
-        private.add_the_cpu_without_platforms(CpuDevice())
+        private.add_the_cpu_without_platforms()
     private.adapt_torchrun_ranks_to_the_cpu()
 if not ADAPTED_WORKERS.obstacle():
     private.adapt_training_workers(_on_cpu)
