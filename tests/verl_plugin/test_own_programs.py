@@ -115,7 +115,11 @@ def test_an_older_release_learns_and_is_resumed(offline, release):
     job.write_text(re.sub(r"  transfer_queue.*\n", "", job.read_text()))
     python = python_with(f"verl=={release}", no_deps=True)
     steps = "--set=verl.trainer.total_training_steps"
-    run = offline.submit("--local", f"--set=python={python}", "--set=retries=1", f"{steps}=10")
+    sets = [f"--set=python={python}", "--set=retries=1", f"{steps}=10"]
+    if release == "0.7.1":  # It cannot read the list of layers from transformers 5.
+        policy = "verl.+actor_rollout_ref.actor.fsdp_config.wrap_policy"
+        sets.append(f"--set={policy}.transformer_layer_cls_to_wrap=[LlamaDecoderLayer]")
+    run = offline.submit("--local", *sets)
     offline("resume", "run", f"{steps}=12")
     rewards = [step["reward"] for step in run.metrics]
     assert [step["attempt"] for step in run.metrics] == [1] * 10 + [2] * 2
