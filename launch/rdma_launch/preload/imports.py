@@ -16,8 +16,13 @@ from rdma_launch.preload import ray_state
 from rdma_launch.preload.threads import without_thread_pools
 
 _HARMLESS_FILES = ("/dev/null", "/dev/urandom")
-# VERL gives these to its workers unless the job has set them, and vLLM reads them as it is imported.
-_SET_BY_VERL = {"VLLM_LOGGING_LEVEL": "WARN", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "true", "VLLM_BATCH_INVARIANT": "0"}
+# VERL gives these to its processes unless the job has set them, and vLLM or tensordict reads them as it is imported.
+_SET_BY_VERL = {
+    "VLLM_LOGGING_LEVEL": "WARN",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "true",
+    "VLLM_BATCH_INVARIANT": "0",
+    "LAZY_LEGACY_OP": "False",
+}
 
 
 class Unfit(Exception):
@@ -37,6 +42,8 @@ class Imported:
     assumed: dict[str, str]
     # Each variable that Python code looked up, with the module whose import did so.
     read_by: dict[str, str]
+    # Those that name the visible accelerators of each make. Every child has Ray read them again.
+    reread: set[str] = field(default_factory=set)
     # The numbers of the harmless files that they keep open.
     files: set[int] = field(default_factory=set)
 
@@ -88,8 +95,11 @@ def _import_watched(modules: Sequence[str], imported: Imported) -> None:
     for module in modules:
         with _noting_reads() as names:
             _import(module)
-        if module == "ray":
-            names = {name for name in names if not name.endswith("_VISIBLE_DEVICES")}  # Each child rereads them.
+        if module == "ray" and module in sys.modules:
+            with _noting_reads() as reread:
+                ray_state.read_visible_devices_again()
+            imported.reread.update(reread)
+            names -= reread
         imported.read_by.update({name: module for name in names if name not in imported.read_by})
         if why := _hazard(names, files):
             raise Unfit(module, why)

@@ -10,6 +10,7 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rdma_launch.errors import name_some
 from rdma_launch.preload import threads
 from rdma_launch.preload.imports import Imported
 from rdma_launch.preload.relay import WORKER
@@ -22,7 +23,7 @@ _READ_LATE = re.compile(
     | NVSHMEM_\w+ | MC_(IB_TC|IB_SL|GID_INDEX)  # Mooncake starts threads as it loads, so it is never preloaded.
     | (RAY_)?(LOCAL_)?(RANK|WORLD_SIZE) | MASTER_(ADDR|PORT) | \w+_VISIBLE_DEVICES
     | RAY_(RAYLET_PID|LD_PRELOAD(_ON_WORKERS)?) | SPT_NOENV | NVTX_INJECTION64_PATH
-    | TOKENIZERS_PARALLELISM | TRANSFER_QUEUE_ENABLE | PWD | SHLVL | _""",
+    | TOKENIZERS_PARALLELISM | TRANSFER_QUEUE_ENABLE | PYTHONBREAKPOINT | PWD | SHLVL | _""",
     re.VERBOSE,
 )
 
@@ -66,11 +67,16 @@ class Request:
     def check(self, imported: Imported) -> None:
         # What Ray and our own hook for it add to a worker's environment, with no effect.
         idle = {"LD_PRELOAD": "" if "LD_PRELOAD" not in os.environ else None, "PYTHONUSERBASE": site.getuserbase()}
-        for name, value in self.changes(imported).items():
-            if name == threads.VARIABLE or (value is not None and value == idle.get(name)):
-                continue
-            if why := why_too_late(name, value, imported):
-                raise Refused(f"it has its own {name}, {why}")
+        too_late = {
+            name: why
+            for name, value in self.changes(imported).items()
+            if name != threads.VARIABLE and (value is None or value != idle.get(name))
+            if (why := why_too_late(name, value, imported))
+        }
+        if too_late:
+            first, *others = too_late
+            also = f" (and {name_some(others)})" if others else ""
+            raise Refused(f"it has its own {first}, {too_late[first]}{also}")
         if imported.files.intersection(self.files):
             raise Refused("it inherits a file under a number that a library holds")
         # Ray puts the job's folder on the workers' path.
@@ -103,7 +109,8 @@ def why_too_late(name: str, value: str | None, imported: Imported) -> str | None
         return None
     if name in imported.read_by:
         return f"which is read as {imported.read_by[name]} is imported"
-    return None if _READ_LATE.fullmatch(name) else "which a library may read as it loads"
+    read_late = name in imported.reread or _READ_LATE.fullmatch(name)
+    return None if read_late else "which a library may read as it loads"
 
 
 def shadowing_entry(folder: str) -> str | None:
