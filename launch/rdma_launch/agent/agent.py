@@ -143,6 +143,8 @@ class Agent:
         self._preflight.start(decision["exchange"])
         if self._plan.preload:
             self._preloading = Preloading(self._plan, self._scratch, self._node.env, self._children, self._channel)
+            if self._node.head:
+                self._preloading.begin()  # The program needs it first.
         if self._node.ray:
             self._ray = RayProcesses(self._node.ray, self._node.env, self._children, self._channel)
 
