@@ -17,7 +17,7 @@ from rdma_launch.preload import NOTICE, PRELOAD_LOG, SERVING, VERLS_LIBRARIES, V
 from rdma_launch.processes import describe_exit
 from rdma_launch.run.plan import Plan
 
-# With fewer, the imports wait for Ray: its own start has fixed time limits, which a busy node can miss.
+# With fewer, the imports wait for Ray's start, which they would slow.
 _CPUS_TO_SHARE_WITH_RAY = 4
 
 

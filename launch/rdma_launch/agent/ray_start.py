@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import site
@@ -30,6 +31,7 @@ _private_home = _relay = ""
 def main() -> None:
     global _private_home, _relay
     _private_home, _relay, *options = sys.argv[1:]
+    gc.disable()  # This process only imports, starts others and ends.
     try:
         cli = _import_command_line()
     except ImportError as error:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import difflib
 import functools
+import gc
 import os
 import re
 import shutil
@@ -31,6 +32,7 @@ _MEGATRON_CONFIG = "ppo_megatron_trainer"
 
 
 def main() -> None:
+    gc.disable()  # Hydra makes many small objects, and this process is short-lived.
     order = next(orders())
     plan = Plan(**order["plan"]) if order.get("plan") else None
     source = source_for(plan.verl_program) if plan else Source([os.getcwd()])

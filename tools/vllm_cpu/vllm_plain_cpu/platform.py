@@ -7,7 +7,12 @@ from vllm.platforms.cpu import CpuPlatform
 
 _KV_CACHE_BYTES = 64 << 20
 # The CPU platform sets these, and its processes would then start unlike a GPU job's.
-_HOW_PROCESSES_START = ("VLLM_WORKER_MULTIPROC_METHOD", "LD_PRELOAD", "NUMEXPR_MAX_THREADS", "TORCHINDUCTOR_CPP_DYNAMIC_THREADS")
+_HOW_PROCESSES_START = (
+    "VLLM_WORKER_MULTIPROC_METHOD",
+    "LD_PRELOAD",
+    "NUMEXPR_MAX_THREADS",
+    "TORCHINDUCTOR_CPP_DYNAMIC_THREADS",
+)
 
 
 class PlainCpuPlatform(CpuPlatform):
