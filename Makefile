@@ -36,10 +36,10 @@ test-verl: setup
 	$(PYTEST) --numprocesses=2 --dist=loadgroup -m 'verl and not soak' --junitxml=build/junit/verl.xml
 
 # Two processes run the tests with Ray. The other tests mostly wait for Slurm, so there are more processes than cores.
-test-slurm: setup
+test-slurm: setup-vllm
 	$(PYTEST) --numprocesses=4 --dist=loadgroup -m 'slurm and not soak' --junitxml=build/junit/slurm.xml
 
-test-slurm-24.11: setup
+test-slurm-24.11: setup-vllm
 	RDMA_LAB_SLURM=24.11 $(PYTEST) --numprocesses=4 --dist=loadgroup -m 'slurm and not soak' --junitxml=build/junit/slurm-24.11.xml
 
 # The emulated guests often leave a core idle, which the containers take.
@@ -47,7 +47,7 @@ test-guests: .venv/.dev
 	$(PYTEST) --numprocesses=2 --dist=loadgroup -m 'guests and not soak' --junitxml=build/junit/guests.xml
 
 # The tests on bare machines build on those before them, so that tier runs whole.
-soak: setup
+soak: setup-vllm
 	$(PYTEST) -m 'soak or guests' --junitxml=build/junit/soak.xml
 
 lint: .venv/.dev

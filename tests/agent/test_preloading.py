@@ -8,7 +8,11 @@ import rdma_launch
 from rdma_launch.agent import preloading
 from rdma_launch.agent.children import Children
 from rdma_launch.agent.scratch import Scratch
+from rdma_launch.job.load import load_job
+from rdma_launch.job.resolve import Target, resolve
+from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.plan import JOB_PYTHON, Plan
+from rdma_launch.site_file import Site
 from support.launcher import wait_for
 
 
@@ -29,16 +33,21 @@ def plan(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("override", "preloaded"),
+    ("keys", "preloaded"),
     [
-        ("actor_rollout_ref.rollout.name='vllm'", True),
-        ("reward.reward_model.rollout.name='vllm'", True),
-        ("actor_rollout_ref.rollout.name='sglang'", False),
-        ("trainer.experiment_name='vllm'", False),
+        ("gpus_per_node: 8\nverl: {}", True),
+        ("verl: {actor_rollout_ref.rollout.name: vllm}", True),
+        ("verl: {reward.reward_model.rollout.name: vllm}", True),
+        ("config: own.yaml\nverl: {}", True),
+        ("gpus_per_node: 8\nverl: {actor_rollout_ref.rollout.name: sglang}", False),
+        ("verl: {trainer.experiment_name: vllm}", False),
     ],
 )
-def test_vllm_is_preloaded_only_for_a_job_that_uses_it(override, preloaded):
-    assert any("vllm" in group for group in preloading.libraries_for(plan("main.py", override))) == preloaded
+def test_vllm_is_preloaded_only_for_a_job_that_uses_it(tmp_path, keys, preloaded):
+    (tmp_path / "own.yaml").write_text("actor_rollout_ref: {rollout: {name: vllm}}")
+    (tmp_path / "job.yaml").write_text(f"name: test\n{keys}")
+    resolved = resolve(load_job(tmp_path / "job.yaml", []), RunFolder(tmp_path / "run"), Target(Site(), local=True))
+    assert any("vllm" in group for group in preloading.libraries_for(resolved.plan)) == preloaded
 
 
 @pytest.mark.parametrize("cpus", [1, 8])

@@ -118,6 +118,7 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
         verl_wrapped={key: str(it) for key, it in loaded.verl.items() if verl and verl.overrides[key] != it},
         verl_plugin=bool(verl and verl.needs_plugin),
         verl_on_cpu=bool(verl and verl.on_cpu),
+        uses_vllm=bool(verl and verl.uses_vllm),
         ray_gpus=verl.ray_gpus if verl else job.gpus_per_node,
         ray_min_cpus=verl.ray_min_cpus if verl else own_verl * ray_cpus_for_verl(job.gpus_per_node),
         hcas=list(target.hcas),

@@ -86,6 +86,7 @@ class VerlLaunch:
     ray_min_cpus: int
     program: Program
     sft: bool = False
+    uses_vllm: bool = False
 
     @property
     def needs_wandb_key(self) -> bool:
@@ -144,7 +145,8 @@ def _ppo_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
     if not program.is_stock:
         helpers += _CPUS_FOR_ANOTHER_PROGRAM
     min_cpus = ray_cpus_for_verl(max(gpus, job.gpus_per_node), helpers)
-    return VerlLaunch(overrides, cpu, cpu or rollout == ROLLOUT_NAME, pools, gpus, min_cpus, program)
+    vllm = "vllm" in (rollout, text_of(stated, "reward.reward_model.rollout.name"))
+    return VerlLaunch(overrides, cpu, cpu or rollout == ROLLOUT_NAME, pools, gpus, min_cpus, program, uses_vllm=vllm)
 
 
 def _cpu_defaults(given: Overrides) -> Keys:

@@ -7,7 +7,6 @@ The code that reads a plan is copied into the run folder beside it, so this form
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -110,6 +109,7 @@ class Plan:
     verl_wrapped: dict[str, str] = field(default_factory=dict)
     verl_plugin: bool = False
     verl_on_cpu: bool = False
+    uses_vllm: bool = False
     ray_gpus: int = 0
     ray_min_cpus: int = 0
     # The user's own choice of cards, which beats the site's.
@@ -136,10 +136,6 @@ class Plan:
     @property
     def uses_gpus(self) -> bool:
         return self.gpus_per_node > 0 and not self.verl_on_cpu
-
-    @property
-    def uses_vllm(self) -> bool:
-        return any(re.search(r"rollout\.name='?vllm\b", word) for word in self.command)
 
     def site_of_this_node(self) -> Site:
         own = Path("/") / SITE_PATH
