@@ -201,6 +201,9 @@ def test_a_module_that_runs_a_program_as_it_is_imported_is_fit(node):
 
 RAY = """
 import os, types
+JobID = types.SimpleNamespace(from_int=int)
+PlacementGroupID = types.SimpleNamespace(of=lambda _: types.SimpleNamespace(binary=lambda: seed or os.urandom(9)))
+seed = None
 PID, ENV = os.getpid(), dict(os.environ)  # Unwatched, as native code reads it.
 JOB, RAYLET = ENV.get("RAY_JOB_ID"), ENV.get("RAY_RAYLET_PID")
 def connect():
@@ -252,6 +255,13 @@ def test_a_worker_that_fails_after_it_has_registered_is_not_run_twice(ray_node):
     process = ray_node.start([sys.executable, ray_node.relay, "report.py"])
     assert process.communicate(timeout=60)[1].count("AssertionError") == 1 and process.returncode == 1
     assert ray_node.notices == []
+
+
+def test_a_module_after_which_forks_would_draw_the_same_ids_is_left_out(ray_node):
+    ray_node.install("draws.py", "import ray; ray.seed = b'once'")
+    ray_node.serve("ray", "draws")
+    assert ray_node.worker()["forked"]
+    assert ["stops short of draws" in notice and "same ids" in notice for notice in ray_node.notices] == [True]
 
 
 def test_a_ray_without_the_symbols_that_a_fork_needs_is_not_preloaded(ray_node):

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-TOOLS = ("bash", "sh", "env", "sleep", "setsid", "touch", "true", "cat", "unshare", "uname", "strace", "g++")
+TOOLS = ("bash", "sh", "env", "sleep", "setsid", "touch", "true", "cat", "unshare", "uname", "strace", "g++", "lscpu")
 
 
 def wait_for(condition, timeout=120):

@@ -39,6 +39,7 @@ def assert_learns(run):
 def rewrite_job(offline, change):
     job = yaml.safe_load((offline.folder / "job.yaml").read_text())
     change(job["verl"])
+    job["verl"]["actor_rollout_ref"]["actor"]["optim.lr"] = 0.01  # PyYAML takes 1e-2 for text.
     offline.job(**{**job, "time": "30"})
 
 

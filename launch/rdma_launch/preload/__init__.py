@@ -35,7 +35,6 @@ VERLS_LIBRARIES = (
 # Smaller ones, which not every version has in this form.
 VERLS_OTHER_LIBRARIES = (
     "ray.util.state",
-    "ray.dag.compiled_dag_node",
     "zmq.asyncio",
     "msgspec",
     "transformers.models.auto.image_processing_auto",

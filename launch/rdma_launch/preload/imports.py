@@ -103,6 +103,9 @@ def _import_watched(modules: Sequence[str], imported: Imported) -> None:
         imported.read_by.update({name: module for name in names if name not in imported.read_by})
         if why := _hazard(names, files):
             raise Unfit(module, why)
+    # Once a group, since it takes two forks.
+    if modules and "ray" in sys.modules and _drawn_in_a_fork() == _drawn_in_a_fork():
+        raise Unfit(modules[0], "or a later one leaves forks drawing the same ids in Ray")
     imported.files.update(map(int, _open_files().keys() - files.keys()))
 
 
@@ -128,6 +131,20 @@ def _hazard(names: set[str], files_before: dict[str, str]) -> str | None:
     if len(os.listdir("/proc/self/task")) > 1 and _threads_at_a_fork() > 1:
         return "starts a thread"
     return None
+
+
+def _drawn_in_a_fork() -> bytes:
+    """Ray seeds its generator at the first use, and not again after a fork. Up to 2.52, `@ray.remote` is such a use."""
+    heard, said = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.write(said, ray_state.random_id())
+        finally:
+            os._exit(0)
+    os.close(said)
+    os.waitpid(pid, 0)
+    with open(heard, "rb") as pipe:
+        return pipe.read()
 
 
 def _threads_at_a_fork() -> int:

@@ -42,6 +42,12 @@ def after_registration(callback: Callable[[], None]) -> None:
     ray._private.worker.connect = connect_and_call_back
 
 
+def random_id() -> bytes:
+    """Draws an id from the native generator that also names workers and placement groups."""
+    ray = sys.modules["ray"]
+    return bytes(ray.PlacementGroupID.of(ray.JobID.from_int(1)).binary())
+
+
 def check_fit() -> None:
     """Raises in the server what would otherwise be raised in each worker."""
     read_visible_devices_again()
