@@ -62,6 +62,7 @@ def test_what_does_no_harm_passes(reason, code):
 @pytest.mark.parametrize(
     "files",
     [
+        {"mine/deep/main/__main__.py": SETS},
         {"mine/__init__.py": SETS, "mine/deep/main.py": ""},
         {"mine/deep/main.py": "from .. import settings", "mine/settings.py": SETS},
         {"mine/deep/main.py": "import settings", "settings.py": SETS},

@@ -43,7 +43,7 @@ class _Reader:
 
     def reasons(self) -> Iterator[str]:
         if not self._is_file:
-            yield from self._import(self._program)
+            yield from self._import(f"{self._program}.__main__")  # A package runs that, and a module has none.
             return
         if entry := shadowing_entry(self._folder):
             yield f"{entry} beside {self._program} takes the place of a preloaded module"
@@ -57,7 +57,7 @@ class _Reader:
         for name, file in _sources(module, self._folder):
             beside = file.startswith(os.path.join(self._folder, top))
             own = beside or (top == self._program.partition(".")[0] and not self._is_file)
-            if name == self._program or (own and top != "verl"):
+            if name.removesuffix(".__main__") == self._program or (own and top != "verl"):
                 yield from self._file(file, name if file.endswith("__init__.py") else name.rpartition(".")[0])
 
     def _file(self, file: str, package: str) -> Iterator[str]:
