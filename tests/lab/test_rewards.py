@@ -60,7 +60,8 @@ def test_verl_gets_the_same_reward_for_each_sample_under_each_transport(cluster,
             assert sample["score"] in map(float, map(np.float32, possible))
         assert sum(step["verl"].get("training/filter_groups/evicted_samples", 0) for step in run.metrics) > 0
         for step in run.metrics:
-            assert step["reward_transport"] == transport and bool(step["nccl_comm_time"]) == (transport == "collective")
+            assert step["reward_transport"] == transport and bool(step["gather_time_s"]) == (transport == "collective")
+            assert step["nccl_comm_time"] is None
             assert bool(step["aggregation_bytes"]) == bool(step["batch_wait_s"]) == (transport != "stock")
         if transport == "ucx":
             assert "tcp/eth0" in run.record["attempts"][0]["reward_transport"]["routes"]

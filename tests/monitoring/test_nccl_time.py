@@ -95,8 +95,9 @@ def test_the_field_in_metrics_jsonl():
         step = parse_step(json.dumps({"step": 1, "data": {"critic/score/mean": 1, **logged}}).encode(), 1)
         return step["nccl_comm_time"], step["gather_time_s"]
 
-    gather = {"reward_transport/nccl_comm_time": 0.001}
-    assert [fields({}), fields(gather), fields({**gather, NCCL_TIME: 2})] == [(None, None), (0.001, 0.001), (2, 0.001)]
+    assert fields({}) == (None, None)
+    for gather in ({"reward_transport/gather_time_s": 0.001}, {"reward_transport/nccl_comm_time": 0.001}):
+        assert [fields(gather), fields({**gather, NCCL_TIME: 2})] == [(None, 0.001), (2, 0.001)]
 
 
 @pytest.mark.soak

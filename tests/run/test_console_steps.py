@@ -136,7 +136,7 @@ def test_a_file_logger_that_lags_causes_no_rewriting(tmp_path, monkeypatch):
     folder = new_folder(tmp_path)
     journal = Journal(folder, None, nodes=1)
     journal.printed_metrics("n1", line(1))
-    monkeypatch.delattr(metrics, "replace")
+    monkeypatch.delattr(metrics, "_write_rows")
     for step in (2, 3):
         journal.printed_metrics("n1", line(step))
     for step in (1, 2, 3, 4):
@@ -195,6 +195,7 @@ print("step:2 - {REWARD}:0.5 - timing_s/step:3.0")
     launcher.job(runner="none", time="0:02:00", command=python(program))
     run = launcher.submit("--local")
     assert [(it["step"], it["reward"], it["step_time_s"]) for it in run.metrics] == [(1, 0.25, 2.0), (2, 0.5, 3.0)]
+    assert run.validations == [{"step": 0, "scores": {"val-core/acc/mean@1": 0.1}, "attempt": 1}]
     status = launcher.json("status", "run")
     assert (status["step"], status["reward"]) == (2, 0.5)
     launcher("report", "run", "-o", "report.html")

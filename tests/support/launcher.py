@@ -48,6 +48,10 @@ class Run:
     def metrics(self):
         return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
 
+    @property
+    def validations(self):
+        return [json.loads(line) for line in (self.path / "validation.jsonl").read_text().splitlines()]
+
     def output(self, node="*", attempt=1):
         return "".join(path.read_text() for path in self.path.glob(f"logs/attempt-{attempt}/{node}/output.log"))
 

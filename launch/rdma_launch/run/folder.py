@@ -9,6 +9,8 @@ OUTPUT_LOG = "output.log"
 RAY_START_LOG = "ray-start.log"
 VERL_METRICS = "verl-metrics.jsonl"
 CONSOLE_METRICS = "console-metrics.jsonl"
+# Holds the step from which the metrics of this attempt, and of those before it, were superseded.
+REWOUND = "superseded-from-step.txt"
 FABRIC_REPORT = "fabric.json"
 PROOF_REPORT = "proof.json"
 TRAFFIC_LOG = "traffic.jsonl"
@@ -50,6 +52,10 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def validation(self) -> Path:
+        return self.path / "validation.jsonl"
 
     @property
     def checkpoints(self) -> Path:

@@ -1,65 +1,129 @@
-"""metrics.jsonl: one object a training step, derived from what VERL logged or printed in each attempt."""
+"""metrics.jsonl and validation.jsonl, which are derived from what VERL logged or printed in each attempt.
+
+A run may have any number of steps, so they pass through here one at a time, and are never all in memory.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import heapq
+import itertools
 import json
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from rdma_launch.files import tail
-from rdma_launch.run.folder import CONSOLE_METRICS, VERL_METRICS, RunFolder
-from rdma_launch.run.writing import append, replace
+from rdma_launch.files import entries, read_count, tail
+from rdma_launch.run.folder import CONSOLE_METRICS, REWOUND, VERL_METRICS, RunFolder
+from rdma_launch.run.writing import append, open_private, replace
 
 Step = dict[str, Any]
+# A line of either file.
+Row = dict[str, Any]
+
 _REWARD = "critic/score/mean"
 # Supervised training has this in place of a reward.
 LOSS = "train/loss"
+_VALIDATION_PREFIXES = ("val-core/", "val-aux/", "val/")
 REWARD_FIGURES = "reward_transport/"
 _REWARD_FIGURE_NAMES = ("aggregation_time_s", "aggregation_bytes", "batch_wait_s")
+_REWARD_TRANSPORTS = ("ucx", "tcp", "collective")
 NCCL_TIME = "perf/nccl_comm_time"
-_GATHER_TIME = REWARD_FIGURES + "nccl_comm_time"
+_GATHER_TIME = REWARD_FIGURES + "gather_time_s"
+# The attempts of release 0.1.0 have it under this name.
+_EARLIER_GATHER_TIME = REWARD_FIGURES + "nccl_comm_time"
+
+_HIGHEST_STEP = 10**15
+_LOGGED_HEAD = re.compile(rb'\{"step": ?([0-9]{1,15}),')
+_TRAINING_KEYS = [json.dumps(key).encode() for key in (_REWARD, LOSS)]
+# How far one logger may lag behind the other before its lines make the file be derived anew.
+_REMEMBERED_ROWS = 1024
+_step_of = operator.itemgetter("step")
 
 
 def parse_step(line: bytes, attempt: int) -> Step | None:
-    """None for a line that is no training step: validation before training, or one cut short."""
-    try:
-        logged = json.loads(line, parse_constant=lambda _: None)
-        step, data = logged["step"], logged["data"]
-        if not isinstance(step, int) or not (_REWARD in data or LOSS in data):
-            return None
-        # VERL's loggers take only numbers, so the transport's name is in a key.
-        transport = next((name for name in ("ucx", "collective") if REWARD_FIGURES + name in data), "stock")
-        return {
-            "step": step,
-            "reward": data.get(_REWARD),
-            "step_time_s": data.get("timing_s/step"),
-            "attempt": attempt,
-            "reward_transport": transport,
-            **{name: data.get(REWARD_FIGURES + name) for name in _REWARD_FIGURE_NAMES},
-            "gather_time_s": data.get(_GATHER_TIME),
-            "nccl_comm_time": data.get(NCCL_TIME, data.get(_GATHER_TIME)),
-            "verl": data,
-        }
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    """Return the training step in a line of VERL's `file` logger, unless the line is cut short or only validates."""
+    number, data = _parse_logged(line)
+    if _REWARD not in data and LOSS not in data:
         return None
+    # VERL's loggers take only numbers, so the transport's name is in a key.
+    transport = next((name for name in _REWARD_TRANSPORTS if REWARD_FIGURES + name in data), "stock")
+    return {
+        "step": number,
+        "reward": data.get(_REWARD),
+        "step_time_s": data.get("timing_s/step"),
+        "attempt": attempt,
+        "reward_transport": transport,
+        **{name: data.get(REWARD_FIGURES + name) for name in _REWARD_FIGURE_NAMES},
+        "gather_time_s": data.get(_GATHER_TIME, data.get(_EARLIER_GATHER_TIME)),
+        "nccl_comm_time": data.get(NCCL_TIME),
+        "verl": data,
+    }
+
+
+def parse_validation(line: bytes, attempt: int) -> Row | None:
+    """Return the validation in a line of VERL's `file` logger, which may hold a training step as well."""
+    if b'"val' not in line:
+        return None
+    number, data = _parse_logged(line)
+    scores = {key: value for key, value in data.items() if key.startswith(_VALIDATION_PREFIXES)}
+    return {"step": number, "scores": scores, "attempt": attempt} if scores else None
 
 
 def describe(step: Step) -> str:
-    if isinstance(loss := step["verl"].get(LOSS), (int, float)):
-        return f"step {step['step']:>3}  loss {loss:.3f}"
-    reward, seconds = step["reward"], step["step_time_s"]
-    text = f"step {step['step']:>3}  reward " + (f"{reward:.3f}" if isinstance(reward, (int, float)) else "NaN")
+    name, value = ("loss", step["verl"][LOSS]) if LOSS in step["verl"] else ("reward", step["reward"])
+    text = f"step {step['step']:>3}  {name} " + (f"{value:.3f}" if isinstance(value, (int, float)) else "NaN")
+    seconds = step["step_time_s"]
     return f"{text}  {seconds:.1f} s" if isinstance(seconds, (int, float)) else text
 
 
 def last_step(folder: RunFolder) -> Step | None:
-    for line in reversed(tail(folder.metrics, 1 << 18).splitlines()):
-        try:
-            step = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(step, dict) and "step" in step:
-            return step
-    return None
+    return next(_rows_in(reversed(tail(folder.metrics, 1 << 18).splitlines())), None)
+
+
+def read_validations(folder: RunFolder) -> Iterator[Row]:
+    """Read the run's validations in order. A run of release 0.1.0 has them only in its attempts' own files."""
+    return _rows_in(_lines(folder.validation)) if folder.validation.exists() else _History(folder).validations()
+
+
+def lost_before_logging(folder: RunFolder, step: int, attempts: Sequence[Mapping[str, Any]]) -> bool:
+    """Say whether this run trained a checkpoint's step, and never logged it. `attempts` are the earlier ones' records.
+
+    A run can go on from another run's checkpoint, whose step is not its own.
+    """
+    history = _History(folder)
+    newest = max(map(_step_of, history.steps()), default=None)
+    if newest is not None and step <= newest + 1:
+        return step > newest
+    for attempt in attempts:
+        its_first = "ready_at" in attempt and step == (attempt.get("resumed_step") or 0) + 1
+        if (its_first or step == attempt.get("checkpoint_step")) and step < history.limit(attempt["number"]):
+            return True
+    return False
+
+
+def rewind(folder: RunFolder, step: int, keep_in: Path) -> None:
+    """Move the rows after `step` to files of the same names in `keep_in`, for good. With step 0, all rows move.
+
+    No attempt may be logging meanwhile. A call that was cut off can be repeated.
+    """
+    first_to_go = step + 1 if step else 0
+    history = _History(folder)
+    # An earlier release wrote no validations, and a supervisor that was lost may have left either file behind.
+    history.write_steps()
+    history.write_validations()
+    paths = [path for path in (folder.metrics, folder.validation) if path.exists()]
+    for path in paths:
+        leaving = (row for row in _rows_in(_lines(path)) if row["step"] >= first_to_go)
+        kept = keep_in / path.name
+        _write_rows(kept, _newest(_rows_in(_lines(kept)), leaving))
+    history.drop_from(first_to_go)
+    for path in paths:
+        _write_rows(path, (row for row in _rows_in(_lines(path)) if row["step"] < first_to_go))
 
 
 class PrintedSteps:
@@ -67,72 +131,248 @@ class PrintedSteps:
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
+        # For each validation's step: the node that printed it, and the newest training step at the time.
+        self._validated: dict[int, tuple[str, int]] = {}
         self._node: str | None = None
         self.newest = -1
 
     def admit(self, node: str, number: int, line: bytes) -> bool:
         """Only the node that is ahead can take the numbering back, and only with figures that are new."""
-        mark = hash((node, line))
-        starts_again = node == self._node and number < self.newest and mark not in self._seen
-        self._seen.add(mark)
+        is_new = self._is_new(node, line)
+        starts_again = node == self._node and number < self.newest and is_new
         if number <= self.newest and not starts_again:
             return False
+        if starts_again:
+            self._validated = {step: it for step, it in self._validated.items() if step < number}
         self._node, self.newest = node, number
         return True
 
+    def admit_validation(self, node: str, number: int, line: bytes) -> bool:
+        """A step is validated again only by the same node, with new figures, and after more training."""
+        is_new, earlier = self._is_new(node, line), self._validated.get(number)
+        if earlier and not (is_new and earlier[0] == node and earlier[1] != self.newest):
+            return False
+        self._validated[number] = (node, self.newest)
+        return True
+
+    def _is_new(self, node: str, line: bytes) -> bool:
+        count = len(self._seen)
+        self._seen.add(hash((node, line)))
+        return len(self._seen) > count
+
 
 class MetricsWriter:
-    """Keeps metrics.jsonl in step with the attempts' own files, by appending where that is enough."""
+    """Keeps both files in step with the attempts' own files during one attempt, by appending where that is enough."""
 
-    def __init__(self, folder: RunFolder, attempt: int) -> None:
-        self._folder = folder
-        self._attempt = attempt
+    def __init__(self) -> None:
+        self._steps, self._validations = _DerivedFile(), _DerivedFile()
+
+    def add(self, folder: RunFolder, source: str, step: Step | None, validation: Row | None) -> None:
+        """Take the step and the validation of a line that is already in `source`, one of the attempt's own files."""
+        if step and not self._steps.extend(folder.metrics, step, source):
+            # Steps that are trained again take their validations along.
+            self._steps.newest = self._validations.newest = None
+            history = _History(folder)
+            self._steps.newest = history.write_steps()
+            self._validations.newest = history.write_validations()
+            if validation:
+                self._validations.note(validation, source)
+        elif validation and not self._validations.extend(folder.validation, validation, source):
+            self._validations.newest = None
+            self._validations.newest = _History(folder).write_validations()
+
+
+class _DerivedFile:
+    """What the writer knows of one of its two files."""
+
+    def __init__(self) -> None:
+        # The step of its last row, or -1. None while the file may be out of date.
+        self.newest: int | None = None
         self._newest_of: dict[str, int] = {}
-        # The hash of each line in metrics.jsonl, by its step.
-        self._written: dict[int, int] = {}
+        # The hashes of this attempt's last rows, by their steps.
+        self._recent: dict[int, int] = {}
 
-    def add(self, step: Step, source: str) -> None:
-        """The step's line must already be in `source`, one of the attempt's own files."""
-        number, line = step["step"], _encode(step)
-        goes_on = bool(self._newest_of) and number > self._newest_of.get(source, -1)
-        outranked = source == CONSOLE_METRICS and number in self._written
-        if goes_on and number > next(reversed(self._written), -1):
-            append(self._folder.metrics, line)
-            self._written[number] = hash(line)
-        elif not (goes_on and (outranked or self._written.get(number) == hash(line))):
-            lines = {it["step"]: _encode(it) for it in self._all_steps()}
-            replace(self._folder.metrics, b"".join(lines.values()))
-            self._written = {it: hash(text) for it, text in lines.items()}
-        self._newest_of[source] = number
+    def extend(self, path: Path, row: Row, source: str) -> bool:
+        """Append the row if it is new. Return False if the file has to be derived anew."""
+        number, line, newest = row["step"], _encode(row), self.newest
+        goes_on, known = number > self._newest_of.get(source, -1), self._recent.get(number)
+        if goes_on and known is not None and (source == CONSOLE_METRICS or known == hash(line)):
+            self._newest_of[source] = number
+            return newest is not None
+        self.note(row, source)
+        if newest is None or number <= newest or not goes_on:
+            return False
+        self.newest = None
+        append(path, line)
+        self.newest = number
+        return True
 
-    def has(self, number: int) -> bool:
-        return any(step["step"] == number for step in self._all_steps())
-
-    def _all_steps(self) -> list[Step]:
-        """The `file` logger's line of a step wins over the printed one."""
-        steps: list[Step] = []
-        for attempt in range(1, self._attempt + 1):
-            printed, logged = self._read(attempt, CONSOLE_METRICS), self._read(attempt, VERL_METRICS)
-            merged = {step["step"]: step for step in (*printed, *logged)}
-            for number in sorted(merged):
-                _go_on(steps, merged[number])
-        return steps
-
-    def _read(self, attempt: int, source: str) -> list[Step]:
-        steps: list[Step] = []
-        path = self._folder.attempt(attempt) / source
-        for line in path.read_bytes().splitlines() if path.exists() else []:
-            if step := parse_step(line, attempt):
-                _go_on(steps, step)
-        return steps
+    def note(self, row: Row, source: str) -> None:
+        number = row["step"]
+        if number <= self._newest_of.get(source, -1):
+            self._recent.clear()
+        self._newest_of[source], self._recent[number] = number, hash(_encode(row))
+        if len(self._recent) > _REMEMBERED_ROWS:
+            del self._recent[next(iter(self._recent))]
 
 
-def _go_on(steps: list[Step], step: Step) -> None:
-    """A resumed program repeats the steps after its checkpoint; the newer ones count."""
-    while steps and steps[-1]["step"] >= step["step"]:
-        steps.pop()
-    steps.append(step)
+class _History:
+    """The rows that stand, according to the attempts' own files as they are now.
+
+    A step that is trained again takes the place of all rows from its number on. The `file` logger's line wins over
+    the printed one.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        names = (re.fullmatch(r"attempt-([1-9][0-9]*)", it.name) for it in entries(folder.attempt(1).parent))
+        self._logs: dict[int, list[_Log]] = {}
+        # For each attempt: the step from which the rows of all attempts before it no longer stand.
+        self._cuts: dict[int, float] = {}
+        for attempt in sorted(int(name[1]) for name in names if name):
+            paths = [folder.attempt(attempt) / name for name in (CONSOLE_METRICS, VERL_METRICS)]
+            if logs := [_Log(path, attempt) for path in paths if path.exists()]:
+                self._logs[attempt] = logs
+                self._cut(attempt, min(log.lowest for log in logs))
+            if (rewound := read_count(folder.attempt(attempt) / REWOUND)) is not None:
+                self._cut(attempt + 1, rewound)
+
+    def limit(self, attempt: int) -> float:
+        """Return the step from which this attempt's rows no longer stand."""
+        return min((step for later, step in self._cuts.items() if later > attempt), default=math.inf)
+
+    def steps(self) -> Iterator[Step]:
+        return self._rows(self._folder.metrics, parse_step)
+
+    def validations(self) -> Iterator[Row]:
+        """A resumed run validates at a step that it has passed. Only such rows are held in memory, to be sorted in."""
+
+        def rows(in_order: bool) -> Iterator[Row]:
+            highest = -1
+            for row in self._rows(self._folder.validation, parse_validation):
+                if (row["step"] > highest) == in_order:
+                    yield row
+                highest = max(highest, row["step"])
+
+        return _newest(rows(in_order=True), sorted(rows(in_order=False), key=_step_of))
+
+    def write_steps(self) -> int:
+        return _write_rows(self._folder.metrics, self.steps())
+
+    def write_validations(self) -> int:
+        newest = _write_rows(self._folder.validation, self.validations())
+        if self._folder.metrics.exists():
+            # An empty file spares readers a search of the attempts' own.
+            append(self._folder.validation, b"")
+        return newest
+
+    def drop_from(self, step: int) -> None:
+        """Put on record that the rows of the attempts so far no longer stand from this step on."""
+        if self._logs:
+            mark = self._folder.attempt(max(self._logs)) / REWOUND
+            earlier = read_count(mark)
+            replace(mark, f"{step if earlier is None else min(step, earlier)}\n".encode())
+
+    def _cut(self, attempt: int, step: float) -> None:
+        self._cuts[attempt] = min(step, self._cuts.get(attempt, math.inf))
+
+    def _rows(self, derived: Path, parse: Callable[[bytes, int], Row | None]) -> Iterator[Row]:
+        # Where someone has deleted the oldest logs, their rows stay as they were derived.
+        oldest, limit = min(self._logs, default=math.inf), self.limit(0)
+        for row in _rows_in(_lines(derived)):
+            if row["step"] >= limit or (isinstance(row.get("attempt"), int) and row["attempt"] >= oldest):
+                break
+            yield row
+        for attempt, logs in self._logs.items():
+            yield from _newest(*(log.rows(parse, self.limit(attempt)) for log in logs))
 
 
-def _encode(step: Step) -> bytes:
-    return json.dumps(step).encode() + b"\n"
+class _Log:
+    """One of an attempt's own files. Its numbering goes back where a script trains a second time."""
+
+    def __init__(self, path: Path, attempt: int) -> None:
+        self._path, self._attempt = path, attempt
+        self.lowest = math.inf
+        # The lines at which the numbering goes back, and their steps. Both rise.
+        self._restarts: list[tuple[int, int]] = []
+        newest = math.inf
+        for index, line in enumerate(_lines(path)):
+            # Parsing takes most of the time, and a step that goes on from the one before needs none here.
+            head = _LOGGED_HEAD.match(line)
+            if head and int(head[1]) > newest and any(key in line for key in _TRAINING_KEYS):
+                newest = int(head[1])
+            elif step := parse_step(line, attempt):
+                number = step["step"]
+                if self.lowest < math.inf and number <= newest:
+                    self._restarts = [*(it for it in self._restarts if it[1] < number), (index, number)]
+                newest, self.lowest = number, min(self.lowest, number)
+
+    def rows(self, parse: Callable[[bytes, int], Row | None], limit: float) -> Iterator[Row]:
+        """Read the rows below `limit` that the file itself does not take back."""
+        lines, start = _lines(self._path), 0
+        for end, restarts_at in [*self._restarts, (None, math.inf)]:
+            for line in itertools.islice(lines, None if end is None else end - start):
+                if (row := parse(line, self._attempt)) and row["step"] < min(limit, restarts_at):
+                    yield row
+            start = end or 0
+
+
+def _newest(*streams: Iterable[Row]) -> Iterator[Row]:
+    """Merge streams whose steps rise. Of several rows for a step, the last stream's last row counts."""
+    for _, rows in itertools.groupby(heapq.merge(*streams, key=_step_of), _step_of):
+        yield list(rows)[-1]
+
+
+def _write_rows(path: Path, rows: Iterator[Row]) -> int:
+    """Replace a file, but make none for no rows. Return the last row's step, or -1."""
+    first, newest = list(itertools.islice(rows, 1)), -1
+    if not first and not path.exists():
+        return newest
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with open_private(draft, os.O_TRUNC) as file:
+            for row in itertools.chain(first, rows):
+                file.write(_encode(row))
+                newest = row["step"]
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return newest
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    """Only a missing file counts as empty. One that cannot be read must not pass for a run without steps."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=1 << 16) as file:
+        yield from file
+
+
+def _rows_in(lines: Iterable[bytes]) -> Iterator[Row]:
+    """Lines that are cut short or damaged are passed over."""
+    return filter(None, map(_parse, lines))
+
+
+def _parse_logged(line: bytes) -> tuple[int, dict[str, Any]]:
+    logged = _parse(line)
+    return (logged["step"], logged["data"]) if logged and isinstance(logged.get("data"), dict) else (0, {})
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    """Parse an object that has a step. NaN, the infinities and numbers too large for a float become None."""
+    try:
+        content = json.loads(line, parse_constant=lambda _: None, parse_float=_finite, parse_int=_whole)
+    except (ValueError, RecursionError):
+        return None
+    step = content.get("step") if isinstance(content, dict) else None
+    return content if type(step) is int and 0 <= step <= _HIGHEST_STEP else None
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
+
+
+def _whole(text: str) -> int | None:
+    return int(text) if math.isfinite(float(text)) else None
+
+
+def _encode(row: Row) -> bytes:
+    return json.dumps(row).encode() + b"\n"

@@ -19,7 +19,7 @@ def progress(folder: RunFolder) -> tuple[Any, Any]:
         file = os.open(folder.metrics, os.O_RDONLY)
         try:
             start = max(0, os.lseek(file, 0, os.SEEK_END) - _USUAL_TAIL_BYTES)
-            end = b"\n" * (not start) + os.pread(file, _USUAL_TAIL_BYTES, start)
+            end = (b"" if start else b"\n") + os.pread(file, _USUAL_TAIL_BYTES, start)
         finally:
             os.close(file)
     except OSError:

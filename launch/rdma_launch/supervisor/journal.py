@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import threading
 import time
 from typing import Any
 
 from rdma_launch.run.folder import CONSOLE_METRICS, VERL_METRICS, RunFolder
-from rdma_launch.run.metrics import MetricsWriter, PrintedSteps, Step, describe, parse_step
+from rdma_launch.run.metrics import (
+    MetricsWriter,
+    PrintedSteps,
+    Row,
+    Step,
+    describe,
+    lost_before_logging,
+    parse_step,
+    parse_validation,
+)
 from rdma_launch.run.record import ENDED, Record, close_lost_attempt, now, read_record
 from rdma_launch.run.writing import append, write_json
 from rdma_launch.slurm.allocation import own_job_id
@@ -42,10 +50,11 @@ class Journal:
         self._record["attempts"].append(self._current)
         self._record.update(state="running", job_id=job_id, exit_code=None, interrupted=False)
         self._record.update(reason=None, fix=None, cause=None, diagnosis=[])
-        self._metrics = MetricsWriter(folder, self.attempt)
+        self._metrics = MetricsWriter()
         self._printed = PrintedSteps()
         self._warned_of_restart = False
-        self._times_logged: collections.Counter[tuple[str, int]] = collections.Counter()
+        # For each logger: how often its numbering has gone back, and its last step.
+        self._reached = dict.fromkeys((VERL_METRICS, CONSOLE_METRICS), (0, -1))
         self.disk = Disk(folder, (1 << 20) + 1024 * nodes * self.attempt, self.warn)
         self._display = display or Display(job_id if job_id == own_job_id() else None)
         requested = self._record["transport"]["requested"]
@@ -69,31 +78,34 @@ class Journal:
         self.disk.write(lambda: write_json(self.folder.attempt(self.attempt) / node / name, content))
 
     def metrics(self, line: bytes, recovered: bool = False) -> None:
-        """A recovered step comes from the checkpoint, and counts only if no attempt logged it."""
+        """A recovered step comes from the checkpoint, and counts only if this run trained it and never logged it."""
         step = parse_step(line, self.attempt)
-        if recovered and (step is None or self._metrics.has(step["step"])):
+        if recovered and not (step and lost_before_logging(self.folder, step["step"], self._record["attempts"][:-1])):
             return
-        self._keep_metrics(VERL_METRICS, line, step)
+        self._keep_metrics(VERL_METRICS, line, step, parse_validation(line, self.attempt))
 
     def printed_metrics(self, node: str, line: bytes) -> None:
         """Takes a line of VERL's console logger, in the form of its `file` logger."""
-        step, newest = parse_step(line, self.attempt), self._printed.newest
+        step, validation = parse_step(line, self.attempt), parse_validation(line, self.attempt)
+        newest = self._printed.newest
         if step and not self._printed.admit(node, step["step"], line):
+            return
+        if validation and not step and not self._printed.admit_validation(node, validation["step"], line):
             return
         if step and step["step"] < newest and not self._warned_of_restart:
             self._warned_of_restart = True
             kept = (self.folder.attempt(self.attempt) / CONSOLE_METRICS).relative_to(self.folder.path)
             self.say(f"the steps go back from {newest} to {step['step']}: metrics.jsonl follows, and {kept} keeps all")
-        self._keep_metrics(CONSOLE_METRICS, line, step)
+        self._keep_metrics(CONSOLE_METRICS, line, step, validation)
 
-    def _keep_metrics(self, source: str, line: bytes, step: Step | None) -> None:
+    def _keep_metrics(self, source: str, line: bytes, step: Step | None, validation: Row | None) -> None:
         self.disk.write(lambda: append(self.folder.attempt(self.attempt) / source, line + b"\n"), len(line))
+        self.disk.write(lambda: self._metrics.add(self.folder, source, step, validation))
         if not step:
             return
-        self.disk.write(lambda: self._metrics.add(step, source))
-        other = CONSOLE_METRICS if source == VERL_METRICS else VERL_METRICS
-        self._times_logged[source, step["step"]] += 1
-        if self._times_logged[source, step["step"]] > self._times_logged[other, step["step"]]:
+        furthest, (restarts, last) = max(self._reached.values()), self._reached[source]
+        self._reached[source] = (restarts + 1 if step["step"] <= last else restarts, step["step"])
+        if self._reached[source] > furthest:
             self.say(describe(step))
             self._display.progress(**figures_of(step))
 
