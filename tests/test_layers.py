@@ -22,7 +22,7 @@ LAYERS = [
     "fabric",
     "site_file mounts",
     "text_file",
-    "errors files channel helper_protocol kit processes secrecy tokens",
+    "errors files channel helper_protocol kit processes secrecy strict_json tokens",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
 SOURCES = {

@@ -117,6 +117,21 @@ def test_a_recipes_data_is_prepared(launcher):
     ]
 
 
+def test_a_recipes_script_never_replaces_data_of_the_users_own(launcher):
+    launcher("init", "--recipe", "smollm-gsm8k")
+    script, data = launcher.folder / "prepare_data.py", launcher.folder / "data/gsm8k-one-shot"
+    making = f"for split in ('train', 'test'): open(f'{data}/{{split}}.parquet', 'w').write('made')"
+    script.write_text(script.read_text().partition("\n")[0] + f'\n"""\n{making}')
+    (launcher.folder / "datasets.py").touch()
+    data.mkdir(parents=True)
+    launcher("fetch", "job.yaml")
+    assert launcher.json("fetch", "job.yaml", "--refresh")["items"][0]["state"] == "fetched"
+    (data / "train.parquet").write_text("filtered by hand")
+    (data / "test.parquet").unlink()
+    assert "would replace" in launcher("fetch", "job.yaml", expect=1).stderr
+    assert (data / "train.parquet").read_text() == "filtered by hand"
+
+
 @pytest.mark.parametrize(
     ("keys", "runs", "free_gb", "found"),
     [

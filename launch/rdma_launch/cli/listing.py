@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import unicodedata
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -10,6 +9,7 @@ from typing import Any
 
 import click
 
+from rdma_launch import strict_json
 from rdma_launch.cli.terminal import painted, plain, shows_colours
 
 
@@ -34,9 +34,9 @@ def print_listing(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> 
 
 def print_json_listing(key: str, items: Iterable[Any], **beside: Any) -> None:
     """One object, with each item on a line of its own."""
-    others = "".join(f"{json.dumps(name)}: {json.dumps(value)}, " for name, value in beside.items())
-    lines = ",".join(f"\n  {json.dumps(item)}" for item in items)
-    click.echo(f"{{{others}{json.dumps(key)}: [{lines}\n]}}", color=True)
+    others = "".join(f"{strict_json.dumps(name)}: {strict_json.dumps(value)}, " for name, value in beside.items())
+    lines = ",".join(f"\n  {strict_json.dumps(item)}" for item in items)
+    click.echo(f"{{{others}{strict_json.dumps(key)}: [{lines}\n]}}", color=True)
 
 
 def local_time(stamp: str | None) -> str | None:

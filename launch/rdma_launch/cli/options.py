@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import math
 from pathlib import Path
 from typing import Any
 
 import click
+
+from rdma_launch import strict_json
 
 PATH = click.Path(path_type=Path, readable=False)
 
@@ -24,4 +25,4 @@ class Number(click.FloatRange):
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(strict_json.dumps(value, indent=2))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import sys
@@ -11,8 +10,11 @@ from pathlib import Path
 
 import click
 
+from rdma_launch import strict_json
 from rdma_launch.cli import options
+from rdma_launch.cli.output_file import write_output
 from rdma_launch.errors import InputError
+from rdma_launch.files import read_object
 
 
 @click.command()
@@ -57,10 +59,8 @@ def probe(
         found.settings.update(sync_settings(facts, ports_for_nccl(facts.ports, env), env, (), None))
     report = {**found.to_json(), "facts": asdict(facts)}
     if save:
-        try:
-            save.write_text(json.dumps(report, indent=2) + "\n")
-        except OSError as error:
-            raise InputError.of(f"cannot write {save}: {error.strerror}", "Give --save another file.") from None
+        text = strict_json.dumps(report, indent=2) + "\n"
+        write_output(save, text.encode(), _is_a_probe, "a saved probe", "--save")
     if as_json:
         options.print_json(report)
     else:
@@ -68,3 +68,7 @@ def probe(
 
         show_probe(facts, found)
     sys.exit(int(strict and any(finding.severity == "error" for finding in found.findings)))
+
+
+def _is_a_probe(path: Path) -> bool:
+    return {"env", "findings", "facts"} <= read_object(path).keys()

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import click
 
+from rdma_launch import strict_json
 from rdma_launch.errors import InputError, LaunchError
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -51,7 +52,7 @@ def show(view: Callable[[], bool], watch: bool, interval_s: float, as_json: bool
             if terminal:
                 click.echo(_HOME_AND_CLEAR + (text if finished else _fitted(text, interval_s)), nl=False, color=True)
             elif text:
-                click.echo(json.dumps(json.loads(text)) if as_json else text)
+                click.echo(strict_json.dumps(json.loads(text)) if as_json else text)
             if finished:
                 return
             time.sleep(max(_SHORTEST_S, interval_s))

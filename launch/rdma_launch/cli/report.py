@@ -9,9 +9,11 @@ from pathlib import Path
 import click
 
 from rdma_launch.cli import completion, options
+from rdma_launch.cli.output_file import write_output
 from rdma_launch.errors import InputError
+from rdma_launch.files import tail
 
-_PAGE_START = b"<!doctype html"
+_FOOTER = b"<footer>Made by rdma-launch "
 
 
 @click.command()
@@ -45,20 +47,12 @@ def report(run: str | None, output: Path | None, other: str | None, as_json: boo
     path = output or home
     if os.path.isdir(path):
         path /= "report.html" if other is None else "comparison.html"
-    _write(path, page.html)
+    write_output(path, page.html, _is_a_report, "a page that `report` made", "-o")
     if as_json:
         options.print_json({"report": os.path.abspath(path), **page.to_json()})
     else:
         click.echo(f"{page.verdict.headline}.\nReport: {os.path.abspath(path)}")
 
 
-def _write(path: Path, html: bytes) -> None:
-    try:
-        if os.path.isfile(path) and path.suffix.lower() not in (".html", ".htm"):
-            with open(path, "rb") as file:
-                if not _PAGE_START.startswith(file.read(len(_PAGE_START))):
-                    raise InputError.of(f"{path} exists, and is not a page", "Give -o a name that ends in .html.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(html)
-    except OSError as error:
-        raise InputError.of(f"cannot write {path}: {error.strerror}", "Give another file with -o.") from None
+def _is_a_report(path: Path) -> bool:
+    return _FOOTER in tail(path, 1 << 14)

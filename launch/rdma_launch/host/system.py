@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import LaunchError
+from ..strict_json import dumps
 
 STATE = Path("/var/lib/rdma-launch")
 RUN = Path("/run")
@@ -122,7 +123,7 @@ def load_state(name: str) -> dict[str, Any]:
 def save_state(name: str, state: Mapping[str, Any]) -> None:
     """An empty state leaves no file."""
     if state:
-        replace_file(STATE / f"{name}.json", json.dumps(state, indent=2, sort_keys=True).encode() + b"\n")
+        replace_file(STATE / f"{name}.json", dumps(state, indent=2, sort_keys=True).encode() + b"\n")
     else:
         (STATE / f"{name}.json").unlink(missing_ok=True)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import http.client
 import os
 import re
@@ -22,6 +23,7 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from rdma_launch.container.image import PYXIS, apptainer_program, is_path, reference, runtime_for
 from rdma_launch.errors import LaunchError
+from rdma_launch.files import read_object
 from rdma_launch.job import hub_download, hydra, staged
 from rdma_launch.job.checks.container import entry_here, why_closed
 from rdma_launch.job.container import container_plan
@@ -31,9 +33,11 @@ from rdma_launch.job.load import LoadedJob, with_staged
 from rdma_launch.job.python import job_python
 from rdma_launch.job.verl import named_files
 from rdma_launch.recipes import PREPARE_DATA, is_recipes_script
+from rdma_launch.run.writing import write_json
 from rdma_launch.site_file import Site
 
 _TIMEOUT_S = 60
+_PREPARED = ".fetched.json"
 _ONLINE = "Check the name, and that this host is online or has `https_proxy` set."
 
 
@@ -100,7 +104,19 @@ class Fetcher:
             raise LaunchError.of(said, f"{_ONLINE} For what is gated or private, export HF_TOKEN.")
 
     def _prepare(self, name: str) -> None:
-        if code := self._in_python_with("datasets", [PREPARE_DATA, name]).returncode:
+        """Run the recipe's script, which writes every split anew. So each must be missing, or as we left it."""
+        folder = self._loaded.folder / "data" / name
+        ours = read_object(folder / _PREPARED)
+        for file, digest in _digests_of_splits(folder).items():
+            if ours.get(file) != digest:
+                message = f"{PREPARE_DATA} would replace {folder / file}, which is not as `fetch` left it"
+                raise LaunchError.of(message, "Move that file away, or remove it.")
+        try:
+            code = self._in_python_with("datasets", [PREPARE_DATA, name]).returncode
+        finally:
+            if made := _digests_of_splits(folder):
+                write_json(folder / _PREPARED, made)
+        if code:
             raise LaunchError.of(f"{PREPARE_DATA} ended with code {code}", _ONLINE)
 
     def _in_python_with(self, module: str, arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
@@ -122,6 +138,11 @@ class Fetcher:
                     return run([*python, *arguments])
         fix = f"Set `python` to the job's environment, or `pip install {module}` beside the launcher."
         raise LaunchError.of(f"neither the job's Python nor the launcher's has {module}", fix)
+
+
+def _digests_of_splits(folder: Path) -> dict[str, str]:
+    files = filter(os.path.isfile, (folder / "train.parquet", folder / "test.parquet"))
+    return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 
 
 def _existing(path: Path) -> Path | None:

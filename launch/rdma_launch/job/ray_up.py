@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import getpass
-import json
 import re
 import shlex
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from typing import Any
 import yaml
 
 import rdma_launch
+from rdma_launch import strict_json
 from rdma_launch.errors import InputError
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.python import job_python
@@ -67,7 +67,7 @@ def cluster_config(loaded: LoadedJob, folder: RunFolder, target: Target, hosts: 
         main=shlex.quote(_MAIN),
     )
     ray = f"bash {home}/job.sh ray"
-    plan = json.dumps(asdict(resolve(loaded, folder, target).plan))
+    plan = strict_json.dumps(asdict(resolve(loaded, folder, target).plan))
     return {
         "cluster_name": name,
         "provider": {"type": "local", "head_ip": head, "worker_ips": workers},

@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from rdma_launch import strict_json
+
 _MARK = "rdma-launch-result "
 
 
 def print_result(result: object) -> None:
-    print(_MARK + json.dumps(result))
+    print(_MARK + strict_json.dumps(result))
 
 
 def result_in(output: str) -> Any:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import os
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from rdma_launch import strict_json
 
 
 def open_private(path: Path, flags: int = os.O_APPEND) -> BinaryIO:
@@ -42,4 +43,4 @@ def replace(path: Path, data: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    replace(path, json.dumps(value, indent=2).encode() + b"\n")
+    replace(path, strict_json.dumps(value, indent=2).encode() + b"\n")

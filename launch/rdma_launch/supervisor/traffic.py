@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import time
 
+from rdma_launch import strict_json
 from rdma_launch.channel import Message
 from rdma_launch.run.folder import TRAFFIC_LOG
 from rdma_launch.run.writing import append
@@ -20,7 +20,7 @@ class TrafficLog:
         self._written = time.monotonic()
 
     def add(self, node: str, report: Message) -> None:
-        self._lines.append(json.dumps({"node": node, **report}, separators=(",", ":")) + "\n")
+        self._lines.append(strict_json.dumps({"node": node, **report}, separators=(",", ":")) + "\n")
         if time.monotonic() - self._written >= _BATCH_S:
             self.flush()
 

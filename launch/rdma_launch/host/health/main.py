@@ -10,6 +10,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from rdma_launch import strict_json
 from rdma_launch.errors import LaunchError
 from rdma_launch.host import system
 from rdma_launch.host.health import note
@@ -87,7 +88,7 @@ def _recall() -> tuple[History, Contact]:
 
 def _remember(history: History, contact: Contact) -> None:
     system.replace_file(
-        system.RUN / _MEMORY, json.dumps({"history": vars(history), "contact": asdict(contact)}).encode()
+        system.RUN / _MEMORY, strict_json.dumps({"history": vars(history), "contact": asdict(contact)}).encode()
     )
 
 
@@ -109,7 +110,7 @@ def main(arguments: list[str]) -> int:
     )
     if result["action"]:
         syslog.syslog(syslog.LOG_WARNING, note.one_line(text))
-    print(json.dumps(result) if "--json" in arguments else text)
+    print(strict_json.dumps(result) if "--json" in arguments else text)
     if result["problem"]:
         syslog.syslog(syslog.LOG_ERR, note.one_line(result["problem"]))
         print(f"error: {result['problem']}", file=sys.stderr)
