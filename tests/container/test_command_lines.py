@@ -9,6 +9,7 @@ from rdma_launch.container import mounts, runtimes
 from rdma_launch.container.image import is_path, reference, runtime_for
 from rdma_launch.container.mounts import Bind, with_paths
 from rdma_launch.errors import LaunchError
+from rdma_launch.job.container import container_plan
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.run.container_entry import entry_of
@@ -89,6 +90,15 @@ def test_a_read_only_mount_spares_only_what_the_job_must_write(tmp_path):
         os.mkdir(folder)
     everything = Bind(str(tmp_path), str(tmp_path), read_only=True)
     assert with_paths([everything], [data], [run]) == [everything, Bind(run, run)]
+
+
+def test_each_folder_that_verl_writes_to_is_mounted_also_through_an_interpolation(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "name: x\ncontainer: {image: a.sif}\nenv: {SAVED: /scratch/me}\nverl:\n"
+        "  trainer.default_local_dir: ${oc.env:SAVED}/saved/run-${trainer.project_name}\n"
+        "  trainer.rollout_data_dir: /dumps\n  trainer.validation_data_dir: ${trainer.rollout_data_dir}/val\n"
+    )
+    assert container_plan(load_job(tmp_path / "job.yaml")).outputs == ["/scratch/me/saved", "/dumps"]
 
 
 def test_a_verl_job_gets_its_gpus_its_files_and_a_place_for_its_checkpoints(tmp_path, monkeypatch):

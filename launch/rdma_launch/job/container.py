@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Mapping
 
 from rdma_launch.container.image import is_path
 from rdma_launch.container.mounts import Bind
@@ -14,6 +16,9 @@ from rdma_launch.job.python import stated_python
 from rdma_launch.job.verl import named_files, text_of
 from rdma_launch.run.plan import ContainerPlan
 
+# Unless these are mounted, what VERL writes there is gone with the container.
+_OUTPUT_KEYS = ("trainer.default_local_dir", "trainer.rollout_data_dir", "trainer.validation_data_dir")
+
 
 def container_plan(loaded: LoadedJob) -> ContainerPlan | None:
     container = loaded.job.container
@@ -24,8 +29,8 @@ def container_plan(loaded: LoadedJob) -> ContainerPlan | None:
         return os.path.abspath(loaded.folder / os.path.expanduser(path))
 
     def folders(key: str) -> list[str]:
-        path = text_of(loaded.verl, key)
-        return [whole(path)] if path and "://" not in path and "${" not in path else []
+        path = _known_start(text_of(loaded.verl, key) or "", {**os.environ, **loaded.job.env})
+        return [whole(path)] if path and "://" not in path else []
 
     # A reward function runs as a copy, and still reads the files beside its original.
     as_typed = flatten(loaded.source.find("verl")) if loaded.job.verl is not None else {}
@@ -40,6 +45,12 @@ def container_plan(loaded: LoadedJob) -> ContainerPlan | None:
         python=stated_python(loaded.job.python or "python3", loaded.folder),
         binds=[Bind.parse(text, loaded.folder) for text in container.mounts],
         inputs=[str(loaded.folder), *files, *folders("trainer.resume_from_path")],
-        outputs=folders("trainer.default_local_dir"),
+        outputs=[folder for key in _OUTPUT_KEYS for folder in folders(key)],
         host_verbs=container.host_verbs,
     )
+
+
+def _known_start(path: str, env: Mapping[str, str]) -> str:
+    """Return the folder that a path lies in for sure, whatever Hydra makes of its interpolations."""
+    path = re.sub(r"\$\{oc\.env:(\w+)(?:,([^${}]*))?\}", lambda it: env.get(it[1], it[2] or it[0]), path)
+    return os.path.dirname(path.partition("${")[0]) if "${" in path else path
