@@ -53,7 +53,7 @@ def test_every_bad_key_is_reported_in_one_run_and_torch_is_not_imported(launcher
             ("warning", "never reads", "`trainer.save_freq`"),
             ("error", "ignores", "`reward.custom_reward_function.path`"),
             ("warning", f"ignores `{A}.nccl_timeout`"),
-            ("warning", "is text here"),
+            ("error", "is text here, which VERL takes for true"),
             ("error", "trainer.absent"),
             ("error", "megatrn", "megatron"),
         ],

@@ -28,6 +28,7 @@ from rdma_launch.run.plan import Plan
 _UNKNOWN_KEY = "unknown-config-key"
 _FREE_FORM = re.compile(r"kwargs|override|env_vars|ray_init")
 _RESUME_KEY = "trainer.resume_mode"
+_MEANT_AS_FALSE = ("false", "no", "n", "off", "0", "none")
 _MEGATRON_CONFIG = "ppo_megatron_trainer"
 
 
@@ -199,7 +200,11 @@ def _suspect(key: str, given: Any, defaults: Mapping[str, Any], package: Path | 
     if key in defaults:
         if isinstance(defaults[key], (int, float)) and isinstance(given, str) and "${" not in given:
             kind = "true or false" if isinstance(defaults[key], bool) else "a number"
-            yield KeyProblem([key], f"`{key}` is text here, and {kind} in VERL", "Write it without quotes.", "warning")
+            if isinstance(defaults[key], bool) and given.lower() in _MEANT_AS_FALSE:
+                yield KeyProblem([key], f"`{key}` is text here, which VERL takes for true", "Write false, unquoted.")
+            else:
+                message = f"`{key}` is text here, and {kind} in VERL"
+                yield KeyProblem([key], message, "Write it without quotes.", "warning")
         return
     if not package:
         return
