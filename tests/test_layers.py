@@ -21,8 +21,8 @@ LAYERS = [
     "slurm nccl preload container",
     "fabric",
     "site_file mounts",
-    "text_file",
-    "errors files channel helper_protocol kit processes secrecy strict_json tokens",
+    "text_file withheld",
+    "errors files channel helper_protocol kit processes secrecy strict_json",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
 SOURCES = {

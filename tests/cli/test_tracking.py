@@ -12,20 +12,27 @@ SHOW = python(
 )
 
 
-def test_a_run_keeps_its_wandb_id_and_no_token_through_resume(launcher):
+def test_a_command_is_offered_one_wandb_id_through_resume_and_keeps_its_own_runs_apart(launcher):
     launcher.job(runner="none", command=SHOW, env={"HF_TOKEN": "hf_typed"})
     run = launcher.submit("--local")
-    done = launcher("resume", "run", "--set=retries=1")
-    assert "HF_TOKEN was not stored with the run" in done.stderr
+    launcher("resume", "run", "--set=retries=1", env={"HF_TOKEN": ""})
     assert "HF_TOKEN" not in launcher("resume", "run", "--set=retries=0", env={"HF_TOKEN": "hf_shell"}).stderr
     attempts = [run.printed(attempt=number) for number in (1, 2, 3)]
     assert [it["HF_TOKEN"][::-1] for it in attempts] == ["hf_typed", "", "hf_shell"]
     assert files_holding("hf_typed", run.path) == files_holding("hf_shell", run.path) == []
-    assert {it["WANDB_RUN_ID"] for it in attempts} == {run.record["attempts"][0]["wandb_id"]}
+    assert {it["RDMA_LAUNCH_WANDB_RUN_ID"] for it in attempts} == {run.record["attempts"][0]["wandb_id"]}
+    assert not attempts[0].keys() & {"WANDB_RUN_ID", "WANDB_RESUME"}
     assert (attempts[0]["WANDB_DIR"], attempts[0]["TENSORBOARD_DIR"]) == (str(run.path), f"{run.path}/tensorboard")
     other = launcher.submit("--local", "--set=env.WANDB_RUN_ID=", name="other", env={"WANDB_DIR": "/mine"})
     assert "WANDB_RUN_ID" not in other.printed() and other.printed()["WANDB_DIR"] == "/mine"
-    assert other.record["attempts"][0]["wandb_id"] != attempts[0]["WANDB_RUN_ID"]
+    assert other.record["attempts"][0]["wandb_id"] != attempts[0]["RDMA_LAUNCH_WANDB_RUN_ID"]
+
+
+def test_the_points_of_a_sweep_are_not_merged_into_one_wandb_run(launcher):
+    check = ["check", launcher.job(runner="none", command=SHOW), "--local", "--sweep=env.A=1,2"]
+    assert "one W&B run" in launcher(*check, env={"WANDB_RUN_ID": "left-over"}, expect=1).stderr
+    launcher(*check, "--set=env.WANDB_RUN_ID=", env={"WANDB_RUN_ID": "left-over"})
+    launcher(*check[:-1], "--sweep=env.WANDB_RUN_ID=a,b")
 
 
 def test_a_token_in_the_site_file_is_not_rendered(launcher):
@@ -38,8 +45,7 @@ def test_a_token_in_the_site_file_is_not_rendered(launcher):
 @pytest.mark.parametrize(
     ("keys", "code", "words"),
     [
-        ({"command": ["a"], "setup": ["export HF_TOKEN=hf_typed"]}, 0, "HF_TOKEN is stored in the run folder"),
-        ({"verl": {"+ray_kwargs.ray_init.runtime_env.env_vars.WANDB_API_KEY": "hf_typed"}}, 0, "is stored in the run"),
+        ({"command": ["a", "--token=hf_typed"]}, 0, "other users can see it as an argument"),
         ({"command": ["torchrun", "a.py"], "runner": "torchrun"}, 1, "starts torchrun itself"),
         ({"command": ["a"], "profile": {"steps": [1]}}, 1, "is for a `verl` job"),
         ({"verl": {}, "profile": {"tool": "nsys"}}, 1, "nsys only on GPUs"),

@@ -4,6 +4,7 @@ import shlex
 import subprocess
 
 import pytest
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -177,8 +178,8 @@ def test_what_a_verl_job_could_not_run_stays_a_command(read, command):
 
 
 def test_what_is_not_known_of_a_config_is_said(read):
-    _, notes = read("python -m recipe.mine.main --config-path=$UNSET/config --config-name=mine")
-    assert "left out: `config`: $UNSET is not set" in notes and "Counts in the program's config are not read" in notes
+    _, notes = read("python -m recipe.mine.main --config-name=mine")
+    assert "Counts in the program's config are not read" in notes
 
 
 @pytest.mark.parametrize(
@@ -249,14 +250,15 @@ $(which python) -m verl.trainer.main_ppo a.b=$(touch ran) \\
     done = launcher("init", "--from", "run.sh", "--json", env={"GH_TOKEN": "s3cret-7"})
     text = (launcher.folder / "job.yaml").read_text()
     assert not (launcher.folder / "ran").exists() and "s3cret" not in text + done.stdout + done.stderr
-    job = load_job(launcher.folder / "job.yaml").job
-    assert (job.env, job.verl, job.setup) == (
-        {"MAX_TOKEN": "4096"},
-        {"e.prompt_key": "kept", "trainer.logger": ["console", "wandb"]},
-        [],
+    job = yaml.safe_load(text)
+    assert (job["env"]["MAX_TOKEN"], job["env"]["COPY"], job["verl"]["e.prompt_key"]) == (
+        4096,
+        "<not stored: COPY>",
+        "kept",
     )
+    assert job["verl"]["trainer.logger"] == ["console", "wandb"] and "setup" not in job
     for words in (
-        "`A`: `$(touch …)` is not run",
+        "`A`: the script has `$(touch …)`",
         "`a.b`",
         "`HF_TOKEN`",
         "$UNSET is not set",
@@ -349,7 +351,7 @@ def test_any_text_gives_a_job_or_a_clear_error(read, text):
     try:
         read(f"{text}\n{PPO}")
     except InputError as error:
-        assert error.problems[0].file.endswith("run.sh")
+        assert error.problems[0].file.endswith(("run.sh", "job.yaml"))
 
 
 @pytest.mark.parametrize("end", ["\r\n", "\r"])

@@ -43,7 +43,6 @@ def test_the_grid_has_every_combination():
         (["nodes"], "missing"),
         (["nodes=1,,2"], "missing"),
         (["=1"], "missing"),
-        (["env.HF_TOKEN=a,b"], "token"),
         (["nodes=1", "nodes=2"], "twice"),
         ([f"env.V{number}=0,1,2,3,4,5,6,7,8,9" for number in range(12)], "1000000000000 points"),
     ],

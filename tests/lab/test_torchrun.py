@@ -54,18 +54,19 @@ def test_the_ranks_give_the_proof_and_the_exit_code(cluster):
 def test_tokens_reach_a_resubmitted_job_and_are_stored_nowhere_and_nodes_need_no_proxy(cluster_of_three):
     cluster = cluster_of_three
     cluster.break_card("n2", "deaf")
-    tokens = {"WANDB_API_KEY": "wandb-from-the-shell", "HF_TOKEN": "hf_from_the_file"}
+    tokens = {"WANDB_API_KEY": "wandb-from-the-shell", "HF_TOKEN": "hf_from_the_file", "A_PASSWORD": "a,b $c"}
     program = f"""
 import hashlib, json, os, urllib.request
 digests = [hashlib.sha256(os.environ[name].encode()).hexdigest() for name in {list(tokens)}]
 hosts = ["n1", "n3", "10.78.0.11", "10.78.0.13", "localhost", "inside.example", "n2", "outside.example"]
 print("RESULT", json.dumps([digests, [host for host in hosts if not urllib.request.proxy_bypass(host)]]))
 """
-    env = {"HF_TOKEN": tokens["HF_TOKEN"], "https_proxy": "http://127.0.0.1:9"}
+    env = {"HF_TOKEN": tokens["HF_TOKEN"], "A_PASSWORD": tokens["A_PASSWORD"], "https_proxy": "http://127.0.0.1:9"}
     keys = {"rdma": "require", "retries": 1, "setup": ["true"], "timeouts": {"preflight": 2}, "interface": "eth1"}
     cluster.job(nodes=2, runner="none", command=python(program), env=env, **keys)
     shell = {"WANDB_API_KEY": tokens["WANDB_API_KEY"], "HF_TOKEN": "other", "NO_PROXY": "inside.example"}
-    run = cluster.submit("--wait", env=shell)
+    # Each job starts from a clean environment.
+    run = cluster.submit("--wait", "--set=sbatch.export=PATH,SLURM_CONF,NO_PROXY", env=shell)
     digests = [hashlib.sha256(token.encode()).hexdigest() for token in tokens.values()]
     assert run.submission["job_id"] == "2" and run.printed("n3", attempt=2) == [digests, ["n2", "outside.example"]]
     shown = cluster.on("login", "sh", "-c", "scontrol -d show job; scontrol write batch_script 2 -")

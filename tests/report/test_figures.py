@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from rdma_launch.report import words
 from rdma_launch.report.plots import Curve, line_plot, thinned
-from rdma_launch.report.settings import secrets_of
 from rdma_launch.report.steps import read_steps
 from rdma_launch.report.traffic import read_usage
 from rdma_launch.report.trend import trend_of
@@ -99,13 +98,3 @@ def test_a_host_list_has_no_text_after_a_range_which_slurm_22_refuses():
 def test_durations():
     written = [words.duration(it) for it in (0, 25e-6, 0.0123, 0.9999, 61, 150, 3599.6, 200_000)]
     assert written == ["0 s", "25 µs", "12.3 ms", "1 s", "61 s", "2 min 30 s", "1 h", "2 d 8 h"]
-
-
-def test_what_counts_as_a_secret(monkeypatch):
-    monkeypatch.setattr("rdma_launch.report.settings.os.environ", {"HF_TOKEN": "secret-0", "HOME": "/home/someone"})
-    plan = {
-        "env": {"MY_TOKEN": "secret-1", "WANDB_KEY": "secret-2", "HF_HOME": "/shared/hf", "A_TOKEN": "1"},
-        "command": ["train", "--api-key", "secret-3", "--password=secret-4", "--max-tokens", "12345678"],
-        "verl_overrides": {key: f"+{key}='{key}-value'" for key in ("a.api_key", "data.prompt_key", "a.eos_token")},
-    }
-    assert secrets_of(plan) == {"secret-0", "secret-1", "secret-2", "secret-3", "secret-4", "a.api_key-value"}

@@ -12,8 +12,12 @@ import pytest
 from support.launcher import processes_of
 from support.places import ROOT, shared
 from support.texts import AWKWARD
+from support.tokens import files_holding
 
 pytestmark = [pytest.mark.verl, pytest.mark.timeout(1500)]
+
+SECRETS = ["Bearer it's-the-judge5", "for-the-worker5"]
+FOR_RAYS_WORKERS = "ray_kwargs.ray_init.runtime_env.env_vars"
 
 
 def run(*command, **options):
@@ -62,18 +66,23 @@ def test_it_installs_from_a_git_url(offline, tmp_path):
 def give_texts_to_the_reward(folder):
     """Writes a reward that notes its arguments, and returns the options that give it some."""
     (folder / "reward.py").write_text(
-        "import json, pathlib\n"
-        "def compute_score(texts, resolved, **_):\n"
+        "import json, os, pathlib\n"
+        "def compute_score(texts, resolved, headers, **_):\n"
         "    pathlib.Path('received').write_text(json.dumps([list(texts), resolved]))\n"
+        "    pathlib.Path('secrets').write_text(json.dumps([headers['Authorization'], os.environ['A_TOKEN']]))\n"
         "    return 0.5\n"
     )
     kwargs = "--set=verl.+reward.custom_reward_function.reward_kwargs"
-    return [f"{kwargs}.texts={json.dumps(AWKWARD)}", kwargs + ".resolved=${trainer.experiment_name}"]
+    secrets = [f"{kwargs}.headers.Authorization={SECRETS[0]}", f"--set=verl.+{FOR_RAYS_WORKERS}.A_TOKEN={SECRETS[1]}"]
+    return [f"{kwargs}.texts={json.dumps(AWKWARD)}", kwargs + ".resolved=${trainer.experiment_name}", *secrets]
 
 
 def assert_texts_reached_the_reward_as_typed(trained, folder):
     assert [step["reward"] for step in trained.metrics] == [0.5, 0.5]
     assert json.loads((folder / "received").read_text()) == [AWKWARD, "quickstart"]
+    assert json.loads((folder / "secrets").read_text()) == SECRETS
+    # VERL prints its config. Hydra's copies of it have none.
+    assert {path.suffix for it in SECRETS for path in files_holding(it, trained.path)} <= {".log", ".out"}
 
 
 @pytest.mark.soak

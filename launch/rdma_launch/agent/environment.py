@@ -17,6 +17,7 @@ from rdma_launch.container.host_verbs import with_borrowed_verbs
 from rdma_launch.container.python_path import before_the_images
 from rdma_launch.run.plan import Plan
 from rdma_launch.verl_plugin import EVENTS_VARIABLE, SAVE_ON_REQUEST_MODULE, STOP_VARIABLE
+from rdma_launch.withheld import CARRIER_PREFIX
 
 PLUGIN_MODULE = "rdma_launch.verl_plugin.register"
 
@@ -38,7 +39,7 @@ def job_environment(
     """Defaults, then the shell's, then what the kit derived, then what the site and the job state."""
     env = {name: str(scratch.cache / folder) for name, folder in compiler_cache.FOLDER_OF.items()}
     env.update(PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1", **engine_defaults(plan))
-    env.update({name: value for name, value in inherited.items() if name not in _OTHER_RAY})
+    env.update({name: value for name, value in inherited.items() if _is_handed_down(name)})
     if plan.runner == "ray":
         env = fit_for_ray(env, plan.uses_gpus and amd_gpus())
     if "CUDA_VISIBLE_DEVICES" in env or plan.verl_on_cpu:
@@ -84,6 +85,11 @@ def exempt_from_proxy(env: Mapping[str, str], hosts: Iterable[str]) -> dict[str,
 
     spellings = ("no_proxy", "NO_PROXY")
     return {**dict.fromkeys(spellings, extended(*spellings)), "no_grpc_proxy": extended("no_grpc_proxy", *spellings)}
+
+
+def _is_handed_down(name: str) -> bool:
+    # The plan has put each withheld secret where the program is to find it.
+    return name not in _OTHER_RAY and not name.startswith(CARRIER_PREFIX)
 
 
 def _extend(env: dict[str, str], name: str, first: str, separator: str) -> None:

@@ -15,9 +15,11 @@ NO_KEY_FIX = "Export WANDB_API_KEY or run `wandb login`; or say WANDB_MODE: offl
 
 def tracking_defaults(briefing: Briefing) -> dict[str, str]:
     run_dir = briefing.plan.run_dir
+    # VERL opens one W&B run. Any other program may open several, which one id would merge.
+    one_run = {"WANDB_RUN_ID": briefing.wandb_id, "WANDB_RESUME": "allow"} if briefing.plan.verl else {}
     return {
-        "WANDB_RUN_ID": briefing.wandb_id,
-        "WANDB_RESUME": "allow",
+        **one_run,
+        "RDMA_LAUNCH_WANDB_RUN_ID": briefing.wandb_id,
         "WANDB_DIR": run_dir,
         "TENSORBOARD_DIR": os.path.join(run_dir, "tensorboard"),
     }

@@ -12,6 +12,7 @@ import click
 from rdma_launch.cli import options
 from rdma_launch.cli.checking import checked, show_problems, warn
 from rdma_launch.cli.job_options import here_option, job_options, run_dir_option, sweep_option
+from rdma_launch.cli.terminal import redacted
 from rdma_launch.errors import InputError, LaunchError
 
 
@@ -40,7 +41,7 @@ def check(
         problems, exit_code = list(error.problems), error.exit_code
     show_problems(problems)
     if as_json:
-        options.print_json({"ok": not exit_code, "findings": list(map(asdict, problems))})
+        options.print_json({"ok": not exit_code, "findings": redacted(list(map(asdict, problems)))})
     elif not exit_code:
         click.echo(f"{job}: ok" + (f", with {len(problems)} warning(s)" if problems else ""))
     sys.exit(exit_code)
@@ -70,10 +71,12 @@ def render(
     loaded, target = load_job(job, assignments), Target.find(site_file, local=False)
     folder = planned_folder(loaded.job.name, run_dir)
     if ray_up:
-        from rdma_launch.job.ray_up import cluster_config, cluster_file
+        from rdma_launch.job.ray_up import cluster_config, cluster_file, secrets_needed
 
         described = cluster_config(loaded, folder, target, hosts.split(",") if hosts else [])
         text = cluster_file(described)
+        if names := secrets_needed(loaded, folder, target):
+            warn(f"the file holds no secret. Export {', '.join(names)} in the login shell of each machine.")
         if not hosts:
             warn("the file has placeholders for the machines. Give them with --hosts HEAD,WORKER,...")
     else:

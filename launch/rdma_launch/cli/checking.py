@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
+from rdma_launch.cli.terminal import redacted
 from rdma_launch.errors import InputError, LaunchError, Problem, name_some
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ def checked_warnings(
 
 def show_problems(problems: Sequence[Problem]) -> None:
     for problem in problems:
-        click.echo(str(problem), err=True)
+        click.echo(redacted(str(problem)), err=True)
 
 
 def warn(text: str) -> None:

@@ -35,6 +35,7 @@ def diagnose(sources: Sequence[str], attempt: int | None, as_json: bool) -> None
     from rdma_launch.diagnose import verdict
     from rdma_launch.diagnose.runs import diagnose_run
     from rdma_launch.run.record import ENDED
+    from rdma_launch.run.secrets import redactor_for
     from rdma_launch.run.status import statuses
 
     sources = sources or [_STDIN] * _input_is_piped()
@@ -46,7 +47,8 @@ def diagnose(sources: Sequence[str], attempt: int | None, as_json: bool) -> None
     elif attempt:
         raise InputError.of("--attempt is for a run, not for a log", "Leave it out.")
     else:
-        findings = verdict.diagnose(_logs(sources, warnings))
+        redactor = redactor_for(*_runs_around(sources))
+        findings = [finding.redacted(redactor) for finding in verdict.diagnose(_logs(sources, warnings))]
     for warning in warnings:
         click.echo(f"warning: {warning}", err=True)
     if as_json:
@@ -81,6 +83,14 @@ def _run_meant(sources: Sequence[str]) -> RunFolder | None:
             raise
         fix = "Give a log's path. `rdma-launch status` lists the runs."
         raise InputError.of(f"no file and no run is named {name!r}", fix) from None
+
+
+def _runs_around(sources: Sequence[str]) -> set[RunFolder]:
+    """Return the runs in whose folders these logs lie. They know which secrets were printed."""
+    from rdma_launch.run.folder import RunFolder
+
+    above = {RunFolder(folder) for name in sources for folder in Path(os.path.realpath(name)).parents}
+    return {folder for folder in above if os.path.isfile(folder.record)}
 
 
 def _logs(sources: Sequence[str], warnings: list[str]) -> Iterator[Log]:

@@ -56,7 +56,7 @@ def init(
 
 def _from_script(script: Path, arguments: Sequence[str], output: Path, as_json: bool) -> None:
     from rdma_launch.job.from_script.convert import convert
-    from rdma_launch.job.from_script.findings import LEFT_OUT
+    from rdma_launch.job.from_script.findings import LEFT_OUT, UNRESOLVED
     from rdma_launch.recipes import write_job
 
     draft = convert(script, arguments, os.environ, output.parent)
@@ -68,4 +68,5 @@ def _from_script(script: Path, arguments: Sequence[str], output: Path, as_json: 
         return
     left = sum(note.severity == LEFT_OUT for note in draft.notes)
     click.echo(f"Wrote {output}" + (f", without the {left} thing(s) listed at its top" if left else ""))
-    click.echo(f"Next: rdma-launch check {shlex.quote(str(output))}")
+    first = "replace each `<fill in: …>`, then " if any(note.severity == UNRESOLVED for note in draft.notes) else ""
+    click.echo(f"Next: {first}rdma-launch check {shlex.quote(str(output))}")

@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 from rdma_launch import __version__
+from rdma_launch.cli.terminal import redacted
 from rdma_launch.errors import LaunchError
 
 # Each command's module in this package, in the order of --help.
@@ -50,7 +51,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except LaunchError as error:
-            click.echo(str(error), err=True)
+            click.echo(redacted(str(error)), err=True)
             ctx.exit(error.exit_code)
 
 

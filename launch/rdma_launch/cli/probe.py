@@ -40,6 +40,7 @@ def probe(
     from rdma_launch.nccl.variables import read_wishes
     from rdma_launch.preflight.libraries import with_libmlx5s_answer
     from rdma_launch.preflight.routes import ports_for_nccl
+    from rdma_launch.secrecy import HIDDEN, Redactor, is_secret, secrets_among
     from rdma_launch.site_file import find_site
 
     site = find_site(site_file, root)
@@ -57,6 +58,10 @@ def probe(
     env = {**wishes.inherited, **site.env, **found.env}
     if "NCCL_IB_HCA" in found.env and not switched_to_tcp(env):
         found.settings.update(sync_settings(facts, ports_for_nccl(facts.ports, env), env, (), None))
+    redactor = Redactor(secrets_among(env.items()))
+    for name, setting in found.settings.items():
+        value = HIDDEN if is_secret(name, setting.value) else redactor.text(setting.value)
+        found.settings[name] = replace(setting, value=value)
     report = {**found.to_json(), "facts": asdict(facts)}
     if save:
         text = strict_json.dumps(report, indent=2) + "\n"

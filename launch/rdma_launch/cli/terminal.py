@@ -1,13 +1,15 @@
-"""Text for a terminal. Users' text is never read as control codes."""
+"""Text for a terminal. Users' text is never read as control codes, and their secrets stay out of messages."""
 
 from __future__ import annotations
 
 import os
 import re
 import sys
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import click
+
+_Shown = TypeVar("_Shown")
 
 COLOURS = {"completed": "green", "running": "cyan", "failed": "red", "error": "red", "warning": "yellow"}
 BOLD, DIM = "bold", "dim"
@@ -41,6 +43,13 @@ def print_finding(finding: Finding) -> None:
     print_line()
     print_line(Coloured(finding.severity, COLOURS.get(finding.severity)), f": {finding.message} [{finding.id}]")
     print_line(f"  fix: {finding.fix}")
+
+
+def redacted(value: _Shown) -> _Shown:
+    """Return a message, or JSON's values, without secrets. A message may quote what the user typed."""
+    from rdma_launch.secrecy import Redactor, secrets_among
+
+    return cast(_Shown, Redactor(secrets_among(os.environ.items())).data(value))
 
 
 def shows_colours() -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
+
+from rdma_launch.secrecy import Redactor
 
 UNKNOWN = "unknown"
 
@@ -27,8 +29,12 @@ class Finding:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
+    def redacted(self, redactor: Redactor) -> Finding:
+        evidence = list(map(redactor.text, self.evidence))
+        return replace(self, evidence=evidence, summary=redactor.text(self.summary), fix=redactor.text(self.fix))
+
     def lines(self) -> list[str]:
-        """For people."""
+        """Return the finding as lines for a terminal."""
         evidence = [f"  {place}: {line}" for place, line in zip(self.places, self.evidence)]
         where = f" on {self.node}" if self.node else ""
         return [f"{self.cause}{where}: {self.summary}", *evidence, f"  fix: {self.fix}"]

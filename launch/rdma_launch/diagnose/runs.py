@@ -21,6 +21,7 @@ from rdma_launch.files import tail
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.logs import log_files
 from rdma_launch.run.record import ENDED_BY_SLURM, PROGRAM_ERROR, RAY_DIED, START_FAILED, Record, read_record
+from rdma_launch.run.secrets import redactor_for
 
 _OVER_TCP = ("socket-fallback", "rdma-userspace-missing")
 _JOB_LOG_BYTES = 8 << 20
@@ -39,7 +40,8 @@ def diagnose_run(folder: RunFolder, attempt: int | None = None, status: Record |
     ending = {**(attempts[number - 1] if attempts else {}), **({} if number < len(attempts) else _last_word(record))}
     nodes = ending.get("nodes", {})
     found = read_attempt(folder, number, {name: it.get("address") for name, it in nodes.items()}, ending.get("cause"))
-    return join(ending, found, record["transport"].get("requested"))
+    redactor = redactor_for(folder)
+    return [finding.redacted(redactor) for finding in join(ending, found, record["transport"].get("requested"))]
 
 
 def read_attempt(

@@ -12,6 +12,7 @@ from rdma_launch.diagnose.origin import Origin, message_of, origin_of
 from rdma_launch.diagnose.reading import Log
 from rdma_launch.diagnose.sieve import COLOUR, Phrases, Sieve
 from rdma_launch.diagnose.signs import Sign
+from rdma_launch.secrecy import excerpt
 
 # Copying a log can lose the escape character, or spell it out.
 _ANY_COLOUR = re.compile(COLOUR.pattern + rb"|(?:\^\[|#033|\\x1b|\\u001b)?\[[0-9;]{1,9}m")
@@ -130,15 +131,24 @@ def _readable(raw: bytes, phrases: Sequence[bytes]) -> Iterator[tuple[str, Seque
     lowered = line.lower()
     for phrase in phrases:
         start = lowered.find(phrase) - 300
-        cut = line[:_LONGEST_LINE] if start < 200 else line[:150] + b" ... " + line[start : start + 1000]
-        yield cut.decode(errors="replace"), [phrase]
+        parts = [(0, _LONGEST_LINE)] if start < 200 else [(0, 150), (start, start + 1000)]
+        yield " ... ".join(_part_of(line, *part) for part in parts), [phrase]
+
+
+def _part_of(line: bytes, start: int, end: int) -> str:
+    # As Latin-1, each byte is one character.
+    around = line[max(start - 1, 0) : end + 1].decode("latin-1")
+    first = min(start, 1)
+    return excerpt(around, first, first + end - start).encode("latin-1").decode(errors="replace")
 
 
 def _shown(match: re.Match[str]) -> str:
     line = match.string
     if len(line) > _SHOWN_LENGTH and match.start() > _SHOWN_LENGTH - 150:
-        line = f"{line[:150]} ... {line[match.start() - 100 :]}"
-    line = line[:_SHOWN_LENGTH] + " ..." * (len(line) > _SHOWN_LENGTH)
+        lead_in = excerpt(line, match.start() - 100, len(line))[: match.start() - len(line)]
+        line = f"{excerpt(line, 0, 150)} ... {lead_in}{line[match.start() :]}"
+    if len(line) > _SHOWN_LENGTH:
+        line = f"{excerpt(line, 0, _SHOWN_LENGTH).rstrip()} ..."
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line).strip()
 
 

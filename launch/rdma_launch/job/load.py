@@ -18,10 +18,14 @@ from rdma_launch.job.defaults import read_defaults
 from rdma_launch.job.dump import dump
 from rdma_launch.job.explain import explain
 from rdma_launch.job.model import OPTIONAL_OWN_OPTIONS, Job
+from rdma_launch.job.placeholders import refuse_placeholders
+from rdma_launch.job.secrets import as_stored, holders_of_secrets, with_marks_filled, with_secrets_withheld
 from rdma_launch.job.source import Place, Value, read_file
 from rdma_launch.job.staged import with_staged_data, with_staged_image
-from rdma_launch.job.tokens import fit_to_store
 from rdma_launch.slurm.shapes import gpus_in_gres
+from rdma_launch.withheld import MARK
+
+_ONE_EACH = "Submit a job for each value, with --set."
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,8 @@ class LoadedJob:
         return self.source.find(*path).place
 
     def as_yaml(self) -> str:
-        """The job with `--set` applied, in a form that means the same when it is read again."""
-        return dump(fit_to_store(self.source))
+        """The job with `--set` applied, and its secrets withheld. It means the same when it is read again."""
+        return dump(as_stored(self.source))
 
 
 class FaultyJob(InputError):
@@ -48,6 +52,7 @@ class FaultyJob(InputError):
 def load_job(
     path: Path, assignments: Sequence[str] = (), swept: Mapping[str, str] | None = None, defaults: bool = True
 ) -> LoadedJob:
+    """Load a job. Without `defaults` it is a run's own copy, which has them filled in."""
     source = read_file(path)
     if not isinstance(source.content, dict):
         what = "the job file is empty" if source.null else "a job file is a mapping of keys to values"
@@ -58,7 +63,21 @@ def load_job(
         assign(source.content, f"{key}={text}", "--sweep")
     if defaults:
         read_defaults().fill_in(source.content)
+    refuse_placeholders(source)
+    source = with_marks_filled(source, {**_default_variables(), **os.environ})
+    source = with_secrets_withheld(source, except_in=None if defaults else str(path))
+    for value, _ in holders_of_secrets(source):
+        if value.place.file.startswith("--sweep "):
+            raise value.place.error("a secret cannot be swept, since a sweep's values name its points", _ONE_EACH)
     return validated(source, Path(os.path.abspath(path)).parent)
+
+
+def _default_variables() -> dict[str, str]:
+    """A secret in the user's defaults need not be exported too."""
+    env = read_defaults().job_keys.get("env")
+    given = env.content if env and isinstance(env.content, dict) else {}
+    texts = {name: it.content for name, it in given.items() if isinstance(it.content, str)}
+    return {name: text for name, text in texts.items() if not MARK.search(text)}
 
 
 def with_keys(loaded: LoadedJob, texts: Mapping[str, str]) -> LoadedJob:

@@ -16,10 +16,12 @@ import rdma_launch
 from rdma_launch import strict_json
 from rdma_launch.errors import InputError
 from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.planned_secrets import withhold
 from rdma_launch.job.python import job_python
 from rdma_launch.job.resolve import Target, resolve
-from rdma_launch.ray_up import RAY_CONFIG
+from rdma_launch.ray_up import KEY_FILE, RAY_CONFIG
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.withheld import CARRIER_PREFIX, restored_by_bash
 
 _HOST = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
 _HEADER = """\
@@ -57,12 +59,13 @@ def cluster_config(loaded: LoadedJob, folder: RunFolder, target: Target, hosts: 
     head, *workers = hosts or ["HEAD", *(f"WORKER-{number}" for number in range(1, job.nodes))]
     name = re.sub(r"[^A-Za-z0-9-]+", "-", job.name)[:48].strip("-") or "job"
     home, python = f"~/.rdma-launch/{name}", job_python(loaded, target.site)
+    setup = withhold(loaded, target.site).loaded.job.setup
     script = _SCRIPT.format(
         python=shlex.quote(python.path),
         fall_back=python.fall_back,
         remember=python.before_setup,
         workdir=shlex.quote(str(loaded.folder)),
-        setup="".join(f"eval {shlex.quote(line)}\n" for line in job.setup),
+        setup="".join(f"eval {restored_by_bash(shlex.quote(line))}\n" for line in setup),
         follow=python.after_setup,
         main=shlex.quote(_MAIN),
     )
@@ -75,6 +78,7 @@ def cluster_config(loaded: LoadedJob, folder: RunFolder, target: Target, hosts: 
         "min_workers": len(workers),
         "max_workers": len(workers),
         "file_mounts": {f"{home}/kit/{rdma_launch.__name__}": str(Path(rdma_launch.__file__).parent)},
+        "cluster_synced_files": [f"{home}/{KEY_FILE}"],
         "rsync_exclude": ["**/__pycache__"],
         # Machines may share the home folder, so none must see a file that another is writing.
         "setup_commands": [
@@ -84,6 +88,12 @@ def cluster_config(loaded: LoadedJob, folder: RunFolder, target: Target, hosts: 
         "head_start_ray_commands": [f"{ray} stop", f"{ray} start --head --port=6379 --autoscaling-config={RAY_CONFIG}"],
         "worker_start_ray_commands": [f"{ray} stop", f"{ray} start --address=$RAY_HEAD_IP:6379"],
     }
+
+
+def secrets_needed(loaded: LoadedJob, folder: RunFolder, target: Target) -> list[str]:
+    """Return the variables from which each machine takes the job's secrets."""
+    carriers = resolve(loaded, folder, target).tokens
+    return [name.removeprefix(CARRIER_PREFIX) for name in carriers if name.startswith(CARRIER_PREFIX)]
 
 
 def cluster_file(config: dict[str, Any]) -> str:

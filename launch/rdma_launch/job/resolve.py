@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
 
@@ -14,10 +14,10 @@ from rdma_launch.job.container import container_plan
 from rdma_launch.job.defaults import read_defaults
 from rdma_launch.job.entry import program_of
 from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.planned_secrets import withhold
 from rdma_launch.job.python import job_python
 from rdma_launch.job.resources import sbatch_options
 from rdma_launch.job.script import render_script
-from rdma_launch.job.tokens import tokens_in, without_tokens
 from rdma_launch.job.verl import named_files, profiler_of, ray_cpus_for_verl, verl_launch
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.plan import JOB_PYTHON, SFT_MODULE, STOCK_SFT_MODULE, Plan
@@ -55,7 +55,7 @@ class Resolved:
     plan: Plan
     options: Options
     script: str
-    # For the environment of whatever starts the script. They are in none of the above.
+    # The variables that carry the job's secrets, for whatever starts the script. They are in none of the above.
     tokens: dict[str, str] = field(default_factory=dict, repr=False)
 
 
@@ -69,6 +69,7 @@ def run_folder_for(name: str, chosen: Path | None) -> RunFolder:
 
 
 def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
+    loaded, site, carriers = withhold(loaded, target.site)
     job = loaded.job
     verl = verl_launch(loaded, folder) if job.verl is not None else None
     command = [JOB_PYTHON, *verl.program.arguments, *verl.texts.values()] if verl else job.command or []
@@ -93,8 +94,8 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
         gpus_per_node=job.gpus_per_node,
         rdma=job.rdma,
         interface=job.interface,
-        env=without_tokens(job.env),
-        site=asdict(replace(target.site, env=without_tokens(target.site.env))),
+        env=job.env,
+        site=asdict(site),
         site_chosen=target.site_chosen,
         cpus_per_node=job.cpus_per_node,
         memory_mib=parse_memory(job.memory) if job.memory else None,
@@ -128,4 +129,4 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
         needs_wandb_key=bool(verl and verl.needs_wandb_key),
     )
     script = render_script(options, folder, plan.workdir, job_python(loaded, target.site), job.setup)
-    return Resolved(plan, options, script, tokens_in({**target.site.env, **job.env}))
+    return Resolved(plan, options, script, carriers)

@@ -9,6 +9,7 @@ from rdma_launch.job.python import JobPython
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.plan import SHELL_STATE_VARIABLE
 from rdma_launch.slurm.directives import Options, directives
+from rdma_launch.withheld import restored_by_bash
 
 _TEMPLATE = """\
 #!/bin/bash
@@ -74,4 +75,4 @@ def render_script(options: Options, folder: RunFolder, workdir: str, python: Job
 
 
 def _one_line(text: str) -> str:
-    return shlex.quote(text).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")
+    return restored_by_bash(shlex.quote(text)).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")

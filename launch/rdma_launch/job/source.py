@@ -5,7 +5,7 @@ YAML's own typing is never applied: it would turn `4:00:00` into 14400, `off` in
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
@@ -35,12 +35,21 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Withheld:
+    """A text that holds secrets as it may be stored, with a mark for each, and the secrets by their names."""
+
+    text: str
+    secrets: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Value:
     """A mapping's values are placed at their keys."""
 
     content: str | list[Value] | dict[str, Value]
     place: Place
     quoted: bool = False
+    withheld: Withheld | None = None
 
     @property
     def null(self) -> bool:

@@ -18,7 +18,6 @@ from rdma_launch.job.load import LoadedJob, with_keys
 from rdma_launch.job.resolve import Target
 from rdma_launch.job.source import Place
 from rdma_launch.job.submit import new_folder, prepare, with_shapes
-from rdma_launch.job.tokens import TOKENS
 from rdma_launch.job.verl import text_of
 from rdma_launch.run import writing
 from rdma_launch.run.folder import RunFolder
@@ -54,8 +53,6 @@ def grid(axes: Sequence[str]) -> list[dict[str, str]]:
         place, texts = Place(f"--sweep {key}"), split_values(text)
         if not key or not all(texts):
             raise place.error("a value is missing", "Write --sweep KEY=A,B. For no value, write null or ''.")
-        if key.removeprefix("env.") in TOKENS:
-            raise place.error("a token cannot be swept, since the values are stored", "Export it in your shell.")
         if key in values:
             raise place.error("this key is swept twice", "List all its values in one --sweep.")
         # `--set env.X` takes quotes as text. Here they are needed to keep a comma.

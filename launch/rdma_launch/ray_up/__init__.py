@@ -2,3 +2,5 @@
 
 # Where `ray up` leaves the cluster file on each machine.
 RAY_CONFIG = "~/ray_bootstrap_config.yaml"
+# Beside the plan. The head makes it where Ray has no token, and Ray copies it to the workers.
+KEY_FILE = "key"

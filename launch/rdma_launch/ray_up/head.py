@@ -34,7 +34,7 @@ def run_job(plan: Plan, kit: Path) -> int:
     nodes = _await_nodes(ray, plan, started)
     planned = _agreed(plan, {name: node["offer"] for name, node in nodes.items()})
     own = next(node["env"] for node in nodes.values() if node["head"])
-    env = {**os.environ, **own, "RAY_ADDRESS": cluster.address_info["gcs_address"]}
+    env = {**stated_environment(plan), **own, "RAY_ADDRESS": cluster.address_info["gcs_address"]}
     if plan.verl:
         ask = refuse_failed_check if plan.preflight else _ask_helper
         found = ask(kit, "verl_config", env, modules=["verl"], plan=asdict(plan))
@@ -52,6 +52,11 @@ def run_job(plan: Plan, kit: Path) -> int:
     used = proof.transport(planned)
     print(f"transport: {used.used} (asked: {plan.rdma}): {used.reason}", file=sys.stderr)
     return shell_exit_code(code) or int(plan.rdma == "require" and used.used == "tcp")
+
+
+def stated_environment(plan: Plan) -> dict[str, str]:
+    """Return this process's variables, with those that the site file and the job state."""
+    return {**os.environ, **plan.site_of_this_node().env, **plan.env}
 
 
 def decide_alone(plan: Plan, offer: Message) -> Transport:

@@ -19,10 +19,11 @@ from rdma_launch.agent.ray_node import ray_cpus
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.errors import LaunchError, Problem
 from rdma_launch.files import read
-from rdma_launch.ray_up import RAY_CONFIG
-from rdma_launch.ray_up.head import STATE_VARIABLE, decide_alone, refuse_failed_check, run_job
+from rdma_launch.ray_up import KEY_FILE, RAY_CONFIG
+from rdma_launch.ray_up.head import STATE_VARIABLE, decide_alone, refuse_failed_check, run_job, stated_environment
+from rdma_launch.run import writing
 from rdma_launch.run.plan import Briefing, Plan
-from rdma_launch.run.writing import write_json
+from rdma_launch.run.secrets import with_secrets
 
 # Where `ray up` leaves it.
 _TOKEN = "~/.ray/auth_token"
@@ -34,19 +35,40 @@ def main(home: str, *command: str) -> None:
     plan, kit = Plan(**json.loads(Path(home, "plan.json").read_bytes())), Path(home, "kit")
     try:
         if not command:
-            sys.exit(run_job(plan, kit))
+            sys.exit(run_job(_with_the_shells_secrets(plan), kit))
         if command[:2] == ("ray", "start"):
-            sys.exit(_start(plan, kit, command[2:]))
+            sys.exit(_start(_with_the_shells_secrets(plan), kit, command[2:]))
         sys.exit(subprocess.call([*_RAY, *command[1:]]) if command[0] == "ray" else "The job takes no arguments.")
     except (LaunchError, OSError) as error:
         sys.exit(f"{socket.gethostname()}: {error}")
+
+
+def _with_the_shells_secrets(plan: Plan) -> Plan:
+    try:
+        return with_secrets(plan, os.environ)
+    except LaunchError as error:
+        raise LaunchError.of(error.problems[0].message, "Export it in this machine's login shell.") from None
+
+
+def shared_key(file: Path, is_head: bool) -> str:
+    """Return what only the cluster's machines know: Ray's token, or else a random key that the head makes."""
+    if token := read(Path(_TOKEN).expanduser()):
+        return _digest(token)
+    if is_head and not read(file):
+        writing.replace(file, os.urandom(32).hex().encode())
+    if key := read(file):
+        return _digest(key)
+    fix = "Start it with `ray up`, which copies the file from the head, or copy it yourself."
+    raise LaunchError.of(f"this machine has neither Ray's token nor the cluster's key, {file}", fix)
 
 
 def _start(plan: Plan, kit: Path, flags: Sequence[str]) -> int:
     scratch = Scratch.create(os.environ)
     scratch.kit.symlink_to(kit)
     try:
-        env = _environment(plan, scratch, "--head" in flags, socket.gethostbyname(_head_in(flags)))
+        is_head = "--head" in flags
+        key = shared_key(kit.parent / KEY_FILE, is_head)
+        env = _environment(plan, scratch, key, is_head, socket.gethostbyname(_head_in(flags)))
         if plan.preflight and plan.uses_gpus:
             refuse_failed_check(kit, "cuda", env, gpus=plan.gpus_per_node)
     except (LaunchError, OSError):
@@ -60,11 +82,9 @@ def _start(plan: Plan, kit: Path, flags: Sequence[str]) -> int:
     return subprocess.call([*_RAY, "start", *ours, *flags], env=env)
 
 
-def _environment(plan: Plan, scratch: Scratch, is_head: bool, head_address: str) -> dict[str, str]:
+def _environment(plan: Plan, scratch: Scratch, key: str, is_head: bool, head_address: str) -> dict[str, str]:
     name, address = socket.gethostname(), _address_towards(head_address)
-    # The nodes have no other secret in common. Where Ray has no token, it lets anyone in as it is.
-    secret = _digest(read(Path(_TOKEN).expanduser()) or plan.run_dir)
-    briefing = Briefing(replace(plan, runner="none"), 1, secret, name * is_head, [], 0, _digest(plan.run_dir)[:12])
+    briefing = Briefing(replace(plan, runner="none"), 1, key, name * is_head, [], 0, _digest(plan.run_dir)[:12])
     node = Node(briefing, scratch, name)
     offer = node.offer(address)
     _tell(name, offer["findings"])
@@ -75,12 +95,13 @@ def _environment(plan: Plan, scratch: Scratch, is_head: bool, head_address: str)
     _tell(name, node.settle(transport.reason if transport.force_tcp else None)["replaced"])
     if plan.rdma == "require" and plan.nodes > 1:
         node.insist_on_verbs()  # Nobody watches the logs while the job runs.
-    env = {key: value for key, value in node.env.items() if key not in _NOT_FOR_RAY}
+    env = {variable: value for variable, value in node.env.items() if variable not in _NOT_FOR_RAY}
     env.update(RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="none://127.0.0.1/")
-    # What was inherited may be secret, and the job's own shell will have it again.
-    added = {key: value for key, value in env.items() if os.environ.get(key) != value}
+    # What was inherited or stated may be secret, and the job's own process will have it again.
+    known = stated_environment(plan)
+    added = {variable: value for variable, value in env.items() if known.get(variable) != value}
     state = scratch.path / "node.json"
-    write_json(state, {"name": name, "head": is_head, "offer": offer, "env": added, "nccl": str(scratch.nccl)})
+    writing.write_json(state, {"name": name, "head": is_head, "offer": offer, "env": added, "nccl": str(scratch.nccl)})
     return {**env, STATE_VARIABLE: str(state)}
 
 

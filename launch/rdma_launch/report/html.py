@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
 from typing import Any
 
 import jinja2
@@ -12,18 +11,17 @@ from markupsafe import Markup
 from rdma_launch import __version__
 from rdma_launch.report import words
 from rdma_launch.run.record import now
-from rdma_launch.secrecy import blanked
+from rdma_launch.secrecy import Redactor
 
-_HIDDEN = "(hidden)"
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def render(template: str, secrets: Collection[str], **context: Any) -> bytes:
+def render(template: str, redactor: Redactor, **context: Any) -> bytes:
     def cleaned(value: Any) -> Any:
         if not isinstance(value, str) or isinstance(value, Markup):
             return value
-        return blanked(_TERMINAL_CODE.sub("", value), secrets, _HIDDEN)
+        return redactor.text(_TERMINAL_CODE.sub("", value))
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rdma_launch.report"),

@@ -12,10 +12,10 @@ from rdma_launch.report.fabric import FabricTest
 from rdma_launch.report.html import render
 from rdma_launch.report.plots import COLOURS
 from rdma_launch.report.run import Run
-from rdma_launch.report.settings import secrets_of
 from rdma_launch.report.sweep import MOST_CURVES, colours_of, ranked, sweep_verdict
 from rdma_launch.report.verdict import Verdict
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.run.secrets import redactor_for
 from rdma_launch.run.status import statuses
 from rdma_launch.run.sweep import Sweep, short_keys
 
@@ -110,9 +110,8 @@ def _fabric_page(runs: Sequence[Run], tests: Sequence[FabricTest]) -> Page:
 
 
 def _render(template: str, runs: Sequence[Run], whole: Verdict, **context: Any) -> bytes:
-    secrets = {secret for run in runs for secret in secrets_of(run.plan)}
     shared = {"runs": runs, "verdict": whole, "colours": COLOURS, "SOFT_ROCE": verdict.SOFT_ROCE}
-    return render(template, secrets, **{**shared, **context})
+    return render(template, redactor_for(*(run.folder for run in runs)), **{**shared, **context})
 
 
 def _identity(run: Run) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from rdma_launch.report.steps import Steps, read_steps
 from rdma_launch.report.traffic import Usage, read_usage
 from rdma_launch.run.folder import OUTPUT_LOG, TRAFFIC_LOG, RunFolder
 from rdma_launch.run.record import ENDED, Record, now
+from rdma_launch.run.submission import Submission
+from rdma_launch.secrecy import excerpt
 
 _LOG_LINES, _LOG_BYTES, _LONGEST_LINE = 40, 1 << 16, 600
 _STEP_LINE = re.compile(r"[0-9:]{8} step +[0-9]+  (reward|loss)")
@@ -102,7 +104,7 @@ class Run:
     def settings(self) -> dict[str, list[Setting]]:
         return {
             "Network": sorted(self.nodes.settings),
-            "Job": job_settings(self.plan),
+            "Job": job_settings(self.plan, queued=not Submission.read(self.folder).allocation),
             "VERL": verl_settings(self.plan, self.attempt.get("verl_overrides_changed", {})),
         }
 
@@ -129,6 +131,8 @@ class Run:
 
 def _last_lines(path: Path) -> list[str]:
     """Of a progress bar, only what a terminal would show last."""
-    text = tail(path, _LOG_BYTES).decode(errors="replace")
+    end = tail(path, _LOG_BYTES)
+    text = end.decode(errors="replace")
+    text = excerpt(text, int(len(end) == _LOG_BYTES), len(text))
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
-    return [line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} …" for line in lines if line]
+    return [line if len(line) <= _LONGEST_LINE else f"{excerpt(line, 0, _LONGEST_LINE)} …" for line in lines if line]

@@ -1,9 +1,7 @@
-"""The job's own settings and VERL's, each with its reason, and the secrets that must stay off the page."""
+"""The job's own settings and VERL's, each with its reason."""
 
 from __future__ import annotations
 
-import itertools
-import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -11,9 +9,9 @@ from typing import Any
 
 from rdma_launch.report.nodes import Setting
 from rdma_launch.run.plan import JOB_PYTHON
-from rdma_launch.secrecy import names_a_secret
+from rdma_launch.secrecy import HIDDEN, Redactor, is_secret, named_words
+from rdma_launch.withheld import CARRIER_PREFIX, mark
 
-_SHORTEST_SECRET = 8
 _GIVEN = "set by the job file"
 # The first pattern that matches a key which the launcher added.
 _VERL_REASONS = {
@@ -31,14 +29,15 @@ _VERL_REASONS = {
 }
 
 
-def job_settings(plan: dict[str, Any]) -> list[Setting]:
-    """What Slurm was asked for, and what runs."""
+def job_settings(plan: dict[str, Any], queued: bool) -> list[Setting]:
+    """Return what runs, and what Slurm was asked for. A run that was not queued asked for nothing."""
     own: dict[str, Any] = {
         name: plan[name] for name in ("nodes", "gpus_per_node", "runner", "rdma", "retries") if name in plan
     }
     if plan.get("command") and not plan.get("verl"):
-        own["command"] = shlex.join("python" if word == JOB_PYTHON else word for word in plan["command"])
-    sbatch = {} if plan.get("local") else plan.get("sbatch", {})
+        words = [_shown(option, word) for option, word in named_words(plan["command"])]
+        own["command"] = shlex.join("python" if word == JOB_PYTHON else word for word in words)
+    sbatch = plan.get("sbatch", {}) if queued and not plan.get("local") else {}
     asked = {name: value for name, value in sbatch.items() if name not in ("job-name", "nodes", "output", "open-mode")}
     return [
         *(Setting(name, str(value), "from the job file, or its default") for name, value in own.items()),
@@ -55,19 +54,14 @@ def verl_settings(plan: dict[str, Any], changed: dict[str, str | None] | None = 
     def reason(key: str) -> str:
         return _GIVEN if key in given else next(why for it, why in _VERL_REASONS.items() if re.fullmatch(it, key))
 
-    settings = [Setting(key, value, reason(key)) for key, value in _verl_values(plan)]
+    settings = [Setting(key, _shown(key, value), reason(key)) for key, value in _verl_values(plan)]
     return sorted(settings, key=lambda setting: setting.reason != _GIVEN)
 
 
-def secrets_of(plan: dict[str, Any]) -> set[str]:
-    """The values of variables, keys and options whose names say that they are secret."""
-    words = plan.get("command", [])
-    options = [word.split("=", 1) for word in words if "=" in word]
-    options += [[name, value] for name, value in itertools.pairwise(words) if name.startswith("--")]
-    # Tokens are not stored with the run, but the shell that asks for the report has usually exported the same.
-    environments = (plan.get("env", {}), plan.get("site", {}).get("env", {}), os.environ)
-    named = [*(pair for it in environments for pair in it.items()), *_verl_values(plan), *options]
-    return {value for name, value in named if names_a_secret(name, value) and len(value) >= _SHORTEST_SECRET}
+def _shown(name: str, value: str) -> str:
+    """Return the value without a secret that 0.1.0 stored, and with one that is withheld named as in the job."""
+    value = re.sub(rf"\$\{{oc\.env:{CARRIER_PREFIX}(\w+)\}}", lambda found: mark(found[1]), value)
+    return HIDDEN if is_secret(name, value) else Redactor().text(value)
 
 
 def _verl_values(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:

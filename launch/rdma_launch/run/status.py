@@ -16,6 +16,7 @@ from rdma_launch.run.record import (
     is_final,
     read_record,
 )
+from rdma_launch.run.secrets import fit_to_show
 from rdma_launch.run.submission import Submission
 from rdma_launch.slurm.commands import TIMEOUT_S, SlurmError
 from rdma_launch.slurm.pending import why_pending
@@ -68,7 +69,7 @@ def _status(folder: RunFolder, submission: Submission, record: Record, answer: _
             return None
     step, reward = progress(folder)
     status = {
-        **record,
+        **fit_to_show(record, folder),
         **_UNKNOWN_SO_FAR,
         "job_id": submission.label or record["job_id"],
         "run_dir": str(folder.path),

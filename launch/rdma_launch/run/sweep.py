@@ -13,6 +13,7 @@ from rdma_launch.errors import InputError, refuse_newer_format
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.record import Record
 from rdma_launch.run.writing import write_json
+from rdma_launch.secrecy import HIDDEN, Redactor, is_secret, secrets_among
 
 FORMAT = 1
 MANIFEST = "sweep.json"
@@ -69,11 +70,17 @@ def read_sweep(path: Path) -> Sweep:
     try:
         stored = json.loads((path / MANIFEST).read_bytes())
         refuse_newer_format(stored["format"], FORMAT, file)
-        points = [Point(it["index"], dict(it["values"]), point_folder(path, it["index"])) for it in stored["points"]]
+        points = [Point(it["index"], _shown(it["values"]), point_folder(path, it["index"])) for it in stored["points"]]
         points = [point for point in points if os.path.exists(point.folder.record)]
         return Sweep(path, stored["name"], stored["submitted_at"], points, tuple(stored["job_ids"]), stored["cluster"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError.of(f"cannot read the sweep: {error}", "Give a folder that `submit` made.", file) from None
+
+
+def _shown(values: dict[str, str]) -> dict[str, str]:
+    """0.1.0 let a secret be swept."""
+    redactor = Redactor(secrets_among(dict(values).items()))
+    return {key: HIDDEN if is_secret(key, text) else redactor.text(text) for key, text in dict(values).items()}
 
 
 def summary(sweep: Sweep, statuses: Sequence[Record]) -> Record:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from rdma_launch.slurm.directives import Options
 from rdma_launch.slurm.shapes import gpus_in_gres
-from rdma_launch.tokens import TOKENS
+from rdma_launch.withheld import CARRIER_PREFIX, LOGINS, restored
 
 _KEPT_FROM_AN_OUTER_JOB = ("SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_SACK")
 _BREAK_THE_LAUNCH = ("SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_ERROR", "SBATCH_INPUT", "SBATCH_SIGNAL")
@@ -41,9 +41,10 @@ def for_srun(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def with_tokens_exported(options: Options, environ: Mapping[str, str]) -> Options:
-    """Where jobs start from a clean environment, the tokens are passed by name: they have no other way in."""
+    """Return the options as sbatch needs them. Into a clean environment, secrets are passed by name."""
+    options = {name: value and restored(value, environ) for name, value in options.items()}
     exported = options.get("export") or environ.get("SBATCH_EXPORT") or "ALL"
-    tokens = [name for name in TOKENS if name in environ]
+    tokens = [name for name in environ if name in LOGINS or name.startswith(CARRIER_PREFIX)]
     if not tokens or "ALL" in exported.upper().split(","):
         return options
     listed = [] if exported.upper() in ("NONE", "NIL") else [exported]

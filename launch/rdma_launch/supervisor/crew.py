@@ -17,6 +17,7 @@ from rdma_launch.channel import Message
 from rdma_launch.errors import LaunchError
 from rdma_launch.run.plan import Briefing, Plan
 from rdma_launch.run.record import read_record
+from rdma_launch.run.secrets import with_secrets
 from rdma_launch.supervisor.hub import Hub
 from rdma_launch.supervisor.journal import Journal
 from rdma_launch.supervisor.step import Placement, Step
@@ -36,6 +37,7 @@ class Crew:
         self.events: queue.SimpleQueue[Message] = queue.SimpleQueue()
         # For each kind of message, the newest from each node.
         self.heard: dict[str, dict[str, Message]] = collections.defaultdict(dict)
+        plan = with_secrets(plan, os.environ)
         placement = Placement.of(plan)
         self.nodes, self.head = placement.nodes, placement.nodes[0]
         _require_limits(self.head, len(self.nodes))

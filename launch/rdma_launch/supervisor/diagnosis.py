@@ -35,7 +35,8 @@ class Diagnosis:
                 deadline = min(deadline, self._stop.received_at + _DONE_AFTER_SIGNAL_S)
             journal = self._journal
             try:
-                self._found = read_attempt(journal.folder, journal.attempt, self.addresses, outcome.cause, deadline)
+                found = read_attempt(journal.folder, journal.attempt, self.addresses, outcome.cause, deadline)
+                self._found = [finding.redacted(journal.secrets.redactor) for finding in found]
             except Exception:
                 traceback.print_exc()
         return self._found

@@ -59,7 +59,7 @@ class Findings:
         elif kind == "configured":
             self._journal.node(node, **event["summary"])
             # Taken out, since the crew keeps each node's message, and this part is large.
-            self._journal.report(node, FABRIC_REPORT, event.pop("probe"))
+            self._journal.report(node, FABRIC_REPORT, self._journal.secrets.redactor.data(event.pop("probe")))
         elif kind == "rank":
             self.proof.add_rank(node, event["name"], event["summary"])
             self._on_evidence(node)

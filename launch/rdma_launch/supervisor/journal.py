@@ -19,6 +19,7 @@ from rdma_launch.run.metrics import (
     parse_validation,
 )
 from rdma_launch.run.record import ENDED, Record, close_lost_attempt, now, read_record
+from rdma_launch.run.secrets import SecretWatch, redacted_record
 from rdma_launch.run.writing import append, write_json
 from rdma_launch.slurm.allocation import own_job_id
 from rdma_launch.supervisor.disk import Disk
@@ -39,6 +40,7 @@ class Journal:
         display: Display | None = None,
     ) -> None:
         self.folder = folder
+        self.secrets = SecretWatch(folder)
         self._say_lock = threading.Lock()
         self._record = record or read_record(folder)
         self._nodes = nodes
@@ -66,13 +68,13 @@ class Journal:
 
     def say(self, text: str) -> None:
         with self._say_lock, contextlib.suppress(OSError):
-            print(f"{time.strftime('%H:%M:%S')} {text}", flush=True)
+            print(f"{time.strftime('%H:%M:%S')} {self.secrets.redactor.text(text)}", flush=True)
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")
 
     def log(self, node: str, name: str, data: bytes) -> None:
-        self.disk.write(lambda: append(self.folder.attempt(self.attempt) / node / name, data), len(data))
+        self.disk.write(lambda: self.secrets.append(self.folder.attempt(self.attempt) / node / name, data), len(data))
 
     def report(self, node: str, name: str, content: dict[str, Any]) -> None:
         self.disk.write(lambda: write_json(self.folder.attempt(self.attempt) / node / name, content))
@@ -139,4 +141,4 @@ class Journal:
         self.disk.write(self._write_record)
 
     def _write_record(self) -> None:
-        write_json(self.folder.record, self._record)
+        write_json(self.folder.record, redacted_record(self._record, self.secrets.redactor))

@@ -10,6 +10,7 @@ from rdma_launch.job.checks.cluster import cluster_problems, run_folder_problems
 from rdma_launch.job.checks.environment import environment_problems
 from rdma_launch.job.checks.job_file import job_file_problems
 from rdma_launch.job.checks.offline import offline_problems
+from rdma_launch.job.checks.program import sweep_problems
 from rdma_launch.job.checks.room import room_problems
 from rdma_launch.job.checks.variables import variable_problems_of
 from rdma_launch.job.load import LoadedJob
@@ -24,6 +25,7 @@ def check_job(
         of_cluster = pool.submit(lambda: [] if target.local or not queued else list(cluster_problems(loaded)))
         problems = [*job_file_problems(loaded, target), *key_problems(loaded, target), *of_cluster.result()]
     problems += [*offline_problems(loaded, target.site), *room_problems(loaded, target.site, run_dir, runs)]
+    problems += sweep_problems(loaded, target, runs)
     return problems if target.local else [*problems, *run_folder_problems(loaded, run_dir)]
 
 

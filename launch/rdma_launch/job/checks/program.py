@@ -1,22 +1,21 @@
-"""The job file's `runner` and `profile`, and the tokens that its program will need."""
+"""The job file's `runner` and `profile`, and the secrets that its program will need."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from rdma_launch.agent.tracking import NO_KEY_FIX, OFFLINE_FOR_NO_KEY, wandb_would_prompt
 from rdma_launch.errors import Problem
 from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.planned_secrets import withhold
 from rdma_launch.job.resolve import Target
-from rdma_launch.job.tokens import NOT_STORED, TOKENS
+from rdma_launch.job.secrets import NOT_STORED
+from rdma_launch.job.source import Place
 from rdma_launch.job.verl import VerlLaunch, count_of, verl_launch
 from rdma_launch.run.folder import RunFolder
-
-# With a value of its own, and not one that a shell or Hydra looks up.
-_TYPED_TOKEN = re.compile(rf"\b({'|'.join(TOKENS)})=['\"]?\w")
+from rdma_launch.withheld import LOGINS, MARK
 
 
 def program_problems(loaded: LoadedJob, target: Target) -> Iterator[Problem]:
@@ -27,7 +26,7 @@ def program_problems(loaded: LoadedJob, target: Target) -> Iterator[Problem]:
         fix = "Give only your program, as in [python, train.py]."
         yield loaded.place("command").problem("`runner: torchrun` starts torchrun itself", fix)
     yield from _profile(loaded, verl)
-    yield from _tokens(loaded)
+    yield from _secrets(loaded, target)
     if (
         verl
         and verl.needs_wandb_key
@@ -35,6 +34,15 @@ def program_problems(loaded: LoadedJob, target: Target) -> Iterator[Problem]:
         and wandb_would_prompt({**os.environ, **target.site.env, **job.env})
     ):
         yield loaded.verl["trainer.logger"].value.place.problem(OFFLINE_FOR_NO_KEY, NO_KEY_FIX, "warning")
+
+
+def sweep_problems(loaded: LoadedJob, target: Target, runs: int) -> Iterator[Problem]:
+    name = "WANDB_RUN_ID"
+    place = loaded.place("env", name) if name in loaded.job.env else Place("the shell's environment")
+    given = {**os.environ, **target.site.env, **loaded.job.env}.get(name)
+    if runs > 1 and given and not place.file.startswith("--sweep"):
+        fix = "Remove it. A `verl` job gives each point an id of its own."
+        yield place.problem("with this WANDB_RUN_ID, all points of the sweep would log to one W&B run", fix)
 
 
 def _profile(loaded: LoadedJob, verl: VerlLaunch | None) -> Iterator[Problem]:
@@ -56,20 +64,20 @@ def _profile(loaded: LoadedJob, verl: VerlLaunch | None) -> Iterator[Problem]:
         yield place("profile", "steps").problem(message, "Lower `profile.steps`.")
 
 
-def _tokens(loaded: LoadedJob) -> Iterator[Problem]:
-    job, place = loaded.job, loaded.place
-    for name in TOKENS:
-        if job.env.get(name) == NOT_STORED and name not in os.environ:
+def _secrets(loaded: LoadedJob, target: Target) -> Iterator[Problem]:
+    place = loaded.place
+    for name in LOGINS:
+        if loaded.job.env.get(name) == NOT_STORED:
             message = f"{name} was not stored with the run, and this shell lacks it"
             yield place("env", name).problem(message, f"Export {name}.", "warning")
-    texts = [
-        *((line, place("setup", index)) for index, line in enumerate(job.setup)),
-        *((word, place("command", index)) for index, word in enumerate(job.command or [])),
-        *((value, place("sbatch", option)) for option, value in job.sbatch.items()),
-        *((str(override), override.value.place) for override in loaded.verl.values()),
+    planned = withhold(loaded, target.site).loaded
+    # What the program or Slurm must be given as an argument is beyond the kit's power to hide.
+    arguments = [
+        *((word, place("command", index)) for index, word in enumerate(planned.job.command or [])),
+        *((value, place("sbatch", option)) for option, value in planned.job.sbatch.items()),
+        *((str(override), override.value.place) for override in planned.verl.values()),
     ]
-    for text, where in texts:
-        if found := _TYPED_TOKEN.search(text):
-            fix = "Export it in your shell, or give it under `env`: from there it is never stored."
-            message = f"written here, {found[1]} is stored in the run folder, and `ps` may show it to other users"
-            yield where.problem(message, fix, "warning")
+    for text, where in arguments:
+        if MARK.search(text):
+            fix = "Give it under `env`, and let the program read it there. In Hydra's keys, write ${oc.env:NAME}."
+            yield where.problem("this secret is not stored, but other users can see it as an argument", fix, "warning")

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import glob
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +13,7 @@ from pathlib import Path
 from rdma_launch.errors import InputError
 from rdma_launch.job.from_script import gaps
 from rdma_launch.job.from_script.directives import job_keys_of
-from rdma_launch.job.from_script.draft import Draft
+from rdma_launch.job.from_script.draft import Draft, bears_on_training, flow
 from rdma_launch.job.from_script.environment import put_code_folder, put_container, put_environment, put_python
 from rdma_launch.job.from_script.findings import Findings, Program
 from rdma_launch.job.from_script.hydra_program import HydraProgram, hydra_program
@@ -19,8 +22,10 @@ from rdma_launch.job.from_script.reader import ADD_TO_SETUP, GIVE_INPUTS, Reader
 from rdma_launch.job.from_script.wrappers import OVERRIDE, Unwrapped, unwrap
 from rdma_launch.job.pools import allocation_for, gpus_needed, pools_of, separate_pools
 from rdma_launch.job.source import Place, Value
+from rdma_launch.secrecy import named_words
 
 _VERLS_GPUS = "8"
+_MOST_OTHER_READINGS = 40
 _NOT_NEEDED = {
     r"ray (start|stop|status)": "The launcher starts and stops Ray.",
     r"ulimit": "The launcher raises the soft limits.",
@@ -28,11 +33,42 @@ _NOT_NEEDED = {
 
 
 def convert(script: Path, arguments: Sequence[str], environ: Mapping[str, str], job_folder: Path) -> Draft:
-    text, findings = script_text(script), Findings()
+    """Return the job that the script stands for. What hangs on a guess about the script is held open."""
+    read = functools.partial(_converted, script_text(script), script, arguments, environ, job_folder)
+    draft = read(Findings())
+    other_ways = [(place, way) for place, ways in draft.findings.guesses.items() for way in range(1, ways)]
+    for place, way in other_ways[:_MOST_OTHER_READINGS]:
+        with contextlib.suppress(InputError):
+            _hold_open_what_differs(draft, read(Findings(other_way=(place, way))), place)
+    for place, _ in other_ways[_MOST_OTHER_READINGS:][:1]:
+        draft.findings.give_up(place, "from here on, too many conditions cannot be told")
+    return draft
+
+
+def _hold_open_what_differs(draft: Draft, other: Draft, guess: Place) -> None:
+    if other.trains < draft.trains:
+        return  # A way on which the script does not train is not the one that its user means.
+    draft.findings.secrets.update(other.findings.secrets)
+    ours, theirs = ({key: flow(value) for key, value in it.keys.items()} for it in (draft, other))
+    theirs.update(dict.fromkeys(other.placeholders, "…"))
+    differing = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+    differing = [key for key in differing if bears_on_training(key) and key not in draft.placeholders]
+    if ("command" in ours) != ("command" in theirs):
+        draft.findings.give_up(guess, "which program trains hangs on this condition, which cannot be told from here")
+        return
+    for key in differing:
+        values = " or ".join(f"`{it[key]}`" if key in it else "not given" for it in (ours, theirs))
+        why = f"it is {values}, by a condition that cannot be told from here"
+        draft.placeholders[key] = draft.hold_open(key, guess, why)
+
+
+def _converted(
+    text: str, script: Path, arguments: Sequence[str], environ: Mapping[str, str], job_folder: Path, findings: Findings
+) -> Draft:
     keys = job_keys_of(text, str(script), findings)
     Reader(findings, environ, _slurm_variables(keys)).read(text, str(script), arguments)
     program, launch = _training(findings, script)
-    draft = Draft(findings, script)
+    draft = Draft(findings, script, launch.trains)
     for key, value in keys.items():
         draft.put(key, value)
     put_container(draft, launch, program)
@@ -71,6 +107,8 @@ def _slurm_variables(keys: Mapping[str, Value]) -> dict[str, str]:
     names = {"nodes": "NNODES JOB_NUM_NODES", "gpus_per_node": "GPUS_PER_NODE GPUS_ON_NODE", "name": "JOB_NAME"}
     names["cpus_per_node"] = "CPUS_PER_TASK CPUS_ON_NODE"
     stated = {f"SLURM_{name}": str(keys[key].content) for key in keys.keys() & names for name in names[key].split()}
+    exported = str(keys["sbatch.export"].content) if "sbatch.export" in keys else ""
+    stated.update(re.findall(r"(?:^|,)(\w+)=([^,]*)", exported))
     return {**stated, "SLURM_SUBMIT_DIR": os.getcwd()}
 
 
@@ -101,7 +139,8 @@ def _training(findings: Findings, script: Path) -> tuple[Program, Unwrapped]:
             why = next(
                 (why for pattern, why in _NOT_NEEDED.items() if re.fullmatch(pattern, launch.title)), ADD_TO_SETUP
             )
-            findings.leave(program.place, f"`{launch.title or program.words[0]}`", why)
+            note = findings.give_up if launch.title == "eval" else findings.leave
+            note(program.place, f"`{launch.title or program.words[0]}`", why)
     return chosen
 
 
@@ -140,7 +179,7 @@ def _sizes(
             continue
         if key not in draft.keys and value:
             draft.put(key, value)
-        if key == "gpus_per_node" and key not in draft.keys and (launch.trains or trainer):
+        if key == "gpus_per_node" and key not in {*draft.keys, *draft.placeholders} and (launch.trains or trainer):
             draft.put(key, Value(_VERLS_GPUS, at))
             draft.findings.assume(at, f"a node has {_VERLS_GPUS} GPUs", "Check `gpus_per_node`.")
         if value and (not str(value.content).isdigit() or value.content == draft.keys.get(key, value).content):
@@ -180,16 +219,24 @@ def _name(draft: Draft, stated: Mapping[str, Value]) -> set[str]:
 def _command(draft: Draft, launch: Unwrapped, program: Program, moved: bool) -> None:
     words = ["python", *launch.words[1:]] if launch.is_python else launch.words
     kept: list[Value] = []
-    for before, word in zip(["", *words], words, strict=False):
-        name, equals, text = word.partition("=")
-        follows_option = before.startswith("--") and "=" not in before and not word.startswith("-")
-        key, text = (before, word) if follows_option else (name, text) if equals else ("", word)
+    for option, word in named_words(words):
         if moved and gaps.known(word) and "=" not in word and os.path.lexists(program.folder / word) and kept and word:
             word = program.whole(word)
-        if draft.can_carry(key or "an argument", text, program.place):
+        if word and not gaps.as_bash_sees(word) and not option:
+            # As with `$EXTRA_ARGS`, bash would pass nothing.
+            draft.findings.leave(program.place, f"an argument: {gaps.why_unknown(word)}", GIVE_INPUTS)
+        elif _shell_may_expand(word, program.folder):
+            why = f"the script has `{word}`, which a shell may expand and the job will not"
+            kept.append(draft.hold_open("command", program.place, why))
+        else:
             kept.append(Value(word, program.place, quoted=not word))
-        elif follows_option and kept:
-            kept.pop()
     draft.put_list("command", kept)
     if "torchrun" not in launch.options and not launch.trains:
         draft.findings.assume(program.place, "the program runs once, on Ray", "If it needs no Ray, set `runner`.")
+
+
+def _shell_may_expand(word: str, folder: Path) -> bool:
+    if "=" in word or not gaps.known(word):
+        return False
+    is_a_pattern = re.search(r"[*?]", word) and next(glob.iglob(word, root_dir=folder), None)
+    return bool(is_a_pattern or re.fullmatch(r"[\w./-]*\{[\w./-]*(,|\.\.)[\w.,/-]*\}[\w./{},-]*", word))

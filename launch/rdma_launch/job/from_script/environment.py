@@ -15,6 +15,7 @@ from rdma_launch.job.from_script import gaps
 from rdma_launch.job.from_script.draft import Draft
 from rdma_launch.job.from_script.findings import Findings, Program
 from rdma_launch.job.from_script.wrappers import Unwrapped
+from rdma_launch.job.placeholders import is_placeholder
 from rdma_launch.job.source import Value, parse, read_file
 
 _SET_BY_THE_LAUNCHER = re.compile(
@@ -46,7 +47,9 @@ def put_container(draft: Draft, launch: Unwrapped, program: Program) -> None:
             draft.put_list("container.mounts", listed)
     for wrapper in ("srun", "apptainer", "ray"):
         for option in dict(launch.options.get(wrapper, [])):
-            if not _ACCOUNTED_FOR.fullmatch(option):
+            if option == "--env-file" or (option == "--export" and "=" in "".join(launch.given(wrapper, option))):
+                draft.findings.give_up(place, f"the variables in `{option}` of `{wrapper}`", "Put them under `env`.")
+            elif not _ACCOUNTED_FOR.fullmatch(option):
                 draft.findings.leave(place, f"`{option}` of `{wrapper}`")
 
 
@@ -86,6 +89,8 @@ def put_code_folder(draft: Draft, launch: Unwrapped, program: Program, job_folde
 
 def _behind_mounts(folder: str, draft: Draft) -> Path:
     for mount in draft.items("container.mounts"):
+        if is_placeholder(mount):
+            continue
         bind = Bind.parse(str(mount.content), Path.cwd())
         if Path(folder).is_relative_to(bind.target):
             return Path(bind.source, os.path.relpath(folder, bind.target))
@@ -127,7 +132,7 @@ def _ray_variables(launch: Unwrapped, program: Program, findings: Findings) -> I
         with contextlib.suppress(InputError, ValueError):
             parts = (parse(text, option) if option.endswith("json") else read_file(program.folder / text)).content
         if not isinstance(parts, dict):
-            findings.leave(program.place, f"`{option}`, which cannot be read here", "Put its `env_vars` under `env`.")
+            findings.give_up(program.place, f"`{option}`, which cannot be read here", "Put its `env_vars` under `env`.")
             continue
         for key, part in parts.items():
             if key == "env_vars" and isinstance(part.content, dict):

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rdma_launch.errors import Problem
-from rdma_launch.job.from_script.gaps import as_bash_sees, filled, known
+from rdma_launch.job.from_script.gaps import filled, known
 from rdma_launch.job.source import Place
-from rdma_launch.secrecy import blanked, names_a_secret, shows_a_secret
+from rdma_launch.secrecy import Redactor, find_secrets, is_secret
 
-LEFT_OUT, ASSUMED = "left out", "assumed"
-_SHORTEST_SECRET = 6
+UNRESOLVED, LEFT_OUT, ASSUMED = "unresolved", "left out", "assumed"
+SHORTEST_SECRET = 6
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,22 @@ class Findings:
     inherited: list[str] = field(default_factory=list)
     # Where each `KEY=` was last written, in the script or in one that it calls.
     _places: dict[str, Place] = field(default_factory=dict)
-    _secrets: set[str] = field(default_factory=set)
+    # Each secret that has been seen, with its name.
+    secrets: dict[str, str] = field(default_factory=dict)
+    # What may change the training, was not understood, and belongs to no key of the job.
+    unresolved: list[tuple[Place, str]] = field(default_factory=list)
+    # Each choice that only a running script could make, with its number of ways. The first way is taken, but for
+    # the one choice that `other_way` names.
+    guesses: dict[Place, int] = field(default_factory=dict)
+    other_way: tuple[Place, int] | None = None
+
+    def guess(self, place: Place, ways: int = 2) -> int:
+        self.guesses[place] = max(ways, self.guesses.get(place, 0))
+        return self.other_way[1] % ways if self.other_way and self.other_way[0] == place else 0
+
+    def give_up(self, place: Place, message: str, fix: str = "") -> None:
+        self.unresolved.append((place, filled(message, "…")))
+        self.notes.append(place.problem(filled(message, "…"), fix, UNRESOLVED))
 
     def leave(self, place: Place, message: str, fix: str = "") -> None:
         self.notes.append(place.problem(filled(message, "…"), fix, LEFT_OUT))
@@ -55,21 +70,14 @@ class Findings:
         return self._places.get(key, otherwise)
 
     def watch(self, name: str, value: str) -> None:
-        """So that a secret is known again, under whatever name it turns up."""
-        if _names_a_secret(name, value) and len(value) >= _SHORTEST_SECRET:
-            self._secrets.add(value)
+        """Remember a secret, so that it is known again under whatever name it turns up."""
+        if known(value) and is_secret(name, value) and len(value) >= SHORTEST_SECRET:
+            self.secrets[value] = name
 
     def is_secret(self, name: str, value: str) -> bool:
-        holds_one = shows_a_secret(value) or any(secret in value for secret in self._secrets)
-        # As in `--export=ALL,HF_TOKEN=...`, or a URL's query.
-        pairs = [(name, value), *re.findall(r"(?<![\w.-])([\w.-]+)=([^,&\s]+)", value)]
-        return holds_one or any(_names_a_secret(*pair) for pair in pairs)
+        """Return whether the value holds a secret. Where it is empty or has gaps, its name decides."""
+        text = filled(value, "unknown") or "unknown"
+        return bool(find_secrets(text, name)) or any(secret in value for secret in self.secrets)
 
     def without_secrets(self, text: str) -> str:
-        return blanked(text, self._secrets, "…")
-
-
-def _names_a_secret(name: str, value: str) -> bool:
-    # MAX_TOKEN=4096 and USE_AUTH=true are none.
-    plain = re.fullmatch(r"[0-9]{1,7}|true|false|null", as_bash_sees(value), re.IGNORECASE)
-    return names_a_secret(name, as_bash_sees(value)) and not plain
+        return Redactor(self.secrets, "…").text(text)

@@ -31,6 +31,23 @@ def filled(text: str, filling: str) -> str:
     return _GAP.sub(filling, text)
 
 
+def as_written(text: str) -> str:
+    """Return the text with each gap shown as the script has it, as far as that is kept."""
+
+    def written(found: re.Match[str]) -> str:
+        what = bytes.fromhex(found[2]).decode()
+        if found[1] != COMPUTED:
+            return f"${{{what}}}"
+        return what.strip("`") if what.startswith("`$") else "…"
+
+    return _GAP.sub(written, text)
+
+
+def differs_by_run(text: str) -> bool:
+    """Return whether it holds the time, the job's id or a random part."""
+    return bool(re.search(r"\$\((date|mktemp) |\$\{(SLURM_JOB_?ID|RANDOM)\}", as_written(text)))
+
+
 def why_unknown(text: str) -> str:
     found = _GAP.search(text)
     if not found:

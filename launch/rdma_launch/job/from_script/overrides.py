@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rdma_launch.job.from_script import gaps
-from rdma_launch.job.from_script.findings import Findings, Program
+from rdma_launch.job.from_script.findings import UNRESOLVED, Findings, Program
 from rdma_launch.job.from_script.values import parse_value, plain_text
 from rdma_launch.job.from_script.wrappers import OVERRIDE
+from rdma_launch.job.placeholders import is_placeholder, placeholder
 from rdma_launch.job.source import Value
 
 _NAMES_A_PATH = re.compile(r"[._](path|dir|files)$")
@@ -37,15 +38,14 @@ def parse_overrides(words: Sequence[str], program: Program, findings: Findings) 
         key, place = name.lstrip("+~"), findings.place_of(name, program.place)
         if not OVERRIDE.match(word):
             why = "it is no KEY=VALUE" if gaps.known(word) else gaps.why_unknown(word)
-            findings.leave(program.place, f"an argument of the trainer: {why}")
+            findings.give_up(program.place, f"the trainer's argument `{gaps.as_written(word)}`: {why}")
             continue
         findings.watch(key, text)
         value = parse_value(text, place) if equals else Value("null", place)
         if value is None and gaps.known(text):
-            findings.leave(
-                place, f"`{key}`: Hydra cannot read its value as one value", "For several, see `submit --sweep`."
-            )
-            continue
+            why = findings.without_secrets(f"`{word}`: that cannot be read as one value of Hydra's")
+            findings.notes.append(place.problem(why, "For several, see `submit --sweep`.", UNRESOLVED))
+            value = placeholder(place, why)
         prefix = name.removesuffix(key)
         earlier = given[key][0] if key in given else ""
         given[key] = "++" if earlier and "~" not in prefix else prefix, value or Value(text, place)
@@ -56,7 +56,7 @@ def rebased(key: str, value: Value, program: Program) -> Value:
     if isinstance(value.content, list):
         return replace(value, content=[rebased(key, item, program) for item in value.content])
     path = value.content
-    if not isinstance(path, str) or value.null or not path or not _NAMES_A_PATH.search(key):
+    if not isinstance(path, str) or value.null or is_placeholder(value) or not path or not _NAMES_A_PATH.search(key):
         return value
     # A model's path may be a Hub id.
     may_be_an_id = re.search(r"model|tokenizer", key) and not path.startswith(".")

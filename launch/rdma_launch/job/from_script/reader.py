@@ -33,6 +33,7 @@ _WITHOUT_EFFECT = (":", "true", "set", "shopt", "echo", "printf", "sleep", "wait
 _SETS_UP = re.compile(r"(module|ml|spack)\b|(conda|mamba|micromamba) (de)?activate\b")
 _ACTIVATES = re.compile(r"activate|conda|mamba|rc$|profile|/etc/|/init/|setup-env|set_env|setvars")
 _CONDA_HOOK = re.compile(r"[\w./~-]*(conda|mamba) (shell[\w. =-]*hook[\w. =-]*|info --base)")
+_ASSIGNED_IN_ARITHMETIC = re.compile(r"\b([A-Za-z_]\w*) *(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)([A-Za-z_]\w*)")
 ADD_TO_SETUP = "If the job needs it, add it to `setup`."
 GIVE_INPUTS = "Export the script's variables before `init`, and put its arguments after `--`."
 
@@ -50,6 +51,8 @@ class Reader:
         self._scripts: dict[tuple[str, str], Command] = {}
         self._locals: list[dict[str, list[str]]] = []
         self._folder, self._place, self._steps = Path.cwd(), Place(""), 0
+        # Where the script sources a file that is not here.
+        self._unread: Place | None = None
 
     def read(self, text: str, file: str, arguments: Sequence[str]) -> None:
         try:
@@ -76,13 +79,16 @@ class Reader:
             return self._of_slurm.get(name, str(self._folder))
         if _OF_THE_NODE.fullmatch(name):
             return gaps.gap(gaps.ON_THE_NODE, name)
+        if name not in self._environ and self._unread:
+            self._findings.give_up(self._unread, f"this file cannot be read here, and may set ${name}", GIVE_INPUTS)
+            self._unread = None
         if name in self._environ:
             self._findings.inherited.append(name)
             self._findings.watch(name, self._environ[name])
         return self._environ.get(name)
 
     def _substitute(self, it: syntax.Substitution) -> str:
-        return substituted(it, self._words, self._folder, lambda text: self._findings.assume(self._place, text))
+        return substituted(it, self._words, self._folder, self._findings, self._place)
 
     @contextlib.contextmanager
     def _subshell(self) -> Iterator[None]:
@@ -120,6 +126,8 @@ class Reader:
             case syntax.Calculation(place, expression):
                 if (number := self._words.number(expression)) is None:
                     self._findings.leave(place, "this `((…))` cannot be worked out here")
+                    for names in _ASSIGNED_IN_ARITHMETIC.findall(self._words.text(expression)):
+                        self._words.variables["".join(names)] = [gaps.gap(gaps.COMPUTED, "a `((…))`")]
                 return None if number is None else number != 0
             case syntax.If(place, condition, then, otherwise):
                 return self._run(then if self._decided(condition, place) else otherwise)
@@ -137,7 +145,8 @@ class Reader:
     def _decided(self, condition: Command, place: Place) -> bool:
         if (truth := self._run(condition)) is None:
             self._findings.assume(place, "this condition cannot be told from here, and is taken to be false")
-        return bool(truth)
+            return bool(self._findings.guess(place))
+        return truth
 
     def _chain(self, chain: syntax.Chain) -> bool | None:
         if chain.left is None:
@@ -145,8 +154,8 @@ class Reader:
         left = self._run(chain.left)
         if chain.operator == "|" or left == (chain.operator == "&&"):
             return self._run(chain.right)
-        if left is None and chain.operator == "&&":
-            # As in `prepare && train`: programs are taken to succeed.
+        # As in `prepare && train`: programs are taken to succeed.
+        if left is None and (chain.operator == "&&") != bool(self._findings.guess(self._place)):
             return self._run(chain.right) and None
         return left
 
@@ -165,6 +174,8 @@ class Reader:
         subject = gaps.as_bash_sees(self._words.text(case.subject))
         if not gaps.known(subject):
             self._findings.assume(case.place, f"{gaps.why_unknown(subject)}, so this `case` takes its default branch")
+            if way := self._findings.guess(case.place, len(case.branches) + 1):
+                return self._run(case.branches[way - 1][1])
         for patterns, body in case.branches:
             if any(fnmatch.fnmatchcase(subject, self._words.pattern(it)) for it in patterns):
                 return self._run(body)
@@ -227,6 +238,7 @@ class Reader:
             index = 0 if it.index is None else words.number(it.index)
             if index is None or index < 0:
                 self._findings.leave(self._place, f"an item of `{it.name}`, whose index is no number")
+                self._set(it.name, [gaps.gap(gaps.COMPUTED, f"the index of `{it.name}`")])
                 return
             values[index : index + 1] = ["".join(values[index : index + 1]) * it.append + words.text(it.value)]
         self._set(it.name, values)
@@ -255,7 +267,7 @@ class Reader:
         flags = "".join(word for word in words if word.startswith("-"))
         named = [word.partition("=") for word in words[1:] if not word.startswith("-")]
         for word in (name for name, _, _ in named if not name.isidentifier()):
-            self._findings.leave(self._place, f"this `{words[0]}`: {gaps.why_unknown(word)}")
+            self._findings.give_up(self._place, f"this `{words[0]}`: {gaps.why_unknown(word)}", "Put them under `env`.")
         named = [it for it in named if it[0].isidentifier()]
         names = [*(it.name for it in assignments), *(name for name, _, _ in named)]
         for name in names if words[0] == "local" and self._locals else ():
@@ -323,6 +335,8 @@ class Reader:
     def _set_up(self, words: list[str]) -> None:
         if words[0] in ("source", ".") and words[1:] and "/" in words[1] and gaps.known(words[1]):
             words[1] = os.path.abspath(self._folder / words[1])
+        if words[0] in ("source", ".") and not _ACTIVATES.search(" ".join(words)):
+            self._unread = self._place
         quoted = list(map(gaps.as_shell_word, words))
         if None in quoted:
             self._findings.leave(self._place, f"`{words[0]} …`: {gaps.why_unknown(' '.join(words))}", ADD_TO_SETUP)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 
+from rdma_launch.job.from_script.findings import Findings
 from rdma_launch.job.from_script.gaps import COMPUTED, gap, known
 from rdma_launch.job.from_script.syntax import Assignment, Chain, Command, Simple, Substitution
 from rdma_launch.job.from_script.words import Words
+from rdma_launch.job.source import Place
 
 
-def substituted(it: Substitution, words: Words, folder: Path, assume: Callable[[str], None]) -> str:
+def substituted(it: Substitution, words: Words, folder: Path, findings: Findings, place: Place) -> str:
     def fields(command: Command | None) -> list[str]:
         plain = command.words if isinstance(command, Simple) else []
         return [text for text in words.fields([w for w in plain if not isinstance(w, Assignment)]) if text != "--"]
@@ -20,11 +21,11 @@ def substituted(it: Substitution, words: Words, folder: Path, assume: Callable[[
     name = re.match(r"\s*([\w./-]{0,40})", it.source)
     shown = f"`$({name[1] if name else ''} …)`"
     match it.body.commands:
-        case [Chain(Chain(_, "&&", Simple()), "||", Simple() as otherwise)] if (said := fields(otherwise))[:1] == [
-            "echo"
-        ]:
-            assume(f"{shown} is not run: its test is taken to fail, which gives `{' '.join(said[1:])}`")
-            return " ".join(said[1:])
+        case [Chain(Chain(_, "&&", Simple() as then), "||", otherwise)] if (said := fields(otherwise))[:1] == ["echo"]:
+            findings.assume(place, f"{shown} is not run: its test is taken to fail, which gives `{' '.join(said[1:])}`")
+            # The kit runs on no NPU, so a test for one does fail.
+            if fields(then) == ["echo", "npu"] or not findings.guess(place):
+                return " ".join(said[1:])
         case [Chain(first, "&&", second)] | [first, second]:
             match fields(first), fields(second):
                 case ["cd", path], ["pwd", *_] if known(path):

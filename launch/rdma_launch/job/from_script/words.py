@@ -132,6 +132,8 @@ class Words:
         index = None if spread else 0 if it.index is None else self.number(it.index)
         if index is None:
             return values if spread else [gap(COMPUTED, f"the index of `{it.name}`")]
+        if index and len(values) == 1 and not known(as_bash_sees(values[0])):
+            return values  # A command's output, of any number of words.
         return values[index : index + 1 or None]
 
     def _slice(self, it: Parameter) -> slice | None:

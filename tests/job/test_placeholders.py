@@ -1,0 +1,103 @@
+"""What `init --from` cannot work out stays in the job file, and no command takes the job until it is filled in."""
+
+import pytest
+
+from rdma_launch.errors import InputError
+from rdma_launch.job.from_script.convert import convert
+from rdma_launch.job.load import load_job
+
+PPO = "python3 -m verl.trainer.main_ppo"
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.parquet").touch()
+
+    def write(script):
+        (tmp_path / "run.sh").write_text(script)
+        (tmp_path / "job.yaml").write_text(convert(tmp_path / "run.sh", [], {}, tmp_path).text())
+        return tmp_path / "job.yaml"
+
+    return write
+
+
+def test_no_command_takes_a_job_that_lacks_its_learning_rate(launcher):
+    (launcher.folder / "run.sh").write_text(f"LR=$(python lr.py)\n{PPO} \\\n  a.optim.lr=$LR data.seed=1")
+    assert "replace each `<fill in" in launcher("init", "--from", "run.sh").stdout
+    lines = (launcher.folder / "job.yaml").read_text().splitlines()
+    number = next(number for number, line in enumerate(lines, 1) if line.startswith("  a.optim.lr:"))
+    for command in (["check"], ["render"], ["submit", "--local"]):
+        said = launcher(*command, "job.yaml", expect=2).stderr
+        assert (
+            f"job.yaml:{number}: error: `verl.a.optim.lr` is not filled in (run.sh:3: the script has `$(python" in said
+        )
+    assert "a.optim.lr=1e-6" in launcher.json("render", "job.yaml", "--set=verl.a.optim.lr=1e-6")["command"]
+
+
+@pytest.mark.parametrize(
+    ("script", "key", "words"),
+    [
+        (f"{PPO} data.train_files=[$ROOT/a,b]", "verl.data.train_files", "`${ROOT}/a`, and $ROOT is not set"),
+        (f"{PPO} a.lr=$1", "verl.a.lr", "$1 is not given"),
+        (f"{PPO} a.seed=$SLURM_ARRAY_TASK_ID", "verl.a.seed", "only when the job runs"),
+        (f"{PPO} a.lr=1e-6,1e-5", "verl.a.lr", "a.lr=1e-6,1e-5"),
+        (f"{PPO} trainer.default_local_dir=$SAVED/x", "verl.trainer.default_local_dir", "$SAVED"),
+        (f"{PPO} trainer.nnodes=$(wc -l <hosts)", "nodes", "$(wc"),
+        (f"{PPO} trainer.n_gpus_per_node=$GPUS", "gpus_per_node", "$GPUS"),
+        (f"{PPO} --config-path=$HERE/conf --config-name=a", "config", "$HERE"),
+        (f"apptainer exec $IMAGE {PPO}", "container.image", "$IMAGE"),
+        (f"apptainer exec -B $DATA:/data a.sif {PPO}", "container.mounts", "$DATA"),
+        (f"export PENALTY=$(cat p); {PPO}", "env.PENALTY", "$(cat"),
+        (f"hosts=($(cat h)); export JUDGE=http://${{hosts[8]}}; {PPO}", "env.JUDGE", "$(cat"),
+        ("python t.py --lr $LR", "command", "$LR"),
+        ("python t.py --lr=$(cat lr)", "command", "`--lr=$(cat"),
+        ("python t.py *.parquet", "command", "*.parquet"),
+        (f"N=1; ((N *= 2)); {PPO} a.n=$N", "verl.a.n", "((…))"),
+        (f"N=1; if grep -q H100 gpus; then N=2; fi; {PPO} a.n=$N", "verl.a.n", "`1` or `2`"),
+        (f"if grep -q H100 gpus; then MORE=a.n=2; fi; {PPO} $MORE", "verl.a.n", "not given or `2`"),
+        (f"N=1; grep -q H100 gpus && N=2; {PPO} a.n=$N", "verl.a.n", "`2` or `1`"),
+        (f"N=1; grep -q H100 gpus || N=2; {PPO} a.n=$N", "verl.a.n", "`1` or `2`"),
+        (f"case $(uname) in a) N=1;; b) N=2;; *) N=1;; esac; {PPO} a.n=$N", "verl.a.n", "`1` or `2`"),
+        (f"{PPO} a.n=$(grep -q H100 gpus && echo 2 || echo 1)", "verl.a.n", "a condition"),
+        (f"{PPO} $(cat overrides)", None, "argument `$(cat"),
+        (f"{PPO} conf/exp.yaml", None, "conf/exp.yaml"),
+        (f"export $(cat .env); {PPO}", None, "this `export`"),
+        (f'eval "$(python options.py)"; {PPO}', None, "`eval`"),
+        (f"source ./absent.sh; {PPO} a.lr=${{LR:-1}}", None, "may set $LR"),
+        (f"ray job submit --runtime-env absent.yaml -- {PPO}", None, "--runtime-env"),
+        (f"srun --export=ALL,PENALTY=1 {PPO}", None, "--export"),
+    ],
+)
+def test_what_may_change_the_training_is_refused(write, script, key, words):
+    with pytest.raises(InputError) as refused:
+        load_job(write(script))
+    (problem,) = refused.value.problems
+    assert (f"`{key}` is not filled in" if key else "did not understand") in problem.message
+    assert "run.sh:1: " in problem.message and words in problem.message and problem.line
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"{PPO} a.n=1 trainer.project_name=p-$(date +%s) trainer.default_local_dir=/c/$(date +%s)-$SLURM_JOB_ID",
+        f"export ip_head=$(hostname -i):6379 WANDB_NAME=$(date) NCCL_SOCKET_IFNAME=$(ip r); {PPO} a.n=1 $MORE",
+        f"if nvidia-smi; then echo fine; else exit 1; fi; mkdir -p out && {PPO} a.n=1",
+        f"D=$(python -c 'import torch_npu' && echo npu || echo gpu); [ $D = gpu ] && N=1; {PPO} a.n=$N",
+        f"source ./absent.sh; {PPO} a.n=1",
+        f"#SBATCH --export=ALL,N=1\n{PPO} a.n=${{N:-2}}",
+    ],
+)
+def test_what_cannot_change_it_is_not(write, script):
+    assert load_job(write(script)).job.verl["a.n"] == "1"
+
+
+def test_a_secret_that_the_training_needs_comes_from_the_shell(write, monkeypatch):
+    job = write(f"export JUDGE_API_KEY=s3cret-1 HF_TOKEN=s3cret-2; {PPO} +r.url=x/$JUDGE_API_KEY +r.password=s3cret-3")
+    assert "s3cret" not in job.read_text()
+    with pytest.raises(InputError, match=r"(?s)Export JUDGE_API_KEY\..*Export SCRIPT_PASSWORD\."):
+        load_job(job)
+    monkeypatch.setenv("JUDGE_API_KEY", "one")
+    monkeypatch.setenv("SCRIPT_PASSWORD", "two")
+    loaded = load_job(job).job
+    assert (loaded.env, loaded.verl) == ({"JUDGE_API_KEY": "one"}, {"+r.url": "x/one", "+r.password": "two"})
