@@ -135,7 +135,8 @@ def test_a_recipes_script_never_replaces_data_of_the_users_own(launcher):
 @pytest.mark.parametrize(
     ("keys", "runs", "free_gb", "found"),
     [
-        ("verl: {PATH: Q/Q-7B}", 1, 1, None),
+        ("verl: {PATH: Q/Q-7B, trainer.save_freq: -1}", 1, 1, None),
+        ("verl: {PATH: Q/Q-7B}", 1, 83, "warning: 1 checkpoint(s) of about 84.0 GB"),
         ("retries: 1\nverl: {PATH: Q/Q-7B}", 1, 253, None),
         ("retries: 1\nverl: {PATH: Q/Q-7B}", 1, 251, "warning: 3 checkpoint(s) of about 84.0 GB"),
         ("retries: 1\nverl: {PATH: Q/Q-7B}", 4, 253, "warning: 12 checkpoint(s)"),

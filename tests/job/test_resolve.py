@@ -82,6 +82,7 @@ def test_what_the_launcher_fills_in(resolved):
         "++rdma_launch.callback=null",
         "data.seed=1",
         "trainer.nnodes=4",
+        "trainer.save_freq=1000000000",
         "trainer.n_gpus_per_node=8",
         "trainer.default_local_dir='/runs/x/checkpoints'",
         "trainer.experiment_name='x'",

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from support.launcher import processes_of
+from support.programs import largest_move
 from support.released import each_release, unpack, unpack_to_resume
 
 pytestmark = each_release
@@ -130,11 +131,13 @@ def test_verl_resumes_from_its_checkpoint_with_the_reward_as_it_was_submitted(re
     run = offline.run("runs/verl")
     before = [(it["step"], it["reward"], it["verl"]) for it in run.metrics]
     (offline.folder / "base.py").write_text("BASE = 20\n")
-    done = offline("resume", run.path, "--set=verl.trainer.total_training_steps=3")
+    rate = "--set=verl.actor_rollout_ref.actor.optim.lr=1e-6"
+    done = offline("resume", run.path, "--set=verl.trainer.total_training_steps=3", rate)
     assert "base.py has changed, but the run keeps its copy" in done.stderr
     assert (run.record["state"], run.record["attempts"][1]["resumed_step"]) == ("completed", 2)
     *earlier, new = run.metrics
     assert [(it["step"], it["reward"], it["verl"]) for it in earlier] == before
     assert (new["step"], new["attempt"]) == (3, 2) and 10 <= new["reward"] <= 11
     assert (run.path / "checkpoints/global_step_2/actor/model_world_size_1_rank_0.pt").exists()
+    assert 0.3e-6 < largest_move(run, "actor", 3) < 2e-6
     assert not processes_of(offline)

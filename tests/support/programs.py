@@ -5,7 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from rdma_launch.helper_protocol import answer_in, encode_order, helper_command
@@ -84,10 +84,11 @@ def fork(folder, edits):
         (folder / file).write_text(text.replace(old, new))
 
 
-def on_the_head(folder, keys, python=sys.executable, env=None):
+def on_the_head(folder, keys, python=sys.executable, env=None, changed=()):
     """The plan of a job with these keys, and what the head node's check makes of it."""
     (folder / "job.yaml").write_text(json.dumps({"name": "test", **keys}))
-    plan = resolve(load_job(folder / "job.yaml"), RunFolder(folder / "run"), Target(Site())).plan
+    loaded = replace(load_job(folder / "job.yaml"), changed_since_checkpoint=changed)
+    plan = resolve(loaded, RunFolder(folder / "run"), Target(Site())).plan
     done = subprocess.run(
         helper_command(python, ROOT / "launch", "rdma_launch.preflight.verl_config"),
         input=encode_order("check", modules=["verl"], plan=asdict(plan)),
@@ -97,3 +98,14 @@ def on_the_head(folder, keys, python=sys.executable, env=None):
         check=True,
     )
     return plan, next(filter(None, map(answer_in, done.stdout.splitlines())))
+
+
+def largest_move(run, role, step):
+    """How far a step moved any weight. Under Adam that is about the rate."""
+    import torch
+    from torch.distributed.tensor import DTensor
+
+    files = (run.path / f"checkpoints/global_step_{it}/{role}/model_world_size_1_rank_0.pt" for it in (step - 1, step))
+    before, after = (torch.load(it, weights_only=False) for it in files)
+    moves = (DTensor.to_local(after[name]) - DTensor.to_local(before[name]) for name in before)
+    return max(it.abs().max().item() for it in moves)

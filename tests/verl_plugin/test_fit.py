@@ -60,7 +60,7 @@ def test_the_config_differs_from_a_plain_runs_only_as_the_docs_list(tmp_path, re
     with_a_checkpoint(tmp_path)
     profile = {"profile": {"steps": [2]}} if release != "0.5.0" else {}
     jobs = {
-        "Always": {"nodes": 2, "gpus_per_node": 4, "verl": {}},
+        "Always|With `trainer.total": {"nodes": 2, "gpus_per_node": 4, "verl": {"trainer.total_training_steps": 99}},
         "Always|With `re|With `pr|Once": {**GPUS, "retries": 1, **profile, "verl": {"trainer.resume_mode": "disable"}},
         "Always|.*CPU": {"verl": {f"{A}.rollout.name": "vllm"}},
     }
@@ -167,8 +167,8 @@ def test_a_config_that_only_running_would_tell_gets_keys_that_any_config_takes(t
     _, answer = on_the_head(tmp_path, {**GPUS, "entry": "mine.main", "verl": {"a": 1}})
     assert "does not name its config" in answer["unchecked"] and said(answer) == []
     assert sorted(text.partition("=")[0] for text in answer["overrides"].values()) == [
-        *(f"++{key}" for key in ("hydra.run.dir", "trainer.default_local_dir", "trainer.n_gpus_per_node")),
-        *("++trainer.nnodes", "a"),
+        *(f"++{key}" for key in ("hydra.run.dir", "rdma_launch.save_freq", "trainer.default_local_dir")),
+        *("++trainer.n_gpus_per_node", "++trainer.nnodes", "a"),
     ]
 
 
@@ -232,3 +232,70 @@ def test_every_need_is_met_and_is_missed_once_its_symbol_is_renamed(tmp_path):
         (tmp_path / str(number) / top.name / "__init__.py").touch()
         copy.write_text(original.read_text().replace(word, "renamed"))
         assert word in need.unmet_in(Source([str(tmp_path / str(number))]))
+
+
+def final(answer, key):
+    return answer["overrides"].get(key, "=").partition("=")[2] or None
+
+
+@pytest.mark.parametrize(
+    ("keys", "files", "wanted"),
+    [
+        ({}, {}, "1000000000"),
+        ({"entry": "mine.main"}, {}, "1000000000"),
+        ({"retries": 1}, {}, "10"),
+        ({"verl": {"trainer.save_freq": -1}}, {}, "-1"),
+        ({"config": "a.yaml"}, {"a.yaml": "defaults: [ppo_trainer, _self_]\ntrainer: {save_freq: 7}"}, None),
+        (
+            {"config": "a.yaml", "retries": 1},
+            {"a.yaml": "defaults: [b]", "b.yaml": "defaults: [ppo_trainer, _self_]\ntrainer: {save_freq: -1}"},
+            None,
+        ),
+    ],
+)
+def test_the_last_step_is_saved_unless_the_user_says_otherwise(tmp_path, keys, files, wanted):
+    write_program(tmp_path)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    _, answer = on_the_head(tmp_path, {**GPUS, **keys, "verl": {**VERL, **keys.get("verl", {})}})
+    assert (answer["unchecked"], final(answer, "trainer.save_freq")) == (None, wanted)
+    assert ["starts from the beginning" in it for it in said(answer)] == ([True] if "b.yaml" in files else [])
+
+
+@pytest.mark.parametrize(
+    ("config", "verl", "wanted"),
+    [
+        ("", {"total_training_steps": 31}, "31"),
+        ("", {"total_training_steps": 31, "total_epochs": 1}, "1"),
+        ("total_epochs: 1", {"total_training_steps": 5}, "5"),
+        ("total_epochs: 1, total_training_steps: 5", {}, None),
+    ],
+)
+def test_only_epochs_that_the_user_gave_can_end_a_run_before_its_last_step(tmp_path, config, verl, wanted):
+    write_program(tmp_path, f"trainer: {{{config}}}")
+    _, answer = on_the_head(
+        tmp_path, {**GPUS, "entry": "mine.main", "verl": {**VERL, "trainer": verl or {"nnodes": 1}}}
+    )
+    assert final(answer, "trainer.total_epochs") == wanted
+
+
+def test_a_change_that_the_plug_in_cannot_apply_is_refused(tmp_path):
+    keys = {**GPUS, "verl": {**VERL, "trainer.total_training_steps": 9}}
+    changed = (f"{A}.actor.optim.lr", f"{A}.actor.optim.clip_grad", "data.seed", f"{A}.rollout.n")
+
+    def refused(**more):
+        _, answer = on_the_head(tmp_path, {**keys, "verl": {**keys["verl"], **more}}, changed=changed)
+        assert answer["steps"] == {"after": 0, "last": 9}
+        return [it["keys"][0] for it in answer["problems"] if "cannot change" in it["message"]]
+
+    assert refused() == []
+    assert refused(model_engine="torchtitan") == [changed[0]]
+    fork(tmp_path, {"verl/__init__.py": ("VERL_USE_EXTERNAL_MODULES", "AS_BEFORE_0_6")})
+    assert refused() == [changed[0], "data.seed"]
+
+
+@pytest.mark.parametrize(("last", "epochs"), [(3, "0"), (4, None)])
+def test_a_retry_from_the_last_step_trains_no_more_even_without_the_plug_in(tmp_path, last, epochs):
+    with_a_checkpoint(tmp_path)
+    _, answer = on_the_head(tmp_path, {**GPUS, "verl": {**VERL, "trainer.total_training_steps": last}})
+    assert (answer["steps"], final(answer, "trainer.total_epochs")) == ({"after": 3, "last": last}, epochs)

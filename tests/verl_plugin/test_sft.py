@@ -30,27 +30,31 @@ def test_it_learns_saves_on_request_and_resumes_with_one_wandb_run_and_a_trace(o
     offline("init")
     subprocess.run([sys.executable, "make_toy_task.py"], cwd=offline.folder, check=True)
     talk = [{"role": "user", "content": "is the link up"}, {"role": "assistant", "content": "yes yes"}]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"messages": talk}] * 64), offline.folder / "talks.parquet")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"messages": talk}] * 4), offline.folder / "talks.parquet")
     (offline.folder / "watched.py").write_text(DATASET)
     verl = {
         "model.path": "./data/toy/model",
         "data": {"train_files": "talks.parquet", "train_batch_size": 4, "ignore_input_ids_mismatch": True},
         "data.custom_cls": {"path": "watched.py", "name": "Watched"},
-        "optim.lr": 0.01,
+        "optim.lr": 1e-8,
         "engine.use_torch_compile": False,
-        "trainer": {"n_gpus_per_node": 2, "total_training_steps": 4, "logger": ["console", "wandb"]},
+        "trainer": {"n_gpus_per_node": 2, "total_training_steps": 6, "logger": ["console", "wandb"]},
     }
     offline.job(runner="torchrun", verl=verl, profile={"steps": [3], "ranks": [1]})
     offline.env.update(HOME=str(offline.folder), WANDB_API_KEY="")
-    run = offline.submit("--local")
+    run = offline.submit("--local", expect=1)
+    assert run.record["reason"] == "the trainer exited with code 0 after step 1 of 6"
     assert [step["step"] for step in run.metrics] == [1] and "W&B has no key, so it logs offline" in run.job_log
     assert (offline.folder / "nccl-debug").read_text() == "INFO"
     refused = offline("resume", "run", "--set=verl.trainer.n_gpus_per_node=3", expect=1)
     assert "sharded for 2" in refused.stderr
 
-    offline("resume", "run", "--set=retries=1")
+    # An epoch is one step. So it goes on from an epoch's end, and needs more epochs than VERL's own four.
+    offline("resume", "run", "--set=retries=1", "--set=verl.optim.lr=0.01")
     losses = [step["verl"]["train/loss"] for step in run.metrics]
-    assert len(losses) == 4 and losses[-1] < 0.8 * losses[0] and run.record["attempts"][1]["resumed_step"] == 1
+    assert len(losses) == 6 and losses[-1] < 0.8 * losses[0] and run.record["attempts"][1]["resumed_step"] == 1
+    assert losses[1] == pytest.approx(losses[0], abs=1e-3) and losses[2] < losses[1] - 0.05
+    assert "the optimizer has the job's settings in place of the checkpoint's: lr 0.01 for 1e-08" in run.job_log
     first, second = (path.name.rpartition("-")[2] for path in run.path.glob("wandb/offline-run-*"))
     assert first == second
     assert len(list(run.path.glob("profile/attempt-2/*.json.gz"))) == 1

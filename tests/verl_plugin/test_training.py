@@ -52,6 +52,8 @@ def test_the_quickstart_learns_when_installed_from_a_wheel(offline, tmp_path):
     assert min(rewards) >= 0 and max(rewards) <= 1
     assert mean(rewards[-2:]) - mean(rewards[:2]) > 0.2
     assert done.stdout.count(" reward ") == 12
+    (saved,) = offline.run().path.glob("checkpoints/global_step_*/actor/model_*.pt")
+    assert saved.parts[-3] == "global_step_12"
     assert not processes_of(offline)
     # The driver, the trainer, the queue and the workers were all forked, and none had to start by itself.
     (preload_log,) = (log.read_text() for log in offline.run().path.glob("logs/attempt-1/*/preload.log"))

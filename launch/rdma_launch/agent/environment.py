@@ -16,7 +16,7 @@ from rdma_launch.container.gpu_driver import amd_gpus, with_the_driver
 from rdma_launch.container.host_verbs import with_borrowed_verbs
 from rdma_launch.container.python_path import before_the_images
 from rdma_launch.run.plan import Plan
-from rdma_launch.verl_plugin import EVENTS_VARIABLE, SAVE_ON_REQUEST_MODULE, STOP_VARIABLE
+from rdma_launch.verl_plugin import EVENTS_VARIABLE, RESUMING_MODULE, SAVE_ON_REQUEST_MODULE, STOP_VARIABLE
 from rdma_launch.withheld import CARRIER_PREFIX
 
 PLUGIN_MODULE = "rdma_launch.verl_plugin.register"
@@ -67,6 +67,8 @@ def job_environment(
     _extend(env, "PYTHONPATH", str(scratch.kit / guard.FOLDER), os.pathsep)
     if plan.verl_plugin:
         _extend(env, "VERL_USE_EXTERNAL_MODULES", PLUGIN_MODULE, ",")
+    if plan.verl:
+        _extend(env, "VERL_USE_EXTERNAL_MODULES", RESUMING_MODULE, ",")
     if plan.verl and plan.retries and plan.runner == "ray":
         _extend(env, "VERL_USE_EXTERNAL_MODULES", SAVE_ON_REQUEST_MODULE, ",")
     return env

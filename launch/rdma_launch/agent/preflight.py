@@ -106,7 +106,7 @@ class Preflight:
         planned, fitted = plan.verl_overrides, self.fitted_plan.verl_overrides
         changed = {key: fitted.get(key) for key in {**planned, **fitted} if fitted.get(key) != planned.get(key)}
         self._channel.send(
-            "news", fitted={"changed": changed, **{it: message.get(it) for it in ("checkpoints", "on_v1")}}
+            "news", fitted={"changed": changed, **{it: message.get(it) for it in ("checkpoints", "on_v1", "steps")}}
         )
         if message.get("without"):
             self._problems.append(message["without"])

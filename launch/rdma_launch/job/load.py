@@ -34,6 +34,8 @@ class LoadedJob:
     verl: hydra.Overrides
     source: Value
     folder: Path
+    # On a resume, the keys of VERL that differ from those of the job that saved the checkpoint.
+    changed_since_checkpoint: tuple[str, ...] = ()
 
     def place(self, *path: str | int) -> Place:
         return self.source.find(*path).place

@@ -114,6 +114,7 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
         verl=verl is not None,
         verl_overrides=verl.texts if verl else {},
         verl_given=list(loaded.verl),
+        verl_changed=list(loaded.changed_since_checkpoint),
         verl_files=needed,
         verl_program=program_of(loaded),
         verl_wrapped={key: str(it) for key, it in loaded.verl.items() if verl and verl.overrides[key] != it},

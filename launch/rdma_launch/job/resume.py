@@ -13,9 +13,10 @@ from rdma_launch.errors import InputError, LaunchError
 from rdma_launch.job.here import Standby
 from rdma_launch.job.load import LoadedJob, load_job
 from rdma_launch.job.resolve import Target, resolve
+from rdma_launch.job.resume_settings import advice_for, settled_for
 from rdma_launch.job.reward_files import with_reward_copies
 from rdma_launch.job.submit import fill, with_shapes
-from rdma_launch.job.verl import verl_launch
+from rdma_launch.job.verl import text_of
 from rdma_launch.run import writing
 from rdma_launch.run.checkpoints import Checkpoints
 from rdma_launch.run.folder import RunFolder
@@ -39,7 +40,9 @@ def load_run(folder: RunFolder, assignments: Sequence[str], site_file: Path | No
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError.of(f"cannot read {folder.plan}: {error}", "Give a folder that `submit` made.") from None
     loaded = replace(load_job(folder.job, assignments, defaults=False), folder=workdir)
-    _require_same_gpus(loaded, folder)
+    saved = Checkpoints(workdir / (text_of(loaded.verl, "trainer.default_local_dir") or folder.checkpoints))
+    step = saved.newest()
+    loaded = settled_for(folder, loaded, None if step is None else saved.folder(step))
     kept = plan["site_chosen"] and not named_site_file(site_file)
     target = Target(site, True, local) if kept else Target.find(site_file, local)
     return loaded, replace(target, hcas=plan.get("hcas", ()))
@@ -78,16 +81,7 @@ def _require_ended(folder: RunFolder, changed: bool = True) -> None:
         state = f"may still be in the queue: {status['warning']}" if status["warning"] else f"is {status['state']}"
         raise LaunchError.of(f"job {status['job_id']} {state}", "Wait for its end, or `cancel` it.")
     if status["state"] == "completed" and not changed:
-        raise LaunchError.of("this run has completed", "To train on, add --set verl.trainer.total_training_steps=N.")
-
-
-def _require_same_gpus(loaded: LoadedJob, folder: RunFolder) -> None:
-    saved_for = Checkpoints(folder.checkpoints).world_size()
-    if loaded.job.verl is None or saved_for is None or "trainer.default_local_dir" in loaded.verl:
-        return
-    if (now := verl_launch(loaded, folder).world_size) != saved_for:
-        message = f"the checkpoint is sharded for {saved_for} worker(s), and the job would have {now}"
-        raise LaunchError.of(message, "Keep `nodes` x `gpus_per_node` as it was.")
+        raise LaunchError.of("this run has completed", advice_for(folder))
 
 
 def _reopened(record: Record, loaded: LoadedJob, all_nodes: bool) -> Record:

@@ -36,6 +36,8 @@ _MODEL_KEYS = (
 )
 _STEPS_BETWEEN_CHECKPOINTS = 10
 _CHECKPOINTS_KEPT = 2
+# With any `save_freq` above 0, VERL's PPO trainers save their last step. Its SFT trainer always does.
+ONLY_THE_LAST_STEP = 1_000_000_000
 # VERL's fully asynchronous program reserves 23 for its own actors.
 _CPUS_FOR_ANOTHER_PROGRAM = 32
 _OURS = Place("rdma-launch")
@@ -118,7 +120,7 @@ def text_of(overrides: Overrides, key: str) -> str | None:
 
 def count_of(overrides: Overrides, key: str, default: int) -> int:
     text = text_of(overrides, key) or ""
-    return int(text) if re.fullmatch(r"[0-9]{1,6}", text) else default
+    return int(text) if re.fullmatch(r"[0-9]{1,10}", text) else default
 
 
 def verl_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
@@ -134,6 +136,10 @@ def _ppo_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
         del defaults[ROLLOUT_KEY]
     if rollout == ROLLOUT_NAME:
         defaults["actor_rollout_ref.rollout.tensor_model_parallel_size"] = "1"
+    if rollout == ROLLOUT_NAME and cpu:
+        defaults["actor_rollout_ref.rollout.dtype"] = "float32"
+    if not job.retries:
+        defaults["trainer.save_freq"] = str(ONLY_THE_LAST_STEP)
     if job.profile:
         defaults.update(ppo_profile_keys(job.profile))
     overrides = {**_with_defaults(loaded, folder, defaults), **_plugin_keys(loaded)}

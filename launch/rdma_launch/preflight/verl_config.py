@@ -17,9 +17,18 @@ from typing import Any
 
 from rdma_launch.helper_protocol import answer, orders
 from rdma_launch.preflight.verl_features import has_legacy_workers
-from rdma_launch.preflight.verl_fit import CHECKPOINTS_KEY, fit_blindly, fit_overrides, saves_only_for_retries
-from rdma_launch.preflight.verl_program import ProgramConfig, Refused, source_for
-from rdma_launch.preflight.verl_rules import KeyProblem, ignored_keys, size_problems
+from rdma_launch.preflight.verl_fit import (
+    CHECKPOINTS_KEY,
+    EPOCHS_KEY,
+    STEPS_KEY,
+    chosen_in,
+    enough_epochs,
+    fit_blindly,
+    fit_overrides,
+    saves_only_for_retries,
+)
+from rdma_launch.preflight.verl_program import ProgramConfig, Refused, flatten, source_for
+from rdma_launch.preflight.verl_rules import KeyProblem, ignored_by_sft, ignored_keys, size_problems
 from rdma_launch.preflight.verl_source import Source
 from rdma_launch.preflight.verl_stack import Stack
 from rdma_launch.run.checkpoints import Checkpoints
@@ -69,19 +78,23 @@ class _Check:
         self._program = program = ProgramConfig(plan.verl_program, source, plan.verl_overrides)
         self._groups = {key: text for key, text in plan.verl_overrides.items() if program.is_group(key)}
         self._config = self._compose()
-        self._defaults = dict(_flatten(OmegaConf.to_container(self._config)))
+        self._defaults = dict(flatten(OmegaConf.to_container(self._config)))
         own = program.compose_verls_own(self._sft, self._groups)
-        verls_own = self._defaults if own is None else dict(_flatten(OmegaConf.to_container(OmegaConf.create(own))))
-        self._overrides = {**fit_overrides(plan, source, self._defaults, verls_own), **program.added}
+        verls_own = self._defaults if own is None else dict(flatten(OmegaConf.to_container(OmegaConf.create(own))))
+        self._chosen = chosen_in(self._defaults, verls_own, program.keys_written())
+        self._overrides = {**fit_overrides(plan, source, self._defaults, self._chosen), **program.added}
 
     def run(self) -> dict[str, Any]:
         self._apply_overrides()
         self._resolve_given()
+        self._overrides.update(enough_epochs(self._plan, self._chosen, self._value))
         on_v1 = self._runs_the_v1_trainer()
         if not self._sft:  # These rules are the PPO trainer's.
             self._apply_rules(on_v1)
+        else:
+            self._problems += ignored_by_sft(self._plan.verl_given) if self._plan.verl_program.is_stock else ()
         stack = Stack(self._plan, self._source, self._value, self._overrides, on_v1)
-        self._problems += stack.problems()
+        self._problems += [*stack.problems(), *stack.changes_that_cannot_apply(self._program.is_verls_ppo)]
         folder = self._value(CHECKPOINTS_KEY)
         checkpoints = os.path.abspath(folder) if isinstance(folder, str) else None
         own_folder, mode = checkpoints == os.environ.get("RDMA_LAUNCH_CHECKPOINT_DIR"), self._value(_RESUME_KEY)
@@ -90,10 +103,17 @@ class _Check:
         if begun and mode not in (None, "auto") and not self._sft:
             mode, self._overrides[_RESUME_KEY] = "auto", f"++{_RESUME_KEY}=auto"
         prunes = own_folder and not self._sft and saves_only_for_retries(self._plan, self._overrides, self._defaults)
+        newest = Checkpoints(Path(checkpoints)).newest() if checkpoints and mode == "auto" else None
+        named = self._value("trainer.resume_from_path") if mode == "resume_path" else None
+        steps = self._steps(Path(named or f"global_step_{newest or 0}"))
+        if steps and steps["after"] >= steps["last"]:
+            # The older loops look at the step only after they have trained it, and VERL 0.5 loads no plug-in.
+            self._overrides[EPOCHS_KEY] = f"{EPOCHS_KEY}=0"
         without = stack.goes_without()
         return {
             "problems": list(map(asdict, self._problems)),
             "on_v1": on_v1,
+            "steps": steps,
             "without": without and asdict(without),
             "overrides": self._overrides,
             "checkpoints": checkpoints and {"folder": checkpoints, "resumes": mode == "auto", "prunes": prunes},
@@ -105,6 +125,14 @@ class _Check:
 
         with contextlib.suppress(OmegaConfBaseException):
             return OmegaConf.select(self._config, key)
+
+    def _steps(self, checkpoint: Path | None) -> dict[str, int] | None:
+        """Only VERL's own programs are sure to end with `total_training_steps`. For the others, the plug-in tells."""
+        last, is_verls = self._value(STEPS_KEY), self._program.is_verls_ppo or self._plan.verl_program.is_stock
+        if not is_verls or not isinstance(last, int) or self._value("trainer.val_only"):
+            return None
+        found = checkpoint and re.search(r"global_step_([0-9]+)$", checkpoint.name)
+        return {"after": int(found[1]) if found else 0, "last": last}
 
     def _compose(self) -> Any:
         from hydra.errors import HydraException
@@ -233,13 +261,6 @@ def _nearest(key: str, defaults: Mapping[str, Any]) -> str | None:
 def _words(package: Path) -> bytes:
     files = (Path(folder, name) for folder, _, names in os.walk(package) for name in names if name.endswith(".py"))
     return b"".join(file.read_bytes() for file in files)
-
-
-def _flatten(section: Any, above: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
-        yield f"{above}{name}", value
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{above}{name}.")
 
 
 def _first_line(error: Exception) -> str:

@@ -10,12 +10,15 @@ from dataclasses import dataclass
 
 from rdma_launch.preflight.verl_source import Source
 
-_TRAINER = "verl.trainer.ppo.v1.trainer_base"
+V1_TRAINER = "verl.trainer.ppo.v1.trainer_base"
+RAY_TRAINER = "verl.trainer.ppo.ray_trainer"
+SFT_TRAINER = "verl.trainer.sft_trainer"
+FSDP_CHECKPOINTS = "verl.utils.checkpoint.fsdp_checkpoint_manager"
+MEGATRON_CHECKPOINTS = "verl.utils.checkpoint.megatron_checkpoint_manager"
 _BUFFER = "verl.trainer.ppo.v1.replay_buffer"
 _AGENTS = "verl.trainer.ppo.v1.agent_loop_tq"
 _SCORERS = "verl.experimental.reward_loop.reward_loop"
 _QUEUE = "transfer_queue.interface"
-_SFT = "verl.trainer.sft_trainer"
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Feature:
 
 
 _LOADS_MODULES = Need("verl", words=("VERL_USE_EXTERNAL_MODULES",))
-_STEP = Need(_TRAINER, "PPOTrainer.step", "(self, metrics, timing_raw)")
+_STEP = Need(V1_TRAINER, "PPOTrainer.step", "(self, metrics, timing_raw)")
 
 FILE_LOGGER = Feature(
     "the `file` logger", (Need("verl.utils.tracking", "FileLogger", words=("VERL_FILE_LOGGER_PATH", "buffering=0")),)
@@ -61,7 +64,7 @@ PLUG_IN = Feature(
     "the plug-in",
     (
         Need("verl.trainer.ppo.checkpoint_callback", "CheckpointCallback.on_save", words=("checkpoint_dir",)),
-        Need(_TRAINER, "PPOTrainer.__init__", words=("build_checkpoint_callback",)),
+        Need(V1_TRAINER, "PPOTrainer.__init__", words=("build_checkpoint_callback",)),
     ),
 )
 SAVE_AND_STOP = Feature(
@@ -69,20 +72,20 @@ SAVE_AND_STOP = Feature(
     (
         *PLUG_IN.needs,
         _STEP,
-        Need(_TRAINER, "PPOTrainer.fit", words=("self.step(", "self.total_training_steps", "save_freq", "test_freq")),
+        Need(V1_TRAINER, "PPOTrainer.fit", words=("self.step(", "self.total_training_steps", "save_freq", "test_freq")),
     ),
 )
 SAVE_ON_REQUEST = Feature(
     "saving before the time limit",
     (_LOADS_MODULES, Need("verl.utils.checkpoint.checkpoint_manager", "should_save_ckpt_esi")),
 )
-NCCL_TIME = Feature("`nccl_comm_time`", (*PLUG_IN.needs, _STEP, Need(_TRAINER, words=("self.actor_rollout_wg",))))
+NCCL_TIME = Feature("`nccl_comm_time`", (*PLUG_IN.needs, _STEP, Need(V1_TRAINER, words=("self.actor_rollout_wg",))))
 FAST_REWARDS = Feature(
     "fast rewards",
     (
         *PLUG_IN.needs,
         _STEP,
-        Need(_TRAINER, words=("tq.kv_batch_get(", '"rm_scores"')),
+        Need(V1_TRAINER, words=("tq.kv_batch_get(", '"rm_scores"')),
         Need(_BUFFER, "ReplayBuffer.__init__", words=("self.poll_interval", "self.filter_groups_metric")),
         Need(_BUFFER, words=("tq.kv_list(", "self.train_batch_size")),
         Need(_BUFFER, words=tuple(f"self.{it}_keys" for it in ("pending", "running", "finished", "failure"))),
@@ -155,14 +158,71 @@ CPU_WITHOUT_PLATFORMS = Feature(
 SFT_SAVE_AND_STOP = Feature(
     "saving and stopping the SFT trainer",
     (
-        Need(_SFT, "run_sft", words=("SFTTrainer(",)),
-        Need(_SFT, "SFTTrainer.__init__", "(self, config)", ("self.resume_global_step",)),
+        Need(SFT_TRAINER, "run_sft", words=("SFTTrainer(",)),
+        Need(SFT_TRAINER, "SFTTrainer.__init__", "(self, config)", ("self.resume_global_step",)),
         Need(
-            _SFT,
+            SFT_TRAINER,
             "SFTTrainer.fit",
             words=("self.training_client.train_batch(data=", "self.ckpt_handler.save_checkpoint(step="),
         ),
-        Need(_SFT, "SFTTrainer.fit", words=("self.total_training_steps", "self.val_dataloader", "self.test_freq")),
+        Need(
+            SFT_TRAINER, "SFTTrainer.fit", words=("self.total_training_steps", "self.val_dataloader", "self.test_freq")
+        ),
+    ),
+)
+_MANAGER = Need(
+    "verl.utils.checkpoint.checkpoint_manager",
+    "BaseCheckpointManager.__init__",
+    words=("self.optimizer", "self.lr_scheduler", "self.rank"),
+)
+FSDP_SETTINGS = Feature(
+    "the job's optimizer settings after a checkpoint",
+    (
+        _LOADS_MODULES,
+        _MANAGER,
+        Need(FSDP_CHECKPOINTS, "FSDPCheckpointManager.load_checkpoint", words=("self.optimizer.load_state_dict(",)),
+    ),
+)
+MEGATRON_SETTINGS = Feature(
+    "the job's settings for Megatron's optimizer after a checkpoint",
+    (
+        _LOADS_MODULES,
+        _MANAGER,
+        Need(
+            MEGATRON_CHECKPOINTS,
+            "MegatronCheckpointManager.load_checkpoint",
+            words=("self.optimizer.load_state_dict(", "self.use_checkpoint_opt_param_scheduler"),
+        ),
+    ),
+)
+_LOADS_ITS_PLACE = ("self.global_steps", "self.train_dataloader.load_state_dict(")
+_KNOWS_ITS_END = ("self.train_dataloader", "self.total_training_steps", "total_epochs")
+V1_LOOP = Feature(
+    "the job's steps and data order after a checkpoint, on the v1 trainer",
+    (
+        _LOADS_MODULES,
+        Need(V1_TRAINER, "PPOTrainer._init_dataloader", words=(*_KNOWS_ITS_END, "self.steps_per_epoch")),
+        Need(V1_TRAINER, "PPOTrainer._load_checkpoint", words=_LOADS_ITS_PLACE),
+        Need(V1_TRAINER, "PPOTrainer.fit", words=("self.total_training_steps",)),
+    ),
+)
+RAY_TRAINER_LOOP = Feature(
+    "the job's steps and data order after a checkpoint",
+    (
+        _LOADS_MODULES,
+        Need(RAY_TRAINER, "RayPPOTrainer._create_dataloader", words=_KNOWS_ITS_END),
+        Need(RAY_TRAINER, "RayPPOTrainer._load_checkpoint", words=_LOADS_ITS_PLACE),
+        Need(RAY_TRAINER, "RayPPOTrainer._save_checkpoint", "(self)", ("self.global_steps",)),
+        Need(RAY_TRAINER, "RayPPOTrainer.fit", words=(*_KNOWS_ITS_END, "is_last_step", "save_freq")),
+        Need("verl.utils.tracking", "Tracking.log", words=("(self, data, step",)),
+    ),
+)
+SFT_LOOP = Feature(
+    "every step of the SFT trainer after a checkpoint",
+    (
+        _LOADS_MODULES,
+        Need(SFT_TRAINER, "SFTTrainer.__init__", words=("self.resume_global_step",)),
+        Need(SFT_TRAINER, "SFTTrainer.fit", words=(*_KNOWS_ITS_END, "self.steps_per_epoch", "is_last_step")),
     ),
 )
 

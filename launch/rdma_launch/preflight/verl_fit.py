@@ -6,16 +6,19 @@ The launcher may have seen neither, so it plans for the newest VERL. The user's 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rdma_launch.preflight.verl_features import FILE_LOGGER, PLUG_IN
+from rdma_launch.preflight.verl_rules import Lookup
 from rdma_launch.preflight.verl_source import Source
 from rdma_launch.run.plan import Plan
 
 CHECKPOINTS_KEY = "trainer.default_local_dir"
 LOGGER_KEY = "trainer.logger"
 ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
+STEPS_KEY = "trainer.total_training_steps"
+EPOCHS_KEY = "trainer.total_epochs"
 _CALLBACK_KEY = "trainer.checkpoint_callback_class"
 _KEEP_KEY = "trainer.max_actor_ckpt_to_keep"
 _WORKERS_KEY = "trainer.use_legacy_worker_impl"
@@ -35,9 +38,27 @@ _UNSET = "???"
 Flat = Mapping[str, Any]
 
 
-def fit_overrides(plan: Plan, source: Source, config: Flat, verls_own: Flat) -> dict[str, str]:
-    """What the program's config sets otherwise than VERL's own does is the user's choice, and beats our default."""
-    chosen = {key: value for key, value in config.items() if value != verls_own.get(key, _UNSET)}
+def chosen_in(config: Flat, verls_own: Flat, written: Collection[str]) -> Flat:
+    """Return the user's choices in a config: what it sets otherwise than VERL's own does.
+
+    A `save_freq` that the user's own files write counts even at VERL's value, since -1 is how to ask for no checkpoint.
+    """
+    own = [_SAVE_KEY] if _SAVE_KEY in written else []
+    return {key: value for key, value in config.items() if key in own or value != verls_own.get(key, _UNSET)}
+
+
+def enough_epochs(plan: Plan, chosen: Flat, value: Lookup) -> dict[str, str]:
+    """Return the override that keeps epochs which the user did not ask for from ending the run before its last step."""
+    steps, epochs = value(STEPS_KEY), value(EPOCHS_KEY)
+    asked_for = EPOCHS_KEY in plan.verl_given or (EPOCHS_KEY in chosen and STEPS_KEY not in plan.verl_given)
+    # The fully asynchronous program ends by its samples and its epochs alone.
+    if asked_for or value("rollout.total_rollout_steps") or not (isinstance(steps, int) and isinstance(epochs, int)):
+        return {}
+    return {EPOCHS_KEY: f"{EPOCHS_KEY}={steps}"} if steps > epochs else {}  # An epoch has a step at least.
+
+
+def fit_overrides(plan: Plan, source: Source, config: Flat, chosen: Flat) -> dict[str, str]:
+    """What the user chose in the program's config beats our default."""
     overrides = {}
     for key, text in plan.verl_overrides.items():
         if key in plan.verl_given or _is_ours_to_keep(key, text, config, chosen):
@@ -71,12 +92,16 @@ def fit_blindly(plan: Plan, source: Source) -> dict[str, str]:
     }
     if LOGGER_KEY in overrides:
         overrides.update({key: f"++{text}" for key, text in _loggers(plan, source, []).items()})
-    return _without_the_plug_in(plan, overrides)
+    overrides = _without_the_plug_in(plan, overrides)
+    if _SAVE_KEY in overrides and _SAVE_KEY not in plan.verl_given and not plan.retries:
+        # The config may have its own. The plug-in sees that, and takes ours only where nothing would be saved.
+        overrides["rdma_launch.save_freq"] = "++rdma_launch.save_freq=" + overrides.pop(_SAVE_KEY).partition("=")[2]
+    return overrides
 
 
 def saves_only_for_retries(plan: Plan, overrides: Mapping[str, str], config: Flat) -> bool:
     """Whether the checkpoints are of our own asking, with no word from the user on how many to keep."""
-    ours = _SAVE_KEY in overrides and _SAVE_KEY not in plan.verl_given
+    ours = plan.retries > 0 and _SAVE_KEY in overrides and _SAVE_KEY not in plan.verl_given
     return ours and _KEEP_KEY not in plan.verl_given and not config.get(_KEEP_KEY)
 
 

@@ -7,7 +7,7 @@ import importlib.resources
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +96,24 @@ class ProgramConfig:
                 raise
             raise self._missing(name) from None
 
+    def keys_written(self) -> set[str]:
+        """Return the dotted keys in the user's own files: the config, and those that it builds on outside VERL."""
+        package = self._source.find("verl")
+        keys: set[str] = set()
+        unread, seen = [(self._name, "")], set()
+        while unread:
+            name, section = unread.pop()
+            files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in self._folders)
+            file = next((it.resolve() for it in files if it.is_file()), None)
+            if file and file not in seen and not (package and package.resolve() in file.parents):
+                seen.add(file)
+                content = _read_yaml(file)
+                if re.search(r"^#\s*@package\s+_global_", text_of(file), re.MULTILINE):
+                    section = ""
+                keys.update(key for key, _ in flatten(content, section))
+                unread += _defaults_of(content)
+        return keys
+
     def compose_verls_own(self, sft: bool, groups: Mapping[str, str]) -> Any:
         """Return the config of VERL's own trainer, or None where it is the program's too."""
         folder, name = self._verls_folder, _SFT_CONFIG if sft and self._verl_has(_SFT_CONFIG) else "ppo_trainer"
@@ -127,6 +145,33 @@ class ProgramConfig:
         if not folder or not folder.is_dir():
             raise ModuleNotFoundError(package)
         return folder
+
+
+def flatten(section: Any, above: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dotted key of a config, its sections too, with its value."""
+    for name, value in section.items():
+        yield f"{above}{name}", value
+        if isinstance(value, dict):
+            yield from flatten(value, f"{above}{name}.")
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    import yaml
+
+    with contextlib.suppress(yaml.YAMLError):
+        if isinstance(content := yaml.safe_load(text_of(file)), dict):
+            return content
+    return {}
+
+
+def _defaults_of(content: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the name of each config in a `defaults` list, and the section that it fills."""
+    for entry in content.get("defaults") or ():
+        for group, name in entry.items() if isinstance(entry, dict) else [("", entry)]:
+            folder, _, section = group.rpartition(" ")[2].strip("/").partition("@")
+            section = section or folder.replace("/", ".")
+            if isinstance(name, str):
+                yield f"{folder}/{name}".strip("/"), f"{section}." if section else ""
 
 
 def _compose(folder: Path, name: str, overrides: list[str]) -> Any:

@@ -56,6 +56,14 @@ def ignored_keys(given: Sequence[str], legacy_reward: bool, on_v1: bool) -> Iter
             yield KeyProblem([key], f"VERL ignores `{key}`", _IGNORED[key], "warning")
 
 
+def ignored_by_sft(given: Sequence[str]) -> Iterator[KeyProblem]:
+    if "trainer.seed" in given:
+        fix = (
+            "Remove it: the data has the same order in every run. `engine.seed` with `full_determinism` seeds the rest."
+        )
+        yield KeyProblem(["trainer.seed"], "VERL ignores `trainer.seed`", fix, "warning")
+
+
 def _moved(key: str) -> str:
     renamed = {
         "reward_model.model.path": "reward_model.model_path",

@@ -9,15 +9,20 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from rdma_launch.preflight import verl_features as features
 from rdma_launch.preflight.verl_fit import CHECKPOINTS_KEY, LOGGER_KEY, ROLLOUT_KEY
 from rdma_launch.preflight.verl_rules import KeyProblem, Lookup, pools_turned_on
 from rdma_launch.preflight.verl_source import Source
+from rdma_launch.run.checkpoints import Checkpoints
 from rdma_launch.run.plan import Plan
 
 _WORKERS_PYTHON = "ray_kwargs.ray_init.runtime_env.py_executable"
 _OWN_ROLLOUT = "transformers"
+_BEYOND_THE_OWN_ROLLOUT = ("quantization", "enable_rollout_routing_replay")
+# Gradients are clipped by the trainer, and not by the optimizer.
+_OPTIMIZER_KEY = re.compile(r"(actor_rollout_ref\.actor\.|critic\.)?optim\.(?!clip_grad$).+")
 _OTHER_TRAINER = "this program does not use VERL's v1 trainer"
 
 
@@ -33,6 +38,8 @@ class Stack:
         if self._plan.runner == "ray":
             yield from self._workers_python() if self._value(_WORKERS_PYTHON) else self._packages()
             yield from self._hidden_from_the_launcher()
+            yield from self._own_rollout() if self._value(ROLLOUT_KEY) == _OWN_ROLLOUT else ()
+        yield from self._saving()
 
     def goes_without(self) -> KeyProblem | None:
         """Return one warning that names each feature which this job would have used, and cannot."""
@@ -53,6 +60,34 @@ class Stack:
         listed = "; ".join(f"{' and '.join(names)} ({obstacle})" for obstacle, names in by_obstacle.items())
         fix = "It trains all the same, with its steps recorded; see docs/programs.md."
         return KeyProblem(["entry", "verl"], f"the job goes without {listed}", fix, "warning")
+
+    def changes_that_cannot_apply(self, is_verls_ppo: bool) -> Iterator[KeyProblem]:
+        """Refuse what a `resume` has changed, where the plug-in cannot keep the checkpoint from overriding it."""
+        for key in self._plan.verl_changed:
+            obstacle = None
+            if found := _OPTIMIZER_KEY.fullmatch(key):
+                obstacle = self._obstacle_to_the_optimizer(found[1])
+            elif key in ("data.seed", "data.shuffle"):
+                loop = features.V1_LOOP if self._on_v1 else features.RAY_TRAINER_LOOP
+                obstacle = self._obstacle(loop) if is_verls_ppo else "this program may load its data in its own way"
+            if obstacle:
+                message = f"`{key}` cannot change, since the checkpoint would override it: {obstacle}"
+                yield KeyProblem([key], message, "Set it as it was, or export the model for a new run.")
+
+    def _obstacle_to_the_optimizer(self, role: str | None) -> str | None:
+        strategy = self._value(f"{role or 'engine.'}strategy") or self._value("model.strategy")
+        if strategy == "megatron":
+            return self._obstacle(features.MEGATRON_SETTINGS)
+        if strategy in ("fsdp", "fsdp2"):
+            return self._obstacle(features.FSDP_SETTINGS)
+        return f"the kit knows the checkpoints of FSDP and Megatron, and the job uses {strategy}"
+
+    def _starts_from_a_checkpoint(self) -> bool:
+        """Whether it may be one that another job saved, with settings of its own."""
+        mode, folder = self._value("trainer.resume_mode"), self._value(CHECKPOINTS_KEY)
+        in_own_folder = CHECKPOINTS_KEY in self._plan.verl_given or CHECKPOINTS_KEY not in self._overrides
+        has_one = in_own_folder and isinstance(folder, str) and Checkpoints(Path(folder)).newest() is not None
+        return mode != "disable" and bool(has_one or self._value("trainer.resume_from_path"))
 
     def _obstacle(self, feature: features.Feature) -> str | None:
         obstacle = feature.obstacle(self._source)
@@ -77,6 +112,22 @@ class Stack:
             if key in plan.verl_overrides and key not in self._overrides:
                 message = f"`profile` needs `{key}`, which this VERL's config lacks"
                 yield KeyProblem(["profile"], message, "Remove `profile`, and use this VERL's own keys for that.")
+
+    def _own_rollout(self) -> Iterator[KeyProblem]:
+        for name in _BEYOND_THE_OWN_ROLLOUT:
+            if self._value(key := f"actor_rollout_ref.rollout.{name}"):
+                yield KeyProblem([key], f"the `{_OWN_ROLLOUT}` rollout has no `{name}`", "Remove it, or use `vllm`.")
+
+    def _saving(self) -> Iterator[KeyProblem]:
+        plan, every = self._plan, self._value("trainer.save_freq")
+        if plan.retries and "trainer.save_freq" not in self._overrides and isinstance(every, int) and every <= 0:
+            message = f"the config's `trainer.save_freq` is {every}, so a retry after a fault starts from the beginning"
+            yield KeyProblem(["config", "entry"], message, "Remove it from the config.", "warning")
+        role = "actor_rollout_ref.actor." if plan.runner == "ray" else None
+        if self._starts_from_a_checkpoint() and (obstacle := self._obstacle_to_the_optimizer(role)):
+            message = f"the job goes on at its checkpoint's rate and optimizer settings, whatever it says: {obstacle}"
+            fix = f"To train with its own, set `{role or ''}checkpoint.load_contents: [model]`."
+            yield KeyProblem(["trainer.resume_from_path", CHECKPOINTS_KEY], message, fix, "warning")
 
     def _loggers(self) -> Iterator[KeyProblem]:
         listed = re.search(r"\bsupported_backend\s*=\s*(\[.*?\])", self._source.text("verl.utils.tracking"), re.DOTALL)

@@ -17,13 +17,15 @@ _GIVEN = "set by the job file"
 _VERL_REASONS = {
     r".*\.(nnodes|n_gpus_per_node)": "follows `nodes` and `gpus_per_node`",
     r"trainer\.logger": "with the logger that the kit reads",
-    r"trainer\.save_freq|rdma_launch\.keep_checkpoints": "follows `retries`: a retry starts from a checkpoint",
+    r".*\.save_freq": "so that the last step is saved, and with `retries` a retry has a checkpoint",
+    r"rdma_launch\.keep_checkpoints": "follows `retries`: a retry starts from a checkpoint",
+    r"trainer\.total_epochs": "so that `trainer.total_training_steps` ends the run",
     r"trainer\.resume_mode": "the run goes on from its own checkpoint",
     r"trainer\.default_local_dir|hydra\.run\.dir": "in the run folder, so that runs never share it",
     r"trainer\.experiment_name": "follows `name`",
     r"trainer\.checkpoint_callback_class|rdma_launch\..*": "loads and sets up the kit's plug-in",
     r".*\.rollout\.(name|tensor_model_parallel_size)": "the rollout engine for this device",
-    r".*\.(param_dtype|strategy|use_remove_padding|attn_implementation)|trainer\.device": "for training on the CPU",
+    r".*\.((param_)?dtype|strategy|use_remove_padding|attn_implementation)|trainer\.device": "for training on the CPU",
     r".*(num_workers|num_data_storage_units)": "fewer helper processes, on the CPU",
     r".*": "added by the launcher",
 }

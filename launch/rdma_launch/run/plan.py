@@ -104,6 +104,8 @@ class Plan:
     verl_overrides: dict[str, str] = field(default_factory=dict)
     verl_given: list[str] = field(default_factory=list)
     verl_files: list[list[str]] = field(default_factory=list)
+    # The keys that a `resume` has changed since the checkpoint.
+    verl_changed: list[str] = field(default_factory=list)
     verl_program: Program = Program(PPO_MODULE)
     # The user's own text for the keys to which the launcher added something.
     verl_wrapped: dict[str, str] = field(default_factory=dict)

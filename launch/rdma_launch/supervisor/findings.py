@@ -12,6 +12,7 @@ from rdma_launch.run.plan import Plan
 from rdma_launch.run.record import now
 from rdma_launch.supervisor.checkpoint_watch import CheckpointWatch
 from rdma_launch.supervisor.journal import Journal
+from rdma_launch.supervisor.last_step import LastStep
 from rdma_launch.supervisor.pace import Pace
 from rdma_launch.supervisor.proof import Proof
 from rdma_launch.supervisor.traffic import TrafficLog
@@ -35,6 +36,7 @@ class Findings:
         self._expects_plug_in = True
         self._traffic = TrafficLog(journal)
         self._stepped = False
+        self.last_step = LastStep(journal.attempt)
         self._notices: set[str] = set()
 
     def take_in(self, event: Message) -> None:
@@ -51,6 +53,10 @@ class Findings:
             self._on_weight_sync(node, event["weight_sync"])
         elif kind == "news" and "fitted" in event:
             self._on_fitted(event["fitted"])
+        elif kind == "news" and "remark" in event:
+            self._journal.say(event["remark"])
+        elif kind == "news" and LastStep.NEWS.intersection(event):
+            self.last_step.on_news(event)
         elif kind == "news":
             self._on_news(event)
         elif kind == "notice" and event["text"] not in self._notices:
@@ -93,7 +99,9 @@ class Findings:
             self._journal.printed_metrics(node, line)
         else:
             self._journal.metrics(line)
-        if not self._stepped and (step := parse_step(line, self._journal.attempt)):
+        if step := parse_step(line, self._journal.attempt):
+            self.last_step.reached(step["step"])
+        if step and not self._stepped:
             self._stepped = True
             self._journal.note(first_step={"step": step["step"], "ended_at": now(), "seconds": step["step_time_s"]})
 
@@ -102,6 +110,7 @@ class Findings:
         self._expects_plug_in = fitted["on_v1"] is not False
         # A program whose loggers we could not choose may train well and show us no step.
         self._pace.expects_steps = fitted["changed"].get("trainer.logger", "as planned") is not None
+        self.last_step.expect(fitted.get("steps") if self._pace.expects_steps else None)
         if fitted["changed"]:
             self._journal.note(verl_overrides_changed=fitted["changed"])
         if saving := fitted["checkpoints"]:

@@ -68,7 +68,7 @@ class Supervisor:
         }
         self._diagnosis.transport = vars(self.findings.proof.transport(planned)) if planned else {}
         self._diagnosis.weight_sync = self.findings.proof.weight_sync.summary()
-        return self._explained(self._in_hindsight(outcome))
+        return self.findings.last_step.judge(self._explained(self._in_hindsight(outcome)))
 
     def _run_program(self, nodes: list[str]) -> None:
         for node in nodes:

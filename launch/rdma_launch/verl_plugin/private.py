@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import importlib.util
 import inspect
 import operator
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -166,6 +167,97 @@ def save_when(asked: Callable[[], bool], checkpoint_manager: Any) -> None:
         return asked() or bool(lease_is_ending(*arguments, **options))
 
     checkpoint_manager.should_save_ckpt_esi = should_save
+
+
+def after_v1_builds_its_loader(trainer_class: Any, then: Callable[[Any], None]) -> None:
+    trainer_class._init_dataloader = _followed_by(trainer_class._init_dataloader, lambda it, *_, **__: then(it))
+
+
+def after_ray_trainer_builds_its_loader(trainer_class: Any, then: Callable[[Any], None]) -> None:
+    """Recipes with an `__init__` of their own call this method too."""
+    trainer_class._create_dataloader = _followed_by(trainer_class._create_dataloader, lambda it, *_, **__: then(it))
+
+
+def after_the_checkpoint_loads(trainer: Any, then: Callable[[], None]) -> None:
+    """On the trainer itself, so that it follows a subclass's method too. It is also called where there is none."""
+    trainer._load_checkpoint = _followed_by(trainer._load_checkpoint, lambda *_, **__: then())
+
+
+def after_each_save(trainer: Any, then: Callable[[], None]) -> None:
+    trainer._save_checkpoint = _followed_by(trainer._save_checkpoint, lambda *_, **__: then())
+
+
+def save_as_step(trainer: Any, step: int) -> None:
+    trainer.global_steps = step
+    trainer._save_checkpoint()
+
+
+@contextlib.contextmanager
+def after_each_log(then: Callable[[int], None]) -> Iterator[None]:
+    from verl.utils.tracking import Tracking
+
+    log = Tracking.log
+    Tracking.log = _followed_by(log, lambda _, data, step, *__, **___: then(step))
+    try:
+        yield
+    finally:
+        Tracking.log = log
+
+
+def note_current_rates(scheduler: Any) -> None:
+    """VERL's older workers log the rate that torch's scheduler remembers."""
+    scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
+
+
+def is_stateful(loader: Any) -> bool:
+    """Whether this is torchdata's loader. What follows was checked against its 0.11."""
+    return hasattr(loader, "next_iter_state")
+
+
+def state_to_resume(loader: Any) -> dict[str, Any] | None:
+    """A loader keeps the state that it was given until its next pass begins."""
+    return getattr(loader, "next_iter_state", None)
+
+
+def forget_state_to_resume(loader: Any) -> None:
+    loader.next_iter_state = None
+
+
+def samples_read(state: dict[str, Any]) -> int:
+    return int(_find(state, "samples_yielded") or 0)
+
+
+def has_another_order(loader: Any, state: dict[str, Any]) -> bool:
+    """A generator's state holds the seed that it began with. A sampler of the user's own is not judged."""
+    import torch
+    from torchdata.stateful_dataloader.sampler import RandomSampler
+
+    saved = _find(state, "generator")
+    if type(loader.sampler) is not RandomSampler:
+        return type(loader.sampler) is torch.utils.data.SequentialSampler and saved is not None
+    if saved is None:
+        return True
+    return bool(torch.Generator().set_state(saved).initial_seed() != loader.sampler.generator.initial_seed())
+
+
+def _find(state: Any, name: str) -> Any:
+    """A loader with worker processes holds the same entries further down."""
+    if not isinstance(state, dict):
+        return None
+    if name in state:
+        return state[name]
+    inner = (_find(it, name) for key, it in state.items() if key != "dataset_state")
+    return next((it for it in inner if it is not None), None)
+
+
+def _followed_by(function: Callable[..., Any], then: Callable[..., None]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call_both(*arguments: Any, **options: Any) -> Any:
+        result = function(*arguments, **options)
+        then(*arguments, **options)
+        return result
+
+    return call_both
 
 
 @functools.cache

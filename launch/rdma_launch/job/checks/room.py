@@ -12,7 +12,7 @@ from rdma_launch.errors import Problem
 from rdma_launch.files import read_object
 from rdma_launch.job.hub import HubModel, hub_cache, job_variables, snapshot, weight_files
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.verl import count_of, text_of, verl_launch
+from rdma_launch.job.verl import ONLY_THE_LAST_STEP, count_of, text_of, verl_launch
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site
 
@@ -41,7 +41,7 @@ def room_problems(loaded: LoadedJob, site: Site, run_dir: Path, runs: int) -> It
         size * (_WITH_LORA if count_of(keys, f"{it}.lora_rank", 0) else _BYTES_A_PARAMETER)
         for it, size in sizes.items()
     )
-    saves = -(-count_of(keys, "trainer.total_training_steps", 0) // every)
+    saves = 1 if every == ONLY_THE_LAST_STEP else -(-count_of(keys, "trainer.total_training_steps", 0) // every)
     kept = count_of(keys, "rdma_launch.keep_checkpoints", 0) or count_of(keys, "trainer.max_ckpt_to_keep", 0)
     # An old one goes only once the new one is whole. With no end in sight, there will be two at least.
     count = runs * min(filter(None, [saves, kept and kept + 1]), default=2)
@@ -55,9 +55,8 @@ def room_problems(loaded: LoadedJob, site: Site, run_dir: Path, runs: int) -> It
     place = next(
         (loaded.verl[key].value.place for key in (_FOLDER_KEY, "trainer.save_freq") if key in loaded.verl), None
     )
-    yield (place or loaded.place("retries")).problem(
-        message, fix + "`trainer.max_actor_ckpt_to_keep`.", "error" if hopeless else "warning"
-    )
+    fix += "`trainer.save_freq: -1`." if every == ONLY_THE_LAST_STEP else "`trainer.max_actor_ckpt_to_keep`."
+    yield (place or loaded.place("retries")).problem(message, fix, "error" if hopeless else "warning")
 
 
 def _parameters(key: str, loaded: LoadedJob, site: Site) -> int:
