@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import collections
+import hashlib
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -21,6 +23,11 @@ from rdma_launch.verl_plugin.sampling import Request, sample
 # VERL sends a step's requests one by one; those that come this close together make a batch.
 _GATHER_S = 0.05
 _WEIGHT_BUCKET_BYTES = 64 << 20
+_PARAMETERS = (
+    *("temperature", "top_p", "top_k", "repetition_penalty", "seed", "logprobs"),
+    *("max_tokens", "max_new_tokens", "ignore_eos", "stop_token_ids"),
+)
+_MEDIA = ("image_data", "video_data", "audio_data")
 
 
 def _server_name(replica_rank: int) -> str:
@@ -31,27 +38,38 @@ class TransformersServer:
     def __init__(self, config: Any, model_config: Any, replica_rank: int, device: str) -> None:
         from transformers import AutoModelForCausalLM
 
-        self._config = config
+        self._config, self._device = config, device
+        self._seed = getattr(config, "seed", 0) or 0
+        self._deterministic = getattr(config, "full_determinism", False)
+        if self._deterministic:
+            from verl.workers.engine.utils import enable_full_determinism
+
+            enable_full_determinism(seed=self._seed + replica_rank)
         model_config = omega_conf_to_dataclass(model_config)
         self._model = AutoModelForCausalLM.from_pretrained(
             model_config.local_path,
-            dtype=torch.float32 if device == "cpu" else getattr(torch, config.dtype),
+            config=model_config.hf_config,  # It has the job's `override_config`.
+            dtype=getattr(torch, config.dtype),
             attn_implementation="sdpa",
             trust_remote_code=model_config.trust_remote_code,
         )
         self._model.to(device).eval()
         ends = self._model.generation_config.eos_token_id
-        ends = {*(ends if isinstance(ends, list) else [ends]), model_config.tokenizer.eos_token_id}
-        self._stop_tokens = set() if config.ignore_eos else ends
-        self._generator = torch.Generator(device).manual_seed(getattr(config, "seed", 0) + replica_rank)
+        self._ends = {*(ends if isinstance(ends, list) else [ends]), model_config.tokenizer.eos_token_id}
+        self._generator = torch.Generator(device).manual_seed(self._seed + replica_rank)
+        # A batch's other rows and its padding change the last bits of each result.
+        self._batch_size = 1 if self._deterministic else config.max_num_seqs
+        self._times_asked: collections.Counter[bytes] = collections.Counter()
         self._global_steps: int | None = None
         self._waiting: list[tuple[Request, asyncio.Future[None]]] = []
         self._batcher: asyncio.Task[None] | None = None
 
-    async def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any) -> TokenOutput:
-        limit = sampling_params.get("max_tokens") or sampling_params.get("max_new_tokens")
-        options = {name: sampling_params[name] for name in ("temperature", "top_p", "top_k") if name in sampling_params}
-        request = Request(list(prompt_ids), limit or self._config.response_length, **options)
+    async def generate(
+        self, prompt_ids: list[int], sampling_params: dict[str, Any], request_id: str = "", **more: Any
+    ) -> TokenOutput:
+        if media := [name for name in _MEDIA if more.get(name)]:
+            raise ValueError(f"the {ROLLOUT_NAME} rollout takes only text, and was given {media[0]}: use vllm")
+        request = self._request(list(prompt_ids), sampling_params, request_id)
         done = asyncio.get_running_loop().create_future()
         self._waiting.append((request, done))
         if self._batcher is None or self._batcher.done():
@@ -68,6 +86,7 @@ class TransformersServer:
         if unknown := self._model.load_state_dict(weights, strict=False).unexpected_keys:
             raise ValueError(f"the {ROLLOUT_NAME} rollout's model has no weight {unknown[0]}")
         self._global_steps = global_steps
+        self._times_asked.clear()
 
     async def keep_as_is(self) -> None:
         """The weights stay loaded, and no cache outlives a batch."""
@@ -79,17 +98,49 @@ class TransformersServer:
 
     stop_profile = start_profile
 
+    def _request(self, prompt: list[int], given: dict[str, Any], request_id: str) -> Request:
+        config = self._config
+        if unknown := [name for name, value in given.items() if name not in _PARAMETERS and value is not None]:
+            raise ValueError(f"the {ROLLOUT_NAME} rollout has no sampling parameter `{unknown[0]}`: use vllm")
+        # As with vLLM, a later turn gets what the earlier ones have left.
+        budget = min(config.response_length, config.prompt_length + config.response_length - len(prompt))
+        limit = given.get("max_tokens") or given.get("max_new_tokens") or budget
+        if config.max_model_len:
+            limit = min(limit, config.max_model_len - len(prompt))
+        ends = () if given.get("ignore_eos", config.ignore_eos) else self._ends
+        seed = given.get("seed")
+        if seed is None and self._deterministic:
+            seed = self._seed_for(prompt, given.get("temperature"), request_id)
+        return Request(
+            prompt,
+            max(limit, 1),
+            **{name: given[name] for name in ("temperature", "top_p", "top_k") if name in given},
+            repetition_penalty=given.get("repetition_penalty", getattr(config, "repetition_penalty", 1.0)),
+            stop_tokens={*ends, *(given.get("stop_token_ids") or ())},
+            raw_log_probs=getattr(config, "logprobs_mode", None) == "raw_logprobs",
+            generator=None if seed is None else torch.Generator(self._device).manual_seed(seed),
+        )
+
+    def _seed_for(self, prompt: list[int], temperature: float | None, request_id: str) -> int:
+        """Return a seed that does not depend on when a request arrives, and differs among the samples of one prompt.
+
+        VERL numbers its requests as `det-N`. Its v1 trainer gives them all one number, so equal ones are counted.
+        """
+        number = request_id if request_id.startswith("det-") else None
+        request = hashlib.sha256(repr((self._seed, self._global_steps, number, temperature, prompt)).encode()).digest()
+        self._times_asked[request] += 1
+        return int.from_bytes(request[:7], "big") + self._times_asked[request]
+
     async def _run_batches(self) -> None:
         while self._waiting:
             seen = 0
-            while seen < len(self._waiting) < self._config.max_num_seqs:
+            while seen < len(self._waiting) < self._batch_size:
                 seen = len(self._waiting)
                 await asyncio.sleep(_GATHER_S)
-            size = self._config.max_num_seqs
-            batch, self._waiting = self._waiting[:size], self._waiting[size:]
+            batch, self._waiting = self._waiting[: self._batch_size], self._waiting[self._batch_size :]
             requests = [request for request, _ in batch]
             try:
-                await asyncio.to_thread(sample, self._model, requests, self._stop_tokens, self._generator)
+                await asyncio.to_thread(sample, self._model, requests, self._generator)
             except Exception as error:
                 for _, done in batch:
                     done.set_exception(error)

@@ -16,12 +16,22 @@ class Request:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = -1
+    repetition_penalty: float = 1.0
+    stop_tokens: Collection[int] = ()
+    # Of the model's own distribution, and not of the one that is sampled.
+    raw_log_probs: bool = False
+    # With one of its own, a request draws the same numbers whatever else is in the batch.
+    generator: Any = None
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
 
+    @property
+    def goes_on(self) -> bool:
+        return len(self.tokens) < self.max_tokens and self.tokens[-1] not in self.stop_tokens
+
 
 @torch.inference_mode()
-def sample(model: Any, requests: Sequence[Request], stop_tokens: Collection[int], generator: Any) -> None:
+def sample(model: Any, requests: Sequence[Request], generator: Any) -> None:
     """Fills in each request's tokens and their log-probabilities."""
     width = max(len(request.prompt) for request in requests)
     device = model.device
@@ -40,8 +50,8 @@ def sample(model: Any, requests: Sequence[Request], stop_tokens: Collection[int]
         )
         cache = output.past_key_values
         for request, logits in zip(running, output.logits[:, -1].float(), strict=True):
-            _draw(request, logits, generator)
-        rows = [i for i, r in enumerate(running) if len(r.tokens) < r.max_tokens and r.tokens[-1] not in stop_tokens]
+            _draw(request, logits, request.generator or generator)
+        rows = [row for row, request in enumerate(running) if request.goes_on]
         if not rows:
             return
         if len(rows) < len(running):
@@ -53,13 +63,19 @@ def sample(model: Any, requests: Sequence[Request], stop_tokens: Collection[int]
 
 
 def _draw(request: Request, logits: Any, generator: Any) -> None:
+    raw = logits
+    if (penalty := request.repetition_penalty) != 1:
+        seen = torch.tensor([*request.prompt, *request.tokens], device=logits.device)
+        logits = logits.index_put(
+            (seen,), torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        )
     if request.temperature > 0:
         logits = _truncate(logits / request.temperature, request.top_k, request.top_p)
         token = int(torch.multinomial(logits.softmax(0), 1, generator=generator))
     else:
         token = int(logits.argmax())
     request.tokens.append(token)
-    request.log_probs.append(float(logits.log_softmax(0)[token]))
+    request.log_probs.append(float((raw if request.raw_log_probs else logits).log_softmax(0)[token]))
 
 
 def _truncate(logits: Any, top_k: int, top_p: float) -> Any:
