@@ -95,11 +95,12 @@ def test_a_token_is_known_by_its_shape(secret):
 @pytest.mark.parametrize(
     "text",
     [
-        "step:3 - perf/total_num_tokens:123456789 - val/pass@1:0.5 - time_per_token:0.0123456",
+        "step:3 - perf/total_num_tokens:123456789 - val/pass@1:0.5 - chi2_token:1.1920928955078125e-07",
         "SyntaxError: invalid token: expected",
         "client = OpenAI(api_key=config.api_key, token=os.environ['HF_TOKEN'])",
         'export HF_TOKEN=$(cat ~/token) WANDB_API_KEY="$MINE" A_TOKEN=`cat b`',
         "https://host:8000/a@b docker://ubuntu:22.04@sha256:0123 https://me:${WORD}@host",
+        '{"url":"http://host:8000","owner":"a@b"}',
         "/runs/sk-learn-baseline-with-long-name",
         "'eos_token': '<|im_end|>', 'prompt_key': 'question', KeyError: 'HF_TOKEN'",
         "HF_TOKEN=(hidden) https://me:(hidden)@host --api-key '<not stored: A>'",

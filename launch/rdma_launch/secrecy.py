@@ -34,7 +34,7 @@ _DESCRIBES_ONE = re.compile(r"(^|_)(ids?|names?|public)(_|$)")
 
 # Values.
 _STANDS_FOR_NONE = re.compile(
-    r"(?i)[-+]?[0-9.]{1,7}(e-?[0-9]+)?|true|false|yes|no|on|off|null|none|empty|dummy|unused|auto|default|required"
+    r"(?i)[-+]?([0-9]{1,7}|[0-9]*\.[0-9]+)(e[-+]?[0-9]{1,3})?|true|false|yes|no|on|off|null|none|empty|dummy|unused|auto|default|required"
     r"|basic|bearer|token|oauth2?|x+|\W*|<.*|\[.*\]|\(hidden.*"
 )
 _REFERENCE = re.compile(r"\$[({]|`|^(\w+ )?\$([A-Z_][A-Z0-9_]*|[a-z_]+|[0-9])($|/)")
@@ -48,7 +48,7 @@ _RANDOM = re.compile(r"(?=[A-Za-z]{0,9}[0-9])[A-Za-z0-9]{10}")
 _SHAPES = re.compile(
     r"\b((?:hf_[A-Za-z0-9]{30}|gh[opsur]_\w{30}|github_pat_\w{30}|glpat-[\w-]{20}|wandb_v1_\w{20}|AIza[\w-]{35}"
     r"|(?:sk|xox[abps])-(?=[\w-]{20})[\w-]{0,60}?[A-Za-z0-9]{12}|A[KS]IA[A-Z0-9]{16})[\w-]*|eyJ[\w-]{15,}\.[\w.-]{20,})"
-    r"|://[^/\s:@]{0,200}:([^/\s]{1,2000})@(?!sha256:)"
+    r"|://[^/\s:@]{0,200}:(?![0-9]{1,5}[,;?#\"'])([^/\s]{1,2000})@(?!sha256:)"
     r"|://(\w{32,200})@"
     r"|\bBearer ((?=[\w.~+/-]{0,200}[0-9])[\w.~+/-]{8,}=*)"
     r"|\blogin (?:--relogin )?([0-9a-f]{40})\b"
@@ -108,8 +108,11 @@ def secrets_among(named: Iterable[tuple[str, str]]) -> set[str]:
     """Return the secrets in these names and values. `Bearer abc` gives `abc` too, which a program may print alone."""
     found = set()
     for name, text in named:
-        for span in [*find_secrets(text, name), *find_secrets(text), *_after_a_scheme(name, text)]:
-            found.add(text[span.start : span.end])
+        found.update(text[span.start : span.end] for span in find_secrets(text))
+        if is_secret(name, text):
+            found.add(text)
+            if _words_of(name).endswith(("authorization", "auth")):
+                found.add(text.rpartition(" ")[2])
     return found
 
 
@@ -193,11 +196,6 @@ def _named_in(text: str) -> Iterator[Span]:
 
 def _is_code(value: str) -> bool:
     return bool(_IDENTIFIER.fullmatch(value.rstrip(".:"))) and not re.search(r"[0-9]", value)
-
-
-def _after_a_scheme(name: str, text: str) -> Iterator[Span]:
-    if (found := re.fullmatch(r"\w+ (\S+)", text)) and _words_of(name).endswith(("authorization", "auth")):
-        yield from [Span(*found.span(1))] if is_secret(name, text) else []
 
 
 def _merged(spans: Iterable[Span]) -> list[Span]:

@@ -34,7 +34,8 @@ print(json.dumps(dict(ray.get([actor.look.remote() for actor in actors]))))
 TEXT = 'it\'s $(touch ran) "so"\n'
 
 
-def test_ray_accepts_the_file_and_its_commands_run_the_job(cluster):
+@pytest.mark.parametrize("auth_mode", ["token", pytest.param("disabled", marks=pytest.mark.soak)])
+def test_ray_accepts_the_file_and_its_commands_run_the_job(cluster, auth_mode):
     keys = {"nodes": 2, "gpus_per_node": 1, "cpus_per_node": 1, "rdma": "require", "setup": ["export AT=$HOSTNAME"]}
     cluster.job(command=python(PROGRAM), env={"TEXT": TEXT, "JUDGE_API_KEY": "s3cret"}, **keys)
     assert "2 different host" in cluster("render", "job.yaml", "--ray-up", "--hosts", "n1", expect=2).stderr
@@ -42,7 +43,9 @@ def test_ray_accepts_the_file_and_its_commands_run_the_job(cluster):
     assert "s3cret" not in text
     subprocess.run([*cluster.prefix, sys.executable, "-c", VALIDATE], input=text, text=True, check=True)
     config, home = yaml.safe_load(text), cluster.folder / "home"
-    home.mkdir()
+    (home / ".ray").mkdir(parents=True)
+    if auth_mode == "token":
+        (home / ".ray/auth_token").write_text("a" * 32)
     (home / "ray_bootstrap_config.yaml").write_text(json.dumps(config))
     for remote, local in config["file_mounts"].items():
         (home / remote[2:]).parent.mkdir(parents=True)
@@ -55,6 +58,7 @@ def test_ray_accepts_the_file_and_its_commands_run_the_job(cluster):
             "env",
             f"HOME={home}",
             "RAY_HEAD_IP=n1",
+            f"RAY_AUTH_MODE={auth_mode}",
             "JUDGE_API_KEY=of-the-machine",
             f"TMPDIR={NODE_DISK}",
             f"RAY_TMPDIR={NODE_DISK}",
@@ -68,7 +72,7 @@ def test_ray_accepts_the_file_and_its_commands_run_the_job(cluster):
     on("n1", " && ".join([*config["setup_commands"], config["head_start_ray_commands"][-1]]))
     start = config["worker_start_ray_commands"][-1]
     assert "secret JUDGE_API_KEY" in on("n2", f"unset JUDGE_API_KEY; {start}", code=1)[1]
-    assert (home / config["cluster_synced_files"][0][2:]).stat().st_size == 64
+    assert (home / config["cluster_synced_files"][0][2:]).exists() == (auth_mode == "disabled")
     ports = "tee /sys/class/infiniband/*/ports/1/state"
     assert "n2: error: the job requires RDMA, but" in on("n2", f"echo 1: DOWN | {ports}; {start}", code=1)[1]
     on("n2", f"echo 4: ACTIVE | {ports}")

@@ -65,7 +65,7 @@ def redacted_record(record: Record, redactor: Redactor) -> Record:
 
 def fit_to_show(record: Record, folder: RunFolder) -> Record:
     """Redact a record that 0.1.0 may have written. `status` lists thousands, so those that quote nothing are spared."""
-    quotes_a_log = any(it.get("reason") or it.get("diagnosis") for it in [record, *record["attempts"]])
+    quotes_a_log = record["state"] == "failed" or any(it.get("diagnosis") for it in record["attempts"])
     names_swept_values = "=" in record["name"]
     return redacted_record(record, redactor_for(folder)) if quotes_a_log or names_swept_values else record
 
@@ -108,8 +108,9 @@ def _stored_in(plan: Mapping[str, Any]) -> set[str]:
     with contextlib.suppress(AttributeError, TypeError):  # It may have been edited.
         sections = (plan.get("env", {}), plan.get("site", {}).get("env", {}), plan.get("sbatch", {}))
         named = [(name, text) for section in sections for name, text in section.items() if text]
-        overrides = [("", text) for text in plan.get("verl_overrides", {}).values()]
-        return secrets_among([*named, *overrides, *named_words(plan.get("command", []))])
+        overrides = "\n".join(plan.get("verl_overrides", {}).values())
+        command = [] if plan.get("verl") else plan.get("command", [])
+        return secrets_among([*named, ("", overrides), *named_words(command)])
     return set()
 
 
