@@ -9,6 +9,7 @@ from typing import Any
 
 from ansible.plugins.action import ActionBase
 
+from ..module_utils.rdma_launch.strict_json import dumps
 from ..plugin_utils.verdict import Report, finding, judge, render
 
 # A node that takes no jobs yet stops a roll-out only for what the change itself broke.
@@ -40,9 +41,7 @@ class ActionModule(ActionBase):
         hosts = {host: {"ok": not report.failed, **asdict(report)} for host, report in reports.items()}
         if arguments["file"]:
             try:
-                Path(arguments["file"]).expanduser().write_text(
-                    json.dumps({"format": 1, "hosts": hosts}, indent=2) + "\n"
-                )
+                Path(arguments["file"]).expanduser().write_text(dumps({"format": 1, "hosts": hosts}, indent=2) + "\n")
             except OSError as error:
                 return {"failed": True, "msg": f"cannot write `verify_report_file`: {error}"}
         return {

@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+from decimal import Decimal
 
 import pytest
 from hypothesis import given
@@ -13,7 +14,7 @@ from rdma_launch.run.writing import write_json
 from support.places import ROOT
 
 ANY_JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
     max_leaves=8,
 )
@@ -31,7 +32,8 @@ def run(launcher):
 
 @given(ANY_JSON)
 def test_only_what_json_lacks_becomes_null(value):
-    assert strictly(strict_json.dumps(value)) == json.loads(json.dumps(value), parse_constant=lambda _: None)
+    written = strict_json.dumps([value, math.nan, "NaN", Decimal("-Infinity")], default=float)
+    assert strictly(written) == [value, None, "NaN", None]
 
 
 def test_no_command_writes_json_in_another_way():

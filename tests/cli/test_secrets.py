@@ -8,9 +8,13 @@ import pytest
 import yaml
 
 from rdma_launch.errors import LaunchError
+from rdma_launch.job.load import load_job
+from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.ray_up import machine
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.secrets import SecretWatch, redactor_for
+from rdma_launch.run.secrets import SecretWatch, redactor_for, with_secrets
+from rdma_launch.site_file import Site
+from rdma_launch.slurm.variables import with_tokens_exported
 from support.launcher import python
 from support.released import each_release, unpack_to_resume
 from support.tokens import files_holding
@@ -119,6 +123,18 @@ def test_verls_own_trainer_gets_its_secrets_from_the_environment(launcher):
     assert "data.prompt_key='q'" in command and not any("A_TOKEN" in word for word in command)
     own = launcher.json("render", "job.yaml", "--set=entry=my.main")["command"]
     assert "+r.headers.Authorization='<not stored: VERL_AUTHORIZATION>'" in own
+
+
+def test_another_program_and_slurm_get_their_secrets_as_they_were_typed(tmp_path):
+    keys = {"entry": "my.main", "verl": {"+r.password": "it's\\"}, "sbatch": {"comment": f"PASSWORD={OF_ENV}"}}
+    (tmp_path / "job.yaml").write_text(json.dumps({"name": "x", **keys}))
+    loaded = load_job(tmp_path / "job.yaml")
+    resolved = resolve(loaded, RunFolder(tmp_path), Target(Site()))
+    assert str(loaded.verl["r.password"]) in with_secrets(resolved.plan, resolved.tokens).command
+    assert with_tokens_exported(resolved.options, resolved.tokens)["comment"] == f"PASSWORD={OF_ENV}"
+    assert leaked(resolved.script + str(resolved.plan)) == []
+    with pytest.raises(LaunchError, match="the secret VERL_PASSWORD"):
+        with_secrets(resolved.plan, {})
 
 
 @each_release

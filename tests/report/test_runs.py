@@ -234,6 +234,13 @@ def test_comparing_rdma_with_tcp(run, tmp_path, report):
     assert "they differ in 1 setting" in larger.verdict["remarks"][0]
 
 
+def test_a_run_in_the_users_allocation_shows_nothing_as_asked_of_slurm(tmp_path, report):
+    run = made_up_run(tmp_path / "asked", sbatch={"constraint": "a100"})
+    assert "--constraint a100" in report(run.path).text("settings")
+    write_json(run.submission, {"allocation": "12", "pid": 1})
+    assert "--constraint" not in report(run.path).text("settings")
+
+
 def test_where_the_page_goes(run, tmp_path, report):
     assert report(run.path, "-o", tmp_path).path == tmp_path / "report.html"
     for _ in range(2):

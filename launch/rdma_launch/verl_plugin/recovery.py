@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import time
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
 from verl.utils.import_utils import load_class_from_fqn
 
+from rdma_launch import strict_json
 from rdma_launch.preflight.verl_features import SAVE_AND_STOP
 from rdma_launch.run.checkpoints import Checkpoints
 from rdma_launch.verl_plugin import STOP_VARIABLE, private
@@ -41,7 +41,7 @@ class Recovery(CheckpointCallback):
     def on_save(self, trainer: Any, global_step: int, checkpoint_dir: str, **more: Any) -> None:
         if self._step_metrics:
             with contextlib.suppress(OSError, TypeError, ValueError):
-                line = json.dumps({"step": global_step, "data": self._step_metrics}, default=float)
+                line = strict_json.dumps({"step": global_step, "data": self._step_metrics}, default=float)
                 Path(checkpoint_dir, _STEP_METRICS).write_text(line)
         if self._inner:
             self._inner.on_save(trainer=trainer, global_step=global_step, checkpoint_dir=checkpoint_dir, **more)
