@@ -20,12 +20,19 @@ from rdma_launch.run.progress import progress
 from rdma_launch.run.record import new_record
 from rdma_launch.slurm import commands
 
+MARK = "rl-0123456789abcdef"
+
 
 def make_run(launcher, job_id, **changes):
     folder = launcher.folder / f"runs/{job_id}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "run.json").write_text(json.dumps({**new_record("test", "prefer"), **changes}))
-    (folder / "submission.json").write_text(json.dumps({"job_id": str(job_id)}))
+    (folder / "submission.json").write_text(json.dumps({"job_id": str(job_id), "mark": MARK}))
+
+
+def row(start, reason):
+    """Returns the command that prints squeue's line for a job of ours."""
+    return f"echo '{start}|N/A|{reason}\t/runs/{MARK}.sbatch'"
 
 
 def stand_in(launcher, name, script):
@@ -38,9 +45,11 @@ def test_two_calls_serve_any_number_of_runs(launcher):
     for job_id in range(1, 301):
         make_run(launcher, job_id, state="running", attempts=[{"number": 2}])
     stand_in(
-        launcher, "squeue", "echo '1|SUSPENDED|N/A|5:00|None'; echo '2|PENDING|2030-01-02T03:04:00|9:00|Resources'"
+        launcher,
+        "squeue",
+        f"{row('1|SUSPENDED|N/A|5:00', 'None')}; {row('2|PENDING|2030-01-02T03:04:00|9:00', 'Resources')}",
     )
-    stand_in(launcher, "sacct", "echo '3|TIMEOUT'")
+    stand_in(launcher, "sacct", "echo '3|TIMEOUT|test'; echo '4|CANCELLED by 5|a stranger'")
     runs = {it["job_id"]: it for it in launcher.json("status", env={"TZ": "Asia/Tokyo"})["runs"]}
     assert (launcher.folder / "calls").read_text().split() == ["squeue", "sacct"] and len(runs) == 300
     assert (runs["1"]["time_left_s"], runs["1"]["attempt"], runs["2"]["time_left_s"]) == (300, 2, None)
@@ -54,8 +63,9 @@ def test_two_calls_serve_any_number_of_runs(launcher):
 def test_what_changed_during_the_look_up_is_not_taken_for_a_lost_job(launcher):
     for job_id, state in [(1, "running"), (2, "running"), (3, "completed")]:
         make_run(launcher, job_id, state=state)
-    script = """cat runs/3/run.json > runs/1/run.json; echo '{"job_id": "9"}' > runs/2/submission.json
-        case "$*" in *=9,9) echo '9|PENDING|N/A|1:00|Priority';; esac"""
+    script = f"""cat runs/3/run.json > runs/1/run.json
+        echo '{json.dumps({"job_id": "9", "mark": MARK})}' > runs/2/submission.json
+        case "$*" in *=9,9) {row("9|PENDING|N/A|1:00", "Priority")};; esac"""
     stand_in(launcher, "squeue", script)
     runs = {it["job_id"]: (it["state"], it["stale"]) for it in launcher.json("status")["runs"]}
     assert runs == {"1": ("completed", False), "9": ("pending", False), "3": ("completed", False)}
@@ -90,14 +100,14 @@ def test_odd_names_keep_to_their_line_and_column(launcher):
 
 def test_watching_a_run_gives_a_line_of_json_for_each_look_and_ends_with_it(launcher):
     make_run(launcher, 1)
-    script = """case "$(cat calls)" in
-        squeue) echo '1|PENDING|N/A|1:00|Priority';;
+    script = f"""case "$(cat calls)" in
+        squeue) {row("1|PENDING|N/A|1:00", "Priority")};;
         squeue?squeue) echo 'Unable to contact slurm controller' >&2; exit 1;;
-        *) echo '1|COMPLETED|N/A|1:00|None';; esac"""
+        *) {row("1|CANCELLED|N/A|1:00", "None")};; esac"""
     stand_in(launcher, "squeue", script)
     lines = launcher("status", "1", "--watch", "--interval=0.1", "--json").stdout.splitlines()
     seen = [(it["state"], bool(it["warning"])) for it in map(json.loads, lines)]
-    assert seen == [("pending", False), ("pending", True), ("completed", False)]
+    assert seen == [("pending", False), ("pending", True), ("cancelled", False)]
 
 
 @pytest.mark.parametrize(("command", "words"), [("status", "7 more lines do not fit"), ("nodes", "cannot run sinfo")])

@@ -78,7 +78,6 @@ def test_what_the_launcher_fills_in(resolved):
         "++trainer.checkpoint_callback_class='rdma_launch.verl_plugin.entry.Entry'",
         "++rdma_launch.reward_transport='auto'",
         "++rdma_launch.require_rdma=False",
-        "++rdma_launch.keep_checkpoints=0",
         "++rdma_launch.callback=null",
         "data.seed=1",
         "trainer.nnodes=4",
@@ -154,12 +153,8 @@ def test_a_run_folder_that_slurm_cannot_carry(path):
 @pytest.mark.parametrize(
     ("keys", "wanted"),
     [
-        ("{}", ["trainer.save_freq=10", "++rdma_launch.keep_checkpoints=2"]),
-        (
-            "{trainer: {save_freq: 3, max_actor_ckpt_to_keep: 5}}",
-            ["trainer.save_freq=3", "++rdma_launch.keep_checkpoints=5"],
-        ),
-        ("{trainer.max_actor_ckpt_to_keep: null}", ["++rdma_launch.keep_checkpoints=0"]),
+        ("{}", ["trainer.save_freq=10"]),
+        ("{trainer: {save_freq: 3}}", ["trainer.save_freq=3"]),
         ("{trainer.checkpoint_callback_class: my.Own}", ["++rdma_launch.callback='my.Own'"]),
     ],
 )

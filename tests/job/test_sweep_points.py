@@ -1,10 +1,16 @@
+import contextlib
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.errors import InputError
-from rdma_launch.job.sweep import grid, split_values
+from rdma_launch.job.checkpoint_folder import stated_folder
+from rdma_launch.job.load import load_job
+from rdma_launch.job.sweep import grid, refuse_shared_checkpoints, split_values
 from rdma_launch.run.sweep import label_of
+from rdma_launch.site_file import Site
 
 
 @pytest.mark.parametrize(
@@ -55,3 +61,36 @@ def test_a_bad_sweep(axes, words):
 def test_labels_keep_enough_of_each_key():
     values = {"verl.actor.optim.lr": "1", "verl.critic.optim.lr": "2", "verl.rollout.n": "4", "nodes": "8"}
     assert label_of(values) == "actor.optim.lr=1,critic.optim.lr=2,n=4,nodes=8"
+
+
+@pytest.mark.parametrize(
+    ("folder", "shared"),
+    [
+        ("ckpt", True),
+        ("${oc.env:HOME}/ckpt", True),
+        ("${oc.env:SET_BY_SETUP}/ckpt", True),
+        ("${oc.env:ABSENT,/scratch}/ckpt", True),
+        ("ckpt/${trainer.project_name}", True),
+        ("ckpt/${data.seed}/..", True),
+        ("ckpt/${data.seed}", False),
+        ("ckpt/${trainer.project_name}/${.experiment_name}", False),
+        ("ckpt/${oc.env:SLURM_JOB_ID}", False),
+        ("${oc.env:RDMA_LAUNCH_RUN_DIR}/mine", False),
+    ],
+)
+def test_points_are_refused_only_where_their_checkpoints_would_meet(tmp_path, folder, shared):
+    (tmp_path / "job.yaml").write_text(json.dumps({"name": "a", "verl": {"trainer.default_local_dir": folder}}))
+    points = [load_job(tmp_path / "job.yaml", swept={"verl.data.seed": seed}) for seed in "12"]
+    with pytest.raises(InputError, match="each other's") if shared else contextlib.nullcontext():
+        refuse_shared_checkpoints(points, Site())
+
+
+@given(
+    st.lists(st.sampled_from(["${", "}", "oc.env:", "a", ",", "/", "\\", "trainer.default_local_dir", "'"])).map(
+        "".join
+    )
+)
+def test_no_interpolation_breaks_the_search_for_a_folder(tmp_path_factory, text):
+    job = tmp_path_factory.mktemp("job") / "job.yaml"
+    job.write_text(json.dumps({"name": "a", "verl": {"trainer.default_local_dir": f"ckpt/{text}"}}))
+    assert stated_folder(load_job(job), Site()).startswith(str(job.parent / "ckpt"))

@@ -148,3 +148,10 @@ def test_a_full_disk_is_waited_out_or_named(small_disk, cluster, mended):
     assert (record["state"], record["cause"]) == (("completed", None) if mended else ("failed", "disk-full"))
     assert run.output().splitlines()[1:] == [str(number) for number in range(1, 50001)]
     cluster.assert_nothing_left()
+
+
+def test_a_program_whose_last_output_found_no_room_has_not_completed(small_disk, cluster):
+    script = "cat /dev/zero > disk/filler; seq 500000"
+    cluster.job(runner="none", command=["sh", "-c", script], timeouts={"silence": 5})
+    record = cluster.wait_for_run(cluster.submit(name="disk/run"))
+    assert (record["state"], record["cause"]) == ("failed", "disk-full")

@@ -75,8 +75,8 @@ def test_a_jobs_id_is_never_taken_to_the_shells_cluster(stand_in, monkeypatch):
 
 def test_sacct_is_asked_for_whole_arrays_and_believed_only_about_ends(stand_in):
     stand_in("squeue")
-    calls = stand_in("sacct", '[ "$SLURM_BITSTR_LEN" = 0 ] && printf "7_[1-3]|CANCELLED by 5\\n8|RUNNING\\n"')
-    assert look_up(["7_1", "7_3", "8"]) == dict.fromkeys(["7_1", "7_3"], QueuedJob("CANCELLED"))
+    calls = stand_in("sacct", '[ "$SLURM_BITSTR_LEN" = 0 ] && printf "7_[1-3]|CANCELLED by 5|a\\n8|RUNNING|b\\n"')
+    assert look_up(["7_1", "7_3", "8"]) == dict.fromkeys(["7_1", "7_3"], QueuedJob("CANCELLED", name="a"))
     assert calls()[0].endswith("--jobs=7,8 []")
 
 

@@ -85,9 +85,10 @@ def test_other_output_is_an_error_and_not_an_empty_cluster(printed):
 
 def test_squeues_rows():
     jobs = parse_queue(
-        "CLUSTER: far\n7|RUNNING|2026-12-25T19:16:29|1-02:03:04|None\n8_2|PENDING|N/A|UNLIMITED|a|b\n"
-        "9|RUNNING|Unknown|INVALID|None\n10|PENDING|9999-99-99|NOT_SET|Priority\n"
+        "CLUSTER: far\n7|RUNNING|2026-12-25T19:16:29|1-02:03:04|N/A|None\t/a|b\n8_2|PENDING|N/A|UNLIMITED|N/A|a|b\t/c\n"
+        "9|RUNNING|Unknown|INVALID|N/A|None\t(null)\n10|PENDING|9999-99-99|NOT_SET|N/A|Priority\t\n"
     )
+    assert jobs["7"].script == "/a|b"
     assert {name: (it.time_left_s, bool(it.starts_at), it.reason) for name, it in jobs.items()} == {
         "7": (93784, True, ""),
         "8_2": (None, False, "a|b"),
@@ -97,14 +98,17 @@ def test_squeues_rows():
 
 
 def test_sacct_folds_the_tasks_that_never_started():
-    rows = "7_0|COMPLETED\n7_[2-6:2,9%2]|CANCELLED by 1000\n"
+    rows = "7_0|COMPLETED|a\n7_[2-6:2,9%2]|CANCELLED by 1000|a\n"
     jobs = parse_accounts(rows, ["7_0", "7_2", "7_3", "7_6", "7_9", "17_2", "7"])
     assert {name: it.state[:2] for name, it in jobs.items()} == {"7_0": "CO", "7_2": "CA", "7_6": "CA", "7_9": "CA"}
 
 
 @given(st.text(), st.text("0123456789_[]-:,%|A\n"))
 def test_no_text_breaks_the_queues_parsers(text, near):
-    for job in {**parse_queue(f"1|PENDING|{text}|{near}|{text}"), **parse_accounts(f"1_{near}", ["1_1"])}.values():
+    for job in {
+        **parse_queue(f"1|PENDING|{text}|{near}|{near}|{text}\t{text}"),
+        **parse_accounts(f"1_{near}", ["1_1"]),
+    }.values():
         assert why_pending(job) and (job.time_left_s or 0) >= 0 and job.starts_at != ""
 
 

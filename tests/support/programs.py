@@ -84,11 +84,11 @@ def fork(folder, edits):
         (folder / file).write_text(text.replace(old, new))
 
 
-def on_the_head(folder, keys, python=sys.executable, env=None, changed=()):
+def on_the_head(folder, keys, python=sys.executable, env=None, changed=(), resume_from=None):
     """The plan of a job with these keys, and what the head node's check makes of it."""
     (folder / "job.yaml").write_text(json.dumps({"name": "test", **keys}))
     loaded = replace(load_job(folder / "job.yaml"), changed_since_checkpoint=changed)
-    plan = resolve(loaded, RunFolder(folder / "run"), Target(Site())).plan
+    plan = replace(resolve(loaded, RunFolder(folder / "run"), Target(Site())).plan, resume_from=resume_from)
     done = subprocess.run(
         helper_command(python, ROOT / "launch", "rdma_launch.preflight.verl_config"),
         input=encode_order("check", modules=["verl"], plan=asdict(plan)),

@@ -67,7 +67,7 @@ def test_the_config_differs_from_a_plain_runs_only_as_the_docs_list(tmp_path, re
     changed = set()
     for when, keys in jobs.items():
         listed = [key for row in rows if re.match(when, row[1]) for key in re.findall(r"`(.+?)`", row[0])]
-        plan, answer = on_the_head(tmp_path, keys, python)
+        plan, answer = on_the_head(tmp_path, keys, python, resume_from=str(tmp_path / "run/checkpoints/global_step_3"))
         assert answer["unchecked"] is None
         plain = leaves(python, (plan.verl_overrides[key] for key in plan.verl_given))
         ours = leaves(python, answer["overrides"].values())
@@ -123,12 +123,12 @@ trainer: {{logger: [tensorboard], save_freq: 3, nnodes: 7, checkpoint_callback_c
     _, answer = on_the_head(tmp_path, keys, env={"PYTHONPATH": str(tmp_path)})
     overrides = answer["overrides"]
     assert said(answer) == [] and not (tmp_path / "imported").exists()
-    assert not {f"{A}.rollout.name", "trainer.save_freq"} & overrides.keys() and not answer["checkpoints"]["prunes"]
+    assert not {f"{A}.rollout.name", "trainer.save_freq"} & overrides.keys()
+    assert answer["checkpoints"]["keep"] == 5 and answer["checkpoints"]["users_save_freq"] is not None
     assert {
         "trainer.nnodes=2",
         "trainer.logger=['tensorboard','file']",
         "++rdma_launch.callback='a.B'",
-        "++rdma_launch.keep_checkpoints=5",
     } <= set(overrides.values())
 
 

@@ -77,7 +77,7 @@ def test_an_empty_response_fails_only_its_prompt(offline):
 
 def test_the_plug_in_replaces_nothing_in_a_fork_that_it_does_not_fit(tmp_path):
     fork(tmp_path, {"verl/trainer/ppo/v1/trainer_base.py": ("def step(self,", "def step(self, epoch,")})
-    settings = {"reward_transport": "auto", "callback": None, "keep_checkpoints": 0}
+    settings = {"reward_transport": "auto", "callback": None}
     config = {"rdma_launch": settings, "trainer": {"default_local_dir": str(tmp_path / "saved")}}
     code = f"""
 import omegaconf, transfer_queue

@@ -49,14 +49,14 @@ def checked(
         raise InputError.of("--local runs without Slurm", "Leave out --here and --queue.")
     values = grid(axes)
     jobs = _for_each(values, values, lambda swept: _loaded(job, assignments, swept, target))
-    refuse_shared_checkpoints(jobs)
+    refuse_shared_checkpoints(jobs, target.site)
     allocation = None if target.local else allocation_for([it.job for it in jobs], here, warn)
     found = _for_each(values, jobs, lambda loaded: checked_warnings(loaded, target, run_dir, not allocation, len(jobs)))
     return Checked(list(zip(values, jobs, strict=True)), target, allocation, _merged(values, found))
 
 
 def checked_warnings(
-    loaded: LoadedJob, target: Target, run_dir: Path | None, queued: bool = True, runs: int = 1
+    loaded: LoadedJob, target: Target, run_dir: Path | None, queued: bool = True, runs: int = 1, is_new: bool = True
 ) -> list[Problem]:
     from rdma_launch.job.checks import check_job
     from rdma_launch.job.defaults import read_defaults
@@ -64,7 +64,7 @@ def checked_warnings(
     from rdma_launch.run.folder import RunFolder
 
     resolve(loaded, RunFolder(Path("/run-folder")), target)
-    problems = _in_order(check_job(loaded, target, run_dir or read_defaults().run_root, queued, runs))
+    problems = _in_order(check_job(loaded, target, run_dir or read_defaults().run_root, queued, runs, is_new))
     if any(problem.severity == "error" for problem in problems):
         raise LaunchError(*problems)
     return problems

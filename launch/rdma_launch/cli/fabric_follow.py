@@ -14,6 +14,7 @@ from rdma_launch.errors import LaunchError, name_some
 from rdma_launch.fabric_test.result import FILE_NAME
 from rdma_launch.job import resume as resuming
 from rdma_launch.job.fabric_test import FabricJob
+from rdma_launch.job.resume_point import Request
 from rdma_launch.run.cancel import request_cancel
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.logs import log_files
@@ -39,8 +40,7 @@ def see_through(job: FabricJob, folder: RunFolder, site_file: Path | None) -> No
         if job.nodes == tried or not attempts_left:
             break
         click.echo(f"Going on without {name_some([node for node in tried if node not in job.nodes])}.", err=True)
-        loaded, target = resuming.load_run(folder, job.fixed_keys(), site_file)
-        resuming.resume(folder, loaded, target, True, warn)
+        resuming.resume(resuming.plan_resume(folder, job.fixed_keys(), site_file, Request(), warn), True, warn)
     raise LaunchError.of(f"the test gave no result: {status['reason']}", status["fix"] or "See `logs --job`.")
 
 

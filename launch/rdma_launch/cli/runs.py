@@ -118,14 +118,12 @@ def logs(run: str | None, follow: bool, node: str | None, attempt: int | None, a
     folder = find_runs(run)[0]
     kind = next((kind for kind, wanted in kinds.items() if wanted), "output")
 
-    def files() -> dict[str, Path]:
+    def files(folder: RunFolder) -> dict[str, Path]:
         return log_files(folder, kind, node, attempt)
 
-    if follow:
-        follow_logs(folder, files)
-        if files():
-            return
-    found = files()
+    found = files(folder)
+    if follow and (found := files(folder := follow_logs(folder, files))):
+        return
     if not found and not as_json:
         click.echo("There is no such log so far. The job's own log:", err=True)
         found = log_files(folder, "job")
@@ -152,6 +150,7 @@ def cancel(run: str, as_json: bool) -> None:
         return
     found = statuses(find_runs(run))
     live = [it for it in found if it["state"] not in ENDED]
+    live = live or [it for it in found[:1] if cancelling.is_cancellable(RunFolder(Path(it["run_dir"])), it)]
     if len(live) > 1:
         ids = ", ".join(str(it["job_id"]) for it in live)
         raise InputError.of(f"{len(live)} live runs are named {run!r}", f"Give a job id: {ids}.")
@@ -161,4 +160,5 @@ def cancel(run: str, as_json: bool) -> None:
     if as_json:
         options.print_json(result)
     else:
-        click.echo(f"Job {result['job_id']} {'is' if live else 'had already ended as'} {result['state']}.")
+        job = f"Job {result['job_id']}" if result["job_id"] else "The run"
+        click.echo(f"{job} {'is' if live else 'had already ended as'} {result['state']}.")

@@ -95,6 +95,9 @@ def _submit_sweep(ready: Checked, run_dir: Path | None, throttle: int, wait: boo
 @options.site
 @here_option
 @wait_option
+@click.option("--from-step", type=click.IntRange(1), metavar="N", help="Go back to the checkpoint of this step.")
+@click.option("--from-scratch", is_flag=True, help="Start again, and move what the run has so far to superseded/.")
+@click.option("--saved-elsewhere", is_flag=True, help="The program finds its checkpoint where the kit cannot see it.")
 @click.option("--all-nodes", is_flag=True, help="Also allow the nodes that earlier attempts blamed.")
 @options.as_json
 def resume(
@@ -103,24 +106,31 @@ def resume(
     site_file: Path | None,
     here: bool | None,
     wait: bool,
+    from_step: int | None,
+    from_scratch: bool,
+    saved_elsewhere: bool,
     all_nodes: bool,
     as_json: bool,
 ) -> None:
     """Go on with a run that has ended, from its last checkpoint, as a new job."""
     from rdma_launch.job import resume as resuming
     from rdma_launch.job.here import allocation_for
+    from rdma_launch.job.resume_point import Request
     from rdma_launch.job.submit import require_sbatch
     from rdma_launch.run.index import find_runs
 
-    folder = find_runs(run)[0]
-    loaded, target = resuming.load_run(folder, assignments, site_file)
+    request = Request(from_step, from_scratch, saved_elsewhere)
+    ready = resuming.plan_resume(find_runs(run)[0], assignments, site_file, request, warn)
+    loaded, target = ready.loaded, ready.target
     allocation = None if target.local else allocation_for([loaded.job], here, warn)
-    warnings = checked_warnings(loaded, target, folder.path, queued=not allocation)
+    warnings = checked_warnings(loaded, target, ready.folder.path, queued=not allocation, is_new=False)
     if not target.local:
         require_sbatch()
     show_problems(warnings)
-    submission = resuming.resume(folder, loaded, target, all_nodes, warn, allocation)
-    _started(folder, submission, loaded, wait, as_json)
+    submission = resuming.resume(ready, all_nodes, warn, allocation)
+    if ready.point.checkpoint or ready.point.going_back:
+        click.echo(f"From:       {ready.point.checkpoint or 'the beginning'}", err=as_json)
+    _started(ready.folder, submission, loaded, wait, as_json)
 
 
 def _started(folder: RunFolder, submission: Submission, loaded: LoadedJob, wait: bool, as_json: bool) -> None:

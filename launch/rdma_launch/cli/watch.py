@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import sys
 import time
@@ -13,22 +14,22 @@ import click
 
 from rdma_launch.diagnose.rules import RULE_OF
 from rdma_launch.diagnose.runs import diagnose_run
+from rdma_launch.errors import InputError
 from rdma_launch.files import tail
 from rdma_launch.processes import STOP_SIGNALS
 from rdma_launch.run.cancel import request_cancel
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.follow import Follower, Lines
 from rdma_launch.run.logs import log_files
+from rdma_launch.run.moves import OpenFolder
 from rdma_launch.run.record import ENDED, Record, is_final, read_record
-from rdma_launch.run.status import statuses
+from rdma_launch.run.status import RESULT_LAG_S, statuses
 from rdma_launch.run.submission import Submission
 
 _EXIT_LAG_S = 10.0
 _LOCAL_POLL_S = 0.1
 _SHARED_FILE_POLL_S = 0.5
 _SLOWEST_SLURM_POLL_S = 15.0
-# Once Slurm calls a job over, NFS may take this long to show its result.
-_RESULT_LAG_S = 65.0
 _LAST_LINES = 25
 _LONGEST_LINE = 1 << 20
 
@@ -40,9 +41,12 @@ class Printer:
         self._stream = stream
         self._followed: dict[Path, tuple[Follower, Lines]] = {}
 
-    def print_new(self, files: dict[str, Path], final: bool = False) -> None:
+    def print_new(self, files: dict[str, Path], final: bool = False, within: RunFolder | None = None) -> None:
+        """A file `within` a run folder is the same one after the folder has been renamed."""
         for label, path in files.items():
-            follower, lines = self._followed.setdefault(path, (Follower(path), Lines()))
+            name = path.relative_to(within.path) if within else path
+            follower, lines = self._followed.setdefault(name, (Follower(path), Lines()))
+            follower.path = path
             prefix = f"{label}: ".encode() if len(files) > 1 else b""
             while data := follower.read():
                 whole = [*lines.add(data), *lines.rest(longer_than=_LONGEST_LINE)]
@@ -54,29 +58,40 @@ class Printer:
 
 def until_ended(folder: RunFolder) -> Iterator[Record]:
     """The run's status, often, and last when it has ended. Slurm is asked ever more rarely."""
-    submission = Submission.read(folder)
+    queued = Submission.read(folder).is_for_the_queue
     next_query, pause, stale_since = 0.0, 0.5, None
-    while True:
-        recorded_end = is_final(read_record(folder))
-        if recorded_end or time.monotonic() >= next_query:
-            status = statuses([folder])[0]
-            pause = min(pause * 1.5, _SLOWEST_SLURM_POLL_S) if submission.job_id else pause
-            next_query = time.monotonic() + pause
-        if status["state"] in ENDED:
-            stale_since = stale_since or time.monotonic()
-            # Only the record has the exit code of a job that failed by itself.
-            awaited = status["stale"] and status["slurm_state"] == "FAILED"
-            if not awaited or time.monotonic() - stale_since > _RESULT_LAG_S:
-                yield status
-                return
-        yield status
-        time.sleep(_SHARED_FILE_POLL_S if submission.job_id else _LOCAL_POLL_S)
+    with contextlib.closing(OpenFolder(folder)) as held:
+        while True:
+            now_at = held.locate() or folder
+            try:
+                if is_final(read_record(now_at)) or time.monotonic() >= next_query:
+                    status = statuses([now_at])[0]
+                    pause = min(pause * 1.5, _SLOWEST_SLURM_POLL_S) if queued else pause
+                    next_query = time.monotonic() + pause
+            except InputError:
+                if (held.locate() or folder) == now_at:
+                    raise
+                continue  # It was renamed just then.
+            status["run_dir"] = str(now_at.path)
+            if status["state"] in ENDED:
+                stale_since = stale_since or time.monotonic()
+                # Only the record has the exit code of a job that failed by itself.
+                awaited = status["stale"] and status["slurm_state"] == "FAILED"
+                if not awaited or time.monotonic() - stale_since > RESULT_LAG_S:
+                    yield status
+                    return
+            yield status
+            time.sleep(_SHARED_FILE_POLL_S if queued else _LOCAL_POLL_S)
 
 
-def follow_logs(folder: RunFolder, files: Callable[[], dict[str, Path]]) -> None:
+def follow_logs(folder: RunFolder, files: Callable[[RunFolder], dict[str, Path]]) -> RunFolder:
+    """Print until the run ends. Return its folder, which may have another name by then."""
     printer = Printer(sys.stdout.buffer)
     for status in until_ended(folder):
-        printer.print_new(files(), final=status["state"] in ENDED)
+        folder = RunFolder(Path(status["run_dir"]))
+        with contextlib.suppress(InputError):
+            printer.print_new(files(folder), status["state"] in ENDED, folder)
+    return folder
 
 
 def watch(folder: RunFolder, local: bool, show_output: bool, to_stderr: bool) -> Record:
@@ -91,10 +106,10 @@ def watch(folder: RunFolder, local: bool, show_output: bool, to_stderr: bool) ->
         if show_output:
             # Its first lines come after the job log's first, and its last before the job log's last.
             if not final:
-                printer.print_new(log_files(folder, "job"))
-            printer.print_new(log_files(folder, "output"), final=final)
+                printer.print_new(log_files(folder, "job"), within=folder)
+            printer.print_new(log_files(folder, "output"), final, folder)
         if final or not show_output:
-            printer.print_new(log_files(folder, "job"), final=final)
+            printer.print_new(log_files(folder, "job"), final, folder)
 
     said = None
     try:
@@ -102,7 +117,9 @@ def watch(folder: RunFolder, local: bool, show_output: bool, to_stderr: bool) ->
             waiting = status["state"] == "pending" and status["reason"] and f"pending: {status['reason']}"
             if (news := status["warning"] or waiting) and news != said:
                 click.echo(said := news, err=True)
-            print_new(final=status["state"] in ENDED)
+            folder = RunFolder(Path(status["run_dir"]))
+            with contextlib.suppress(InputError):  # It was renamed just then.
+                print_new(final=status["state"] in ENDED)
     except KeyboardInterrupt:
         click.echo(f"\nThe job goes on. To end it: rdma-launch cancel {Submission.read(folder).label}", err=True)
         sys.exit(130)

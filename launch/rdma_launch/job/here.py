@@ -11,7 +11,7 @@ from dataclasses import replace
 from rdma_launch.errors import LaunchError
 from rdma_launch.job.model import Job
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.submission import Submission
+from rdma_launch.run.submission import MARK_VARIABLE, Submission, new_mark
 from rdma_launch.run.writing import open_private
 from rdma_launch.slurm.allocation import in_borrowed_allocation
 from rdma_launch.slurm.commands import SlurmError
@@ -64,16 +64,19 @@ class Standby:
     def __init__(self, folder: RunFolder, job: Job | None = None, allocation: Allocation | None = None) -> None:
         script = folder.script
         command = step_command(script, nodes_for(job, allocation)) if job and allocation else ["bash", str(script)]
+        mark = new_mark()
         with open_private(folder.job_log) as log:
             self._process = subprocess.Popen(
                 ["bash", "-c", 'read -r && exec "$@" </dev/null', "-", *command],
+                env={**os.environ, MARK_VARIABLE: mark},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
         held = allocation.job_id if allocation else None
-        self.submission = replace(Submission.of_local(self._process.pid), allocation=held)
+        self.submission = replace(Submission.of_local(self._process.pid), allocation=held).taking_over(folder, mark)
+        self.submission.write(folder)
 
     def go(self) -> Submission:
         assert self._process.stdin

@@ -6,91 +6,119 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from rdma_launch.errors import InputError, LaunchError
+from rdma_launch.files import read_object
 from rdma_launch.job.here import Standby
 from rdma_launch.job.load import LoadedJob, load_job
 from rdma_launch.job.resolve import Target, resolve
+from rdma_launch.job.resume_point import Request, ResumePoint, choose_resume_point, with_checkpoint_folders
 from rdma_launch.job.resume_settings import advice_for, settled_for
 from rdma_launch.job.reward_files import with_reward_copies
 from rdma_launch.job.submit import fill, with_shapes
-from rdma_launch.job.verl import text_of
 from rdma_launch.run import writing
-from rdma_launch.run.checkpoints import Checkpoints
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.index import remember
 from rdma_launch.run.ownership import require_own
+from rdma_launch.run.queueing import Unanswered, queue_again
 from rdma_launch.run.record import ENDED, Record, close_lost_attempt, new_recovery, read_record
-from rdma_launch.run.resubmit import submit_again
 from rdma_launch.run.status import statuses
 from rdma_launch.run.submission import Submission
 from rdma_launch.site_file import Site, named_site_file
 from rdma_launch.slurm.interactive import Allocation
 
 
-def load_run(folder: RunFolder, assignments: Sequence[str], site_file: Path | None) -> tuple[LoadedJob, Target]:
-    """The job as it was submitted, and not as its file may be now."""
+@dataclass(frozen=True)
+class Resumption:
+    """A resume that has been found possible, and has changed nothing yet."""
+
+    folder: RunFolder
+    loaded: LoadedJob
+    target: Target
+    record: Record
+    point: ResumePoint
+    # Who had the run when all this was decided.
+    submission: Submission
+
+
+def plan_resume(
+    folder: RunFolder, assignments: Sequence[str], site_file: Path | None, request: Request, warn: Callable[[str], None]
+) -> Resumption:
+    """Take the job as it was submitted, and not as its file may be now."""
     require_own(folder.path, "It would run that user's commands as you. To do so, resume a copy of your own.")
-    _require_ended(folder, changed=bool(assignments))
+    submission, status = Submission.read(folder), _require_ended(folder)
     try:
         plan = json.loads(folder.plan.read_bytes())
         workdir, local, site = Path(plan["workdir"]), plan["local"], Site(**plan["site"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError.of(f"cannot read {folder.plan}: {error}", "Give a folder that `submit` made.") from None
-    loaded = replace(load_job(folder.job, assignments, defaults=False), folder=workdir)
-    saved = Checkpoints(workdir / (text_of(loaded.verl, "trainer.default_local_dir") or folder.checkpoints))
-    step = saved.newest()
-    loaded = settled_for(folder, loaded, None if step is None else saved.folder(step))
     kept = plan["site_chosen"] and not named_site_file(site_file)
     target = Target(site, True, local) if kept else Target.find(site_file, local)
-    return loaded, replace(target, hcas=plan.get("hcas", ()))
+    target = replace(target, hcas=plan.get("hcas", ()))
+
+    def job_with(assignments: Sequence[str]) -> LoadedJob:
+        return replace(load_job(folder.job, assignments, defaults=False), folder=workdir)
+
+    before, loaded, completed = job_with([]), job_with(assignments), status["state"] == "completed"
+    if completed and not (assignments or request.goes_back):
+        raise LaunchError.of("this run has completed", advice_for(folder))
+    record = with_checkpoint_folders(folder, read_record(folder), before, loaded, target.site)
+    point = choose_resume_point(folder, record, loaded, target.site, request, warn)
+    loaded = job_with([*assignments, *point.assignments]) if point.assignments else loaded
+    loaded = settled_for(folder, loaded, None if request.from_scratch else point.checkpoint)
+    return Resumption(folder, loaded, target, record, point, submission)
 
 
 def resume(
-    folder: RunFolder,
-    loaded: LoadedJob,
-    target: Target,
-    all_nodes: bool,
-    warn: Callable[[str], None],
-    allocation: Allocation | None = None,
+    ready: Resumption, all_nodes: bool, warn: Callable[[str], None], allocation: Allocation | None = None
 ) -> Submission:
-    target = with_shapes(target, loaded)
+    """Queue the run, or start it here. Its checkpoints and metrics stay as they are until the attempt begins."""
+    folder, loaded, target = ready.folder, ready.loaded, with_shapes(ready.target, ready.loaded)
+    remember(folder)
     try:
         with _claimed(folder), _undone_on_failure([folder.job, folder.script, folder.kit, folder.plan, folder.record]):
+            if Submission.read(folder) != ready.submission or _require_ended(folder)["attempt"] != _attempt(
+                ready.record
+            ):
+                raise LaunchError.of("the run has had another job meanwhile", "Look at `status`, and try again.")
             resolved = resolve(with_reward_copies(loaded, folder, warn), folder, target)
-            record = _reopened(read_record(folder), loaded, all_nodes)
-            if record["attempts"] and folder.job.exists():
-                writing.replace(folder.attempt(len(record["attempts"])) / folder.job.name, folder.job.read_bytes())
+            record = _reopened(ready.record, loaded, ready.point, all_nodes)
+            # The first resume after an attempt keeps its job. A later one would find a job that never ran.
+            if record["attempts"] and not (kept := folder.attempt(len(record["attempts"])) / folder.job.name).exists():
+                writing.replace(kept, folder.job.read_bytes())
             fill(folder, loaded, resolved, record)
-            if not (target.local or allocation):
-                return submit_again(folder, resolved.options, record["recovery"]["excluded_nodes"], os.environ, warn)
-            submission = replace(Standby(folder, loaded.job, allocation).go(), earlier=Submission.read(folder).labels)
-            submission.write(folder)
-            return submission
+            if target.local or allocation:
+                return Standby(folder, loaded.job, allocation).go()
+            queue_again(folder, resolved.options, record["recovery"]["excluded_nodes"], os.environ, warn)
+            return Submission.read(folder)
     except OSError as error:
         raise LaunchError.of(f"cannot set up the attempt: {error}", "Check the run folder's disk.") from None
-    finally:
-        remember(folder)
 
 
-def _require_ended(folder: RunFolder, changed: bool = True) -> None:
+def _attempt(record: Record) -> int | None:
+    return record["attempts"][-1]["number"] if record["attempts"] else None
+
+
+def _require_ended(folder: RunFolder) -> Record:
     status = statuses([folder])[0]
     if status["state"] not in ENDED or status["warning"]:
         state = f"may still be in the queue: {status['warning']}" if status["warning"] else f"is {status['state']}"
-        raise LaunchError.of(f"job {status['job_id']} {state}", "Wait for its end, or `cancel` it.")
-    if status["state"] == "completed" and not changed:
-        raise LaunchError.of("this run has completed", advice_for(folder))
+        job = f"job {status['job_id']}" if status["job_id"] else "the run"
+        raise LaunchError.of(f"{job} {state}", "Wait for its end, or `cancel` it.")
+    return status
 
 
-def _reopened(record: Record, loaded: LoadedJob, all_nodes: bool) -> Record:
+def _reopened(record: Record, loaded: LoadedJob, point: ResumePoint, all_nodes: bool) -> Record:
     close_lost_attempt(record)
     blamed = record["attempts"][-1].get("blamed", []) if record["attempts"] else []
     avoid = [] if all_nodes else list(dict.fromkeys([*record["recovery"]["excluded_nodes"], *blamed]))
     record.update(name=loaded.job.name, state="pending", exit_code=None, reason=None, fix=None, cause=None)
     record.update(diagnosis=[], interrupted=False, recovery=new_recovery(loaded.job.retries, avoid))
     record["transport"]["requested"] = loaded.job.rdma
+    if point.going_back:
+        record.update(going_back=point.going_back, began_with=len(record["attempts"]) + 1)
     return record
 
 
@@ -98,14 +126,20 @@ def _reopened(record: Record, loaded: LoadedJob, all_nodes: bool) -> Record:
 def _claimed(folder: RunFolder) -> Iterator[None]:
     """Making a folder is atomic on NFS too, so of two resumes at once only one goes on."""
     claim = folder.path / ".resuming"
+    owner = claim / "owner.json"
+    if Submission(**read_object(owner)).alive_here() is False:
+        with contextlib.suppress(OSError):  # Of two that find it abandoned, only one can remove this file.
+            owner.unlink()
+            claim.rmdir()
     try:
         claim.mkdir(mode=0o700)
     except FileExistsError:
         raise LaunchError.of("this run is being resumed already", f"If it is not, remove {claim}.") from None
     try:
-        _require_ended(folder)
+        writing.write_json(owner, asdict(Submission.of_local(os.getpid())))
         yield
     finally:
+        owner.unlink(missing_ok=True)
         claim.rmdir()
 
 
@@ -114,8 +148,11 @@ def _undone_on_failure(paths: Sequence[Path]) -> Iterator[None]:
     before = {path: path.read_bytes() for path in paths if path.exists()}
     try:
         yield
+    except Unanswered:
+        raise
     except (OSError, LaunchError):
         for path, content in before.items():
             with contextlib.suppress(OSError):
-                writing.replace(path, content)
+                if path.read_bytes() != content:
+                    writing.replace(path, content)
         raise

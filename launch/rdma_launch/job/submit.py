@@ -12,6 +12,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from rdma_launch.errors import InputError, LaunchError
+from rdma_launch.job.checkpoint_folder import known_folder
 from rdma_launch.job.here import Standby
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.resolve import Resolved, Target, resolve
@@ -21,11 +22,11 @@ from rdma_launch.kit import build_kit
 from rdma_launch.run import writing
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.index import remember
+from rdma_launch.run.queueing import queue
 from rdma_launch.run.record import Record, new_record
 from rdma_launch.run.submission import Submission
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.interactive import Allocation
-from rdma_launch.slurm.queue import sbatch
 from rdma_launch.slurm.shapes import node_shapes
 from rdma_launch.slurm.variables import clusters_for_a_job, threads_for_a_job
 
@@ -56,13 +57,12 @@ def submit(
     target = with_shapes(target, loaded)
     with new_folder(loaded.job.name, run_dir) as folder:
         resolved = prepare(folder, loaded, target)
+        # Before anything starts, so that the run is listed even if this command is cut off.
+        remember(folder)
         if target.local or allocation:
-            submission = Standby(folder, loaded.job, allocation).go()
-        else:
-            submission = Submission(*sbatch(folder.script, resolved.options))
-    submission.write(folder)
-    remember(folder)
-    return folder, submission
+            return folder, Standby(folder, loaded.job, allocation).go()
+        queue(folder, folder.script.read_bytes(), resolved.options, os.environ)
+    return folder, Submission.read(folder)
 
 
 @contextlib.contextmanager
@@ -86,7 +86,8 @@ def new_folder(name: str, run_dir: Path | None) -> Iterator[RunFolder]:
 def prepare(folder: RunFolder, loaded: LoadedJob, target: Target) -> Resolved:
     job = loaded.job
     resolved = resolve(with_reward_copies(loaded, folder), folder, target)
-    fill(folder, loaded, resolved, new_record(job.name, job.rdma, job.retries))
+    record = {**new_record(job.name, job.rdma, job.retries), "checkpoint_dir": known_folder(loaded, target.site)}
+    fill(folder, loaded, resolved, record)
     return resolved
 
 

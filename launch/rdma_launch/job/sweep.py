@@ -13,27 +13,29 @@ from dataclasses import replace
 from pathlib import Path
 
 from rdma_launch.errors import InputError, LaunchError
+from rdma_launch.job.checkpoint_folder import differs_by_job, saves, stated_folder
+from rdma_launch.job.entry import stated_keys
 from rdma_launch.job.here import Standby
 from rdma_launch.job.load import LoadedJob, with_keys
 from rdma_launch.job.resolve import Target
 from rdma_launch.job.source import Place
 from rdma_launch.job.submit import new_folder, prepare, with_shapes
-from rdma_launch.job.verl import text_of
-from rdma_launch.run import writing
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.index import remember
+from rdma_launch.run.queueing import queue
 from rdma_launch.run.record import now
+from rdma_launch.run.starting_point import FOLDER_KEY
 from rdma_launch.run.submission import Submission
 from rdma_launch.run.sweep import POINT_PREFIX, Point, Sweep, point_folder
+from rdma_launch.site_file import Site
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.directives import Options, file_pattern
 from rdma_launch.slurm.interactive import Allocation
-from rdma_launch.slurm.queue import sbatch, scancel
+from rdma_launch.slurm.queue import scancel
 
 # Slurm's default MaxArraySize is 1001.
 MOST_POINTS = 1000
 _GROUP_VARIABLE = "WANDB_RUN_GROUP"
-_CHECKPOINTS_KEY = "trainer.default_local_dir"
 _PIECE = re.compile(r"""\\,|(?:^|(?<=[,\[{: ]))(?:'[^']*'|"(?:\\.|[^"\\])*")|.""", re.DOTALL)
 _ARRAY_SCRIPT = """\
 #!/bin/bash
@@ -74,16 +76,18 @@ def split_values(text: str) -> list[str]:
     return [value.strip(" ") for value in values]
 
 
-def refuse_shared_checkpoints(jobs: Sequence[LoadedJob]) -> None:
+def refuse_shared_checkpoints(jobs: Sequence[LoadedJob], site: Site) -> None:
+    """Where a path is not known yet, the same text counts as the same folder. Each point looks again as it starts."""
     seen = set()
-    for loaded in jobs:
-        folder = text_of(loaded.verl, _CHECKPOINTS_KEY)
+    for index, loaded in enumerate(jobs):
+        folder = stated_folder(loaded, site, name=f"{loaded.job.name}-{index}")
+        if not folder or differs_by_job(folder) or not saves(loaded):
+            continue
         if folder in seen:
             message = f"the points would resume each other's checkpoints in {folder}"
-            fix = f"Remove `{_CHECKPOINTS_KEY}`: each point then saves in its own run folder."
-            raise loaded.verl[_CHECKPOINTS_KEY].value.place.error(message, fix)
-        if folder and ("${" not in folder or "trainer.experiment_name" in loaded.verl):
-            seen.add(folder)
+            fix = f"Remove `{FOLDER_KEY}`: each point then saves in its own run folder."
+            raise stated_keys(loaded)[FOLDER_KEY].value.place.error(message, fix)
+        seen.add(folder)
 
 
 def submit_sweep(
@@ -100,16 +104,13 @@ def submit_sweep(
         jobs = [_as_point(loaded, point) for point, (_, loaded) in zip(made, points, strict=True)]
         sweep = Sweep(home.path, name, now(), made)
         options = list(_prepared(sweep, jobs, target))
+        sweep.write()
+        home.record.unlink()
+        remember(home)
         if target.local or allocation:
             standbys = [Standby(it.folder, loaded.job, allocation) for it, loaded in zip(made, jobs, strict=True)]
-            submissions = {point.index: it.submission for point, it in zip(made, standbys, strict=True)}
         else:
-            sweep, submissions = _queue(sweep, options, throttle)
-    for point in made:
-        submissions[point.index].write(point.folder)
-    sweep.write()
-    home.record.unlink()
-    remember(home)
+            sweep = _queue(sweep, options, throttle)
     return sweep, standbys
 
 
@@ -130,30 +131,33 @@ def _prepared(sweep: Sweep, jobs: Sequence[LoadedJob], target: Target) -> Iterat
         yield prepare(point.folder, loaded, targets[kind]).options
 
 
-def _queue(sweep: Sweep, options: Sequence[Options], throttle: int) -> tuple[Sweep, dict[int, Submission]]:
+def _queue(sweep: Sweep, options: Sequence[Options], throttle: int) -> Sweep:
     """An array's tasks all ask for the same, so points that differ in that go in arrays of their own."""
-    script, first = sweep.path / "sweep.sbatch", sweep.folders[0]
+    home, first = RunFolder(sweep.path), sweep.folders[0]
     text = _ARRAY_SCRIPT.format(folder=shlex.quote(str(sweep.path)), prefix=POINT_PREFIX, script=first.script.name)
-    writing.replace(script, os.fsencode(text))
+    # Should this command be cut off, a point whose turn never came shows as one that Slurm does not have.
+    for folder in sweep.folders:
+        Submission.about_to_ask().taking_over(folder, None).write(folder)
     log = RunFolder(Path(file_pattern(str(sweep.path)), f"{POINT_PREFIX}%a")).job_log
     arrays: dict[tuple[tuple[str, str | None], ...], list[int]] = {}
     for point, own in zip(sweep.points, options, strict=True):
         arrays.setdefault(tuple({**own, "job-name": sweep.name, "output": str(log)}.items()), []).append(point.index)
-    submissions = {}
     try:
         for shared, indexes in arrays.items():
             wanted = {**dict(shared), "array": f"{_ranges(indexes)}%{throttle}"}
             if sweep.job_ids and len(sweep.points) > throttle:
                 wanted["dependency"] = _after(sweep.job_ids[-1], wanted)
-            job_id, cluster = sbatch(script, wanted)
+            tasks = {index: point_folder(sweep.path, index) for index in indexes}
+            job_id, cluster = queue(home, os.fsencode(text), wanted, os.environ, tasks)
             sweep = replace(sweep, job_ids=(*sweep.job_ids, job_id), cluster=cluster)
-            submissions.update({index: Submission(f"{job_id}_{index}", cluster) for index in indexes})
+            with contextlib.suppress(OSError):  # Each point knows its own job.
+                sweep.write()
     except (LaunchError, KeyboardInterrupt):
         for job_id in reversed(sweep.job_ids):
             with contextlib.suppress(SlurmError):
                 scancel(job_id, sweep.cluster)
         raise
-    return sweep, submissions
+    return sweep
 
 
 def _after(job_id: str, options: Mapping[str, str | None]) -> str:

@@ -19,7 +19,6 @@ from rdma_launch.verl_plugin import ENTRY_CLASS, ROLLOUT_NAME
 ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
 _STORAGE_UNITS_KEY = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
 _CALLBACK_KEY = "trainer.checkpoint_callback_class"
-_KEEP_KEY = "trainer.max_actor_ckpt_to_keep"
 _FILE_KEYS = (
     "data.train_files",
     "data.val_files",
@@ -35,7 +34,6 @@ _MODEL_KEYS = (
     "model.path",
 )
 _STEPS_BETWEEN_CHECKPOINTS = 10
-_CHECKPOINTS_KEPT = 2
 # With any `save_freq` above 0, VERL's PPO trainers save their last step. Its SFT trainer always does.
 ONLY_THE_LAST_STEP = 1_000_000_000
 # VERL's fully asynchronous program reserves 23 for its own actors.
@@ -171,8 +169,6 @@ def _cpu_defaults(given: Overrides) -> Keys:
 def _sft_launch(loaded: LoadedJob, folder: RunFolder) -> VerlLaunch:
     job, cpu = loaded.job, on_cpu(loaded)
     defaults: Keys = {**(_SFT_CPU_DEFAULTS if cpu else {})}
-    if job.retries:
-        defaults["trainer.max_ckpt_to_keep"] = str(_CHECKPOINTS_KEPT)
     if job.profile:
         defaults.update(sft_profile_keys(job.profile))
     overrides = _with_defaults(loaded, folder, defaults)
@@ -237,11 +233,9 @@ def ray_cpus_for_verl(workers: int, helpers: int = 8) -> int:
 def _plugin_keys(loaded: LoadedJob) -> Overrides:
     """The plug-in takes the place of the user's checkpoint callback, and calls it. With `++`, any VERL takes these."""
     given = loaded.verl
-    keep = count_of(given, _KEEP_KEY, 0) if _KEEP_KEY in given else _CHECKPOINTS_KEPT * bool(loaded.job.retries)
     values = {
         _CALLBACK_KEY: literal(ENTRY_CLASS),
         "rdma_launch.callback": given[_CALLBACK_KEY].value if _CALLBACK_KEY in given else Value("null", _OURS),
-        "rdma_launch.keep_checkpoints": Value(str(keep), _OURS),
         "rdma_launch.reward_transport": Value(loaded.job.reward_transport, _OURS),
         "rdma_launch.require_rdma": Value(str(loaded.job.rdma == "require"), _OURS),
     }

@@ -16,27 +16,24 @@ from pathlib import Path
 from typing import Any
 
 from rdma_launch.helper_protocol import answer, orders
+from rdma_launch.preflight.verl_checkpoints import fit_checkpoints, value_in_overrides
 from rdma_launch.preflight.verl_features import has_legacy_workers
 from rdma_launch.preflight.verl_fit import (
-    CHECKPOINTS_KEY,
     EPOCHS_KEY,
     STEPS_KEY,
     chosen_in,
     enough_epochs,
     fit_blindly,
     fit_overrides,
-    saves_only_for_retries,
 )
 from rdma_launch.preflight.verl_program import ProgramConfig, Refused, flatten, source_for
 from rdma_launch.preflight.verl_rules import KeyProblem, ignored_by_sft, ignored_keys, size_problems
 from rdma_launch.preflight.verl_source import Source
 from rdma_launch.preflight.verl_stack import Stack
-from rdma_launch.run.checkpoints import Checkpoints
 from rdma_launch.run.plan import Plan
 
 _UNKNOWN_KEY = "unknown-config-key"
 _FREE_FORM = re.compile(r"kwargs|override|env_vars|ray_init")
-_RESUME_KEY = "trainer.resume_mode"
 _MEANT_AS_FALSE = ("false", "no", "n", "off", "0", "none")
 _MEGATRON_CONFIG = "ppo_megatron_trainer"
 
@@ -54,11 +51,15 @@ def main() -> None:
         try:
             found.update(_Check(plan, source).run())
         except Refused as refusal:
-            found.update(problems=[asdict(refusal.problem)], overrides=fit_blindly(plan, source))
+            found.update(problems=[asdict(refusal.problem)], **_fitted_blindly(plan, source))
         except Exception as error:  # Another VERL or Hydra may be laid out otherwise, and still train.
             kind = "" if type(error) is LookupError else f"{type(error).__name__}: "
-            found.update(unchecked=kind + _first_line(error), overrides=fit_blindly(plan, source))
+            found.update(unchecked=kind + _first_line(error), **_fitted_blindly(plan, source))
     answer("checked", lacking=lacking, absent=absent, **found)
+
+
+def _fitted_blindly(plan: Plan, source: Source) -> dict[str, Any]:
+    return fit_checkpoints(plan, fit_blindly(plan, source), functools.partial(value_in_overrides, plan))
 
 
 def _loads(library: str) -> bool:
@@ -95,17 +96,9 @@ class _Check:
             self._problems += ignored_by_sft(self._plan.verl_given) if self._plan.verl_program.is_stock else ()
         stack = Stack(self._plan, self._source, self._value, self._overrides, on_v1)
         self._problems += [*stack.problems(), *stack.changes_that_cannot_apply(self._program.is_verls_ppo)]
-        folder = self._value(CHECKPOINTS_KEY)
-        checkpoints = os.path.abspath(folder) if isinstance(folder, str) else None
-        own_folder, mode = checkpoints == os.environ.get("RDMA_LAUNCH_CHECKPOINT_DIR"), self._value(_RESUME_KEY)
-        # `disable` and `resume_path` say how the run begins, and one that has a checkpoint has begun.
-        begun = own_folder and checkpoints and Checkpoints(Path(checkpoints)).newest() is not None
-        if begun and mode not in (None, "auto") and not self._sft:
-            mode, self._overrides[_RESUME_KEY] = "auto", f"++{_RESUME_KEY}=auto"
-        prunes = own_folder and not self._sft and saves_only_for_retries(self._plan, self._overrides, self._defaults)
-        newest = Checkpoints(Path(checkpoints)).newest() if checkpoints and mode == "auto" else None
-        named = self._value("trainer.resume_from_path") if mode == "resume_path" else None
-        steps = self._steps(Path(named or f"global_step_{newest or 0}"))
+        fitted = fit_checkpoints(self._plan, self._overrides, self._value)
+        self._overrides = fitted["overrides"]
+        steps = self._steps(Path(fitted["checkpoints"]["starts_from"] or "global_step_0"))
         if steps and steps["after"] >= steps["last"]:
             # The older loops look at the step only after they have trained it, and VERL 0.5 loads no plug-in.
             self._overrides[EPOCHS_KEY] = f"{EPOCHS_KEY}=0"
@@ -116,7 +109,7 @@ class _Check:
             "steps": steps,
             "without": without and asdict(without),
             "overrides": self._overrides,
-            "checkpoints": checkpoints and {"folder": checkpoints, "resumes": mode == "auto", "prunes": prunes},
+            "checkpoints": fitted["checkpoints"],
         }
 
     def _value(self, key: str) -> Any:

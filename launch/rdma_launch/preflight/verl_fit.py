@@ -14,13 +14,11 @@ from rdma_launch.preflight.verl_rules import Lookup
 from rdma_launch.preflight.verl_source import Source
 from rdma_launch.run.plan import Plan
 
-CHECKPOINTS_KEY = "trainer.default_local_dir"
 LOGGER_KEY = "trainer.logger"
 ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
 STEPS_KEY = "trainer.total_training_steps"
 EPOCHS_KEY = "trainer.total_epochs"
 _CALLBACK_KEY = "trainer.checkpoint_callback_class"
-_KEEP_KEY = "trainer.max_actor_ckpt_to_keep"
 _WORKERS_KEY = "trainer.use_legacy_worker_impl"
 # Where the older workers are still the default. They need a GPU, and the engines then have strategies of their own.
 _ENGINES_ON_THE_CPU = {
@@ -99,12 +97,6 @@ def fit_blindly(plan: Plan, source: Source) -> dict[str, str]:
     return overrides
 
 
-def saves_only_for_retries(plan: Plan, overrides: Mapping[str, str], config: Flat) -> bool:
-    """Whether the checkpoints are of our own asking, with no word from the user on how many to keep."""
-    ours = plan.retries > 0 and _SAVE_KEY in overrides and _SAVE_KEY not in plan.verl_given
-    return ours and _KEEP_KEY not in plan.verl_given and not config.get(_KEEP_KEY)
-
-
 def _is_ours_to_keep(key: str, text: str, config: Flat, chosen: Flat) -> bool:
     if key.startswith(("hydra.", "rdma_launch.")) or key == _CALLBACK_KEY:
         return True
@@ -127,13 +119,9 @@ def _loggers(plan: Plan, source: Source, otherwise: list[Any]) -> dict[str, str]
 
 
 def _for_the_plug_in(plan: Plan, config: Flat) -> dict[str, str]:
-    """It calls the config's own callback, and keeps as many checkpoints as the config says."""
-    values = {"callback": _CALLBACK_KEY, "keep_checkpoints": _KEEP_KEY}
-    return {
-        f"rdma_launch.{name}": f"++rdma_launch.{name}={value!r}"
-        for name, key in values.items()
-        if key not in plan.verl_given and (value := config.get(key))
-    }
+    """The plug-in calls the config's own callback."""
+    callback = None if _CALLBACK_KEY in plan.verl_given else config.get(_CALLBACK_KEY)
+    return {"rdma_launch.callback": f"++rdma_launch.callback={callback!r}"} if callback else {}
 
 
 def _without_the_plug_in(plan: Plan, overrides: Mapping[str, str]) -> dict[str, str]:

@@ -12,11 +12,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rdma_launch.preflight import verl_features as features
-from rdma_launch.preflight.verl_fit import CHECKPOINTS_KEY, LOGGER_KEY, ROLLOUT_KEY
+from rdma_launch.preflight.verl_fit import LOGGER_KEY, ROLLOUT_KEY
 from rdma_launch.preflight.verl_rules import KeyProblem, Lookup, pools_turned_on
 from rdma_launch.preflight.verl_source import Source
 from rdma_launch.run.checkpoints import Checkpoints
 from rdma_launch.run.plan import Plan
+from rdma_launch.run.starting_point import FOLDER_KEY, MODE_KEY, PATH_KEY
 
 _WORKERS_PYTHON = "ray_kwargs.ray_init.runtime_env.py_executable"
 _OWN_ROLLOUT = "transformers"
@@ -84,10 +85,10 @@ class Stack:
 
     def _starts_from_a_checkpoint(self) -> bool:
         """Whether it may be one that another job saved, with settings of its own."""
-        mode, folder = self._value("trainer.resume_mode"), self._value(CHECKPOINTS_KEY)
-        in_own_folder = CHECKPOINTS_KEY in self._plan.verl_given or CHECKPOINTS_KEY not in self._overrides
+        mode, folder = self._value(MODE_KEY), self._value(FOLDER_KEY)
+        in_own_folder = FOLDER_KEY in self._plan.verl_given or FOLDER_KEY not in self._overrides
         has_one = in_own_folder and isinstance(folder, str) and Checkpoints(Path(folder)).newest() is not None
-        return mode != "disable" and bool(has_one or self._value("trainer.resume_from_path"))
+        return mode != "disable" and bool(has_one or self._value(PATH_KEY))
 
     def _obstacle(self, feature: features.Feature) -> str | None:
         obstacle = feature.obstacle(self._source)
@@ -127,7 +128,7 @@ class Stack:
         if self._starts_from_a_checkpoint() and (obstacle := self._obstacle_to_the_optimizer(role)):
             message = f"the job goes on at its checkpoint's rate and optimizer settings, whatever it says: {obstacle}"
             fix = f"To train with its own, set `{role or ''}checkpoint.load_contents: [model]`."
-            yield KeyProblem(["trainer.resume_from_path", CHECKPOINTS_KEY], message, fix, "warning")
+            yield KeyProblem([PATH_KEY, FOLDER_KEY], message, fix, "warning")
 
     def _loggers(self) -> Iterator[KeyProblem]:
         listed = re.search(r"\bsupported_backend\s*=\s*(\[.*?\])", self._source.text("verl.utils.tracking"), re.DOTALL)
@@ -185,8 +186,8 @@ class Stack:
         if ROLLOUT_KEY not in self._overrides and plan.verl_on_cpu and value(ROLLOUT_KEY) in ("sglang", "trtllm"):
             message = f"the config's rollout, {value(ROLLOUT_KEY)}, needs GPUs, and this job runs on the CPU"
             yield KeyProblem(["config", "entry"], message, f"Set `gpus_per_node`, or `{ROLLOUT_KEY}`.")
-        if plan.container and CHECKPOINTS_KEY not in self._overrides and value(CHECKPOINTS_KEY):
-            message = f"the config sets `{CHECKPOINTS_KEY}`, and a folder that is not mounted ends with the container"
+        if plan.container and FOLDER_KEY not in self._overrides and value(FOLDER_KEY):
+            message = f"the config sets `{FOLDER_KEY}`, and a folder that is not mounted ends with the container"
             yield KeyProblem(["config", "entry"], message, "Repeat the key under `verl`, so that it is mounted.")
 
 

@@ -6,14 +6,17 @@ import contextlib
 import os
 import signal
 import time
+from dataclasses import replace
 
 from rdma_launch.errors import LaunchError
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.run.heartbeat import still_beating
 from rdma_launch.run.ownership import require_own
-from rdma_launch.run.record import CANCELLED_EXIT_CODE, ENDED, Record, read_record
-from rdma_launch.run.status import statuses
+from rdma_launch.run.record import CANCELLED_EXIT_CODE, ENDED, Record, is_final, read_record
+from rdma_launch.run.status import original_of, statuses
 from rdma_launch.run.submission import Submission
 from rdma_launch.run.sweep import Sweep
+from rdma_launch.run.whereabouts import Whereabouts, find_jobs
 from rdma_launch.run.writing import write_json
 from rdma_launch.slurm.interactive import stop_step
 from rdma_launch.slurm.queue import scancel
@@ -23,10 +26,13 @@ _OTHERS_FIX = "Run this as that user, or use scancel."
 
 
 def request_cancel(folder: RunFolder) -> None:
+    """Tell the run's job or process to stop. Nothing is signalled unless it is known to be this run's."""
     require_own(folder.path, _OTHERS_FIX)
     submission = Submission.read(folder)
-    if submission.job_id:
-        scancel(submission.job_id, submission.cluster)
+    if original_of(folder, submission):
+        return
+    if submission.is_for_the_queue:
+        _cancel_job(folder, submission, find_jobs({folder: submission})[folder])
     elif submission.allocation and submission.pid and stop_step(submission.allocation, submission.pid):
         pass
     elif submission.pid and submission.alive_here():
@@ -35,6 +41,12 @@ def request_cancel(folder: RunFolder) -> None:
             os.killpg(submission.pid, signal.SIGTERM)
     elif submission.alive_here() is None:
         raise LaunchError.of(f"this run is on {submission.host or 'an unknown host'}", "Cancel it there.")
+
+
+def is_cancellable(folder: RunFolder, status: Record) -> bool:
+    """Say whether the run is live, or may have a job that came late or was withdrawn from another cluster."""
+    submission = Submission.read(folder)
+    return status["state"] not in ENDED or submission.asked_at is not None or submission.mark in submission.revoked
 
 
 def cancel(folder: RunFolder) -> Record:
@@ -46,17 +58,32 @@ def cancel(folder: RunFolder) -> Record:
 
 def cancel_sweep(sweep: Sweep) -> None:
     require_own(sweep.path, _OTHERS_FIX)
-    live = [folder for folder, it in zip(sweep.folders, statuses(sweep.folders)) if it["state"] not in ENDED]
-    told = {folder: Submission.read(folder).label for folder in live}
-    arrays = {folder: (label or "").partition("_")[0] for folder, label in told.items()}
+    live = [folder for folder, it in zip(sweep.folders, statuses(sweep.folders)) if is_cancellable(folder, it)]
+    submissions = {folder: Submission.read(folder) for folder in live}
+    jobs = find_jobs({folder: it for folder, it in submissions.items() if it.is_for_the_queue})
+    tasks = {folder: it for folder, it in reversed(jobs.items()) if it.job and "_" in str(it.job_id)}
     # Whole arrays, and the last first, so that no point starts in the room that another leaves.
-    for array in reversed(sweep.job_ids):
-        if array in arrays.values():
-            scancel(array, sweep.cluster)
+    arrays = dict.fromkeys((str(it.job_id).partition("_")[0], it.cluster) for it in tasks.values())
+    for array, cluster in sorted(arrays, key=lambda it: -int(it[0])):
+        scancel(array, cluster)
     for folder in reversed(live):
-        if arrays[folder] not in sweep.job_ids:
+        if folder not in tasks:
             request_cancel(folder)
-    _await_ends(told)
+    _await_ends({folder: it.label for folder, it in submissions.items()})
+
+
+def _cancel_job(folder: RunFolder, submission: Submission, found: Whereabouts) -> None:
+    if found.unchecked:
+        raise LaunchError.of(f"nothing was cancelled: {found.unchecked}", "Try again.")
+    if found.job and found.job_id:
+        if not found.job.over:
+            scancel(found.job_id, found.cluster)
+    elif still_beating([folder]) or (found.elsewhere and not submission.mark):
+        raise LaunchError.of(f"job {submission.job_id} runs on another cluster", "Cancel it there.")
+    elif submission.mark and (found.elsewhere or submission.asked_at):
+        # The job is out of reach, and does not run. With its mark revoked, it will end as soon as it starts.
+        replace(submission, revoked=list(dict.fromkeys([*submission.revoked, submission.mark]))).write(folder)
+        _record_cancel(folder)
 
 
 def _await_ends(told: dict[RunFolder, str | None]) -> list[Record]:
@@ -78,16 +105,15 @@ def _await_ends(told: dict[RunFolder, str | None]) -> list[Record]:
 
 def _closed(folder: RunFolder, status: Record) -> Record:
     record = read_record(folder)
-    if status["stale"] and status["state"] != "completed" and (record["state"] == "pending" or record["interrupted"]):
-        # No supervisor has the run, and none ever will, so the record is ours to close.
-        record.update(
-            state="cancelled",
-            exit_code=CANCELLED_EXIT_CODE,
-            reason="the job was cancelled in the queue",
-            fix=None,
-            cause=None,
-            interrupted=False,
-        )
-        write_json(folder.record, record)
+    if status["stale"] and (record["state"] == "pending" or record["interrupted"]):
+        _record_cancel(folder)
         return statuses([folder])[0]
     return status
+
+
+def _record_cancel(folder: RunFolder) -> None:
+    """No supervisor has the run, and none ever will, so the record is ours to close."""
+    if not is_final(record := read_record(folder)):
+        record.update(state="cancelled", exit_code=CANCELLED_EXIT_CODE, reason="the job was cancelled in the queue")
+        record.update(fix=None, cause=None, interrupted=False)
+        write_json(folder.record, record)

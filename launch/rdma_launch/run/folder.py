@@ -65,5 +65,15 @@ class RunFolder:
     def reserve(self) -> Path:
         return self.path / ".reserve"
 
+    @property
+    def heartbeat(self) -> Path:
+        return self.path / ".heartbeat"
+
+    def submitted_script(self, mark: str) -> Path:
+        return self.path / "submitted" / f"{mark}.sbatch"
+
+    def superseded(self, attempt: int) -> Path:
+        return self.path / "superseded" / f"before-attempt-{attempt}"
+
     def attempt(self, number: int) -> Path:
         return self.path / "logs" / f"attempt-{number}"

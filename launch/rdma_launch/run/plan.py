@@ -109,6 +109,8 @@ class Plan:
     verl_program: Program = Program(PPO_MODULE)
     # The user's own text for the keys to which the launcher added something.
     verl_wrapped: dict[str, str] = field(default_factory=dict)
+    # The run's newest checkpoint. The supervisor fills it in for each attempt.
+    resume_from: str | None = None
     verl_plugin: bool = False
     verl_on_cpu: bool = False
     uses_vllm: bool = False

@@ -32,6 +32,7 @@ _ATTEMPT = {
     "number": (int,),
     "head": (str,),
     "blamed": [(str,)],
+    "checkpoint_dir": (str, NULL),
     "transport": _TRANSPORT,
 }
 _SHAPE = {
@@ -43,6 +44,10 @@ _SHAPE = {
     "transport": _TRANSPORT,
     "recovery": {"retries": (int,), "used": (int,), "excluded_nodes": [(str,)], "rdma_errors": (int,)},
     "attempts": [_ATTEMPT],
+    "checkpoint_dir": (str, NULL),
+    "began_with": (int,),
+    "going_back": lambda it: it is None or misfit(it, {"step": (int,), "own_checkpoint": (int, NULL)}) is None,
+    "expendable_checkpoints": [(int,)],
 }
 
 
@@ -70,6 +75,14 @@ def new_record(name: str, rdma: str, retries: int = 0) -> Record:
         "transport": {"requested": rdma, "used": "unknown", "reason": "the job has not started"},
         "recovery": new_recovery(retries),
         "attempts": [],
+        # The user's own folder for checkpoints, if the job has one.
+        "checkpoint_dir": None,
+        # The first attempt since the run last went back.
+        "began_with": 1,
+        # What `resume` asked for, until an attempt has done it.
+        "going_back": None,
+        # The steps that only the kit wanted saved.
+        "expendable_checkpoints": [],
     }
 
 

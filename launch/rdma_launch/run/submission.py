@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import re
+import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from rdma_launch.files import read
 from rdma_launch.processes import read_process
@@ -14,11 +17,22 @@ from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.shape import NULL, misfit
 from rdma_launch.run.writing import write_json
 
-_SHAPE = {**dict.fromkeys(("job_id", "cluster", "allocation"), (str, NULL)), "pid": (int, NULL), "earlier": [(str,)]}
+# The script hands its submission's mark to the supervisor in this.
+MARK_VARIABLE = "RDMA_LAUNCH_SUBMISSION"
+MARK = re.compile(r"rl-[0-9a-f]{16}")
+_SHAPE = {
+    **dict.fromkeys(("job_id", "cluster", "allocation", "mark", "run_dir", "submitted_from"), (str, NULL)),
+    **dict.fromkeys(("pid", "task"), (int, NULL)),
+    "earlier": [(str,)],
+    "revoked": [(str,)],
+    "asked_at": (int, float, NULL),
+}
 
 
 @dataclass(frozen=True)
 class Submission:
+    """A job id says little: Slurm starts again at 1 when it loses its state, and each cluster has its own."""
+
     job_id: str | None = None
     cluster: str | None = None
     host: str | None = None
@@ -30,12 +44,27 @@ class Submission:
     earlier: Sequence[str] = ()
     # The user's own allocation, in which the process runs it.
     allocation: str | None = None
+    # Drawn for this submission. Slurm shows it in the name of the job's script.
+    mark: str | None = None
+    # The marks of those that had the run before. A job that has one of them must not touch the run.
+    revoked: Sequence[str] = ()
+    # The run folder as it was called then, and the cluster of the host that submitted.
+    run_dir: str | None = None
+    submitted_from: str | None = None
+    # Until sbatch has answered: when it was called, and the run's place in an array. The process is then the caller.
+    asked_at: float | None = None
+    task: int | None = None
 
     @classmethod
     def of_local(cls, pid: int) -> Submission:
         process = read_process(pid)
         started = process.start_ticks if process else None
         return cls(host=os.uname().nodename, pid=pid, boot_id=boot_id(), start_ticks=started)
+
+    @classmethod
+    def about_to_ask(cls) -> Submission:
+        """Return one that says that this process is calling sbatch."""
+        return replace(cls.of_local(os.getpid()), asked_at=time.time())
 
     @classmethod
     def read(cls, folder: RunFolder) -> Submission:
@@ -50,11 +79,28 @@ class Submission:
 
     @property
     def label(self) -> str | None:
-        return self.job_id or (f"{self.allocation or 'local'}-{self.pid}" if self.pid else None)
+        if self.job_id or self.asked_at or not self.pid:
+            return self.job_id
+        return f"{self.allocation or 'local'}-{self.pid}"
+
+    @property
+    def is_for_the_queue(self) -> bool:
+        return bool(self.job_id or self.asked_at)
 
     @property
     def labels(self) -> list[str]:
         return [*self.earlier, *filter(None, [self.label])]
+
+    def taking_over(self, folder: RunFolder, mark: str | None) -> Submission:
+        """Return this as the successor of whoever has the run now."""
+        before = Submission.read(folder)
+        revoked = list(dict.fromkeys([*before.revoked, *filter(None, [before.mark])]))
+        return replace(self, mark=mark, earlier=before.labels, revoked=revoked, run_dir=str(folder.path))
+
+    def answered(self, job_id: str, cluster: str | None) -> Submission:
+        """Return this with the job that Slurm made of it."""
+        of_the_caller: dict[str, Any] = dict.fromkeys(("host", "pid", "boot_id", "start_ticks", "asked_at", "task"))
+        return replace(self, job_id=job_id, cluster=cluster, **of_the_caller)
 
     def write(self, folder: RunFolder) -> None:
         write_json(folder.submission, asdict(self))
@@ -66,6 +112,10 @@ class Submission:
         process = read_process(self.pid)
         same = process and process.start_ticks == self.start_ticks and self.boot_id == boot_id()
         return bool(process and same and not process.zombie)
+
+
+def new_mark() -> str:
+    return f"rl-{os.urandom(8).hex()}"
 
 
 def boot_id() -> str | None:

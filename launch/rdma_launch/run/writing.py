@@ -13,9 +13,14 @@ from rdma_launch import strict_json
 
 def open_private(path: Path, flags: int = os.O_APPEND) -> BinaryIO:
     """Opens a file that only its owner can read, without touching the umask that the job inherits."""
-    for parent in reversed(list(itertools.takewhile(lambda parent: not parent.exists(), path.parents))):
-        parent.mkdir(mode=0o700, exist_ok=True)
+    make_private_folder(path.parent)
     return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o600), "wb")
+
+
+def make_private_folder(path: Path) -> None:
+    """Make it and those above it, each for its owner alone."""
+    for folder in reversed(list(itertools.takewhile(lambda it: not it.exists(), [path, *path.parents]))):
+        folder.mkdir(mode=0o700, exist_ok=True)
 
 
 def append(path: Path, data: bytes) -> None:

@@ -30,6 +30,11 @@ class SlurmError(LaunchError):
         """The controller said no. After a timeout, by contrast, it may have acted."""
         return not self.unreachable and not re.search(_NOT_ANSWERED, str(self))
 
+    @property
+    def unanswered(self) -> bool:
+        """The controller may have acted, or may still."""
+        return not self.unreachable and not self.refused
+
     def for_a_view(self) -> Problem:
         cause = self.problems[0]
         if self.refused:
@@ -61,6 +66,8 @@ def slurm(
         raise SlurmError.of(f"{command[0]} gave no answer in {timeout_s:g} s", "Try `scontrol ping`.") from None
     except OSError as error:
         raise SlurmError.of(f"cannot run {command[0]}: {error.strerror}", "Use a login node.") from None
+    if done.returncode < 0:
+        raise SlurmError.of(f"{command[0]} gave no answer: it was killed by signal {-done.returncode}")
     if done.returncode:
         said = [re.sub(rf"^{command[0]}: (error: )?", "", line) for line in done.stderr.splitlines() if line.strip()]
         raise SlurmError.of(f"{command[0]}: {'; '.join(said) or f'exit code {done.returncode}'}")

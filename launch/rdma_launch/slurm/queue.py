@@ -9,13 +9,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rdma_launch.errors import LaunchError
 from rdma_launch.slurm.commands import TIMEOUT_S, SlurmError, on, slurm
 from rdma_launch.slurm.directives import Options, arguments
 from rdma_launch.slurm.refusals import fix_for_refusal
 from rdma_launch.slurm.units import parse_moment, parse_time_left_s
 from rdma_launch.slurm.variables import for_sbatch, with_tokens_exported
 
+SBATCH_TIMEOUT_S = 180
 _OVER = (
     "BOOT_FAIL",
     "CANCELLED",
@@ -33,6 +33,8 @@ _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED",
 _MOST_IDS_FOR_SQUEUE = 500
 # Linux takes at most 128 KiB in one argument.
 _MOST_IDS_FOR_SACCT = 8000
+# A reason and a path can both hold `|`, and Slurm carries no control character in our paths.
+_SHOWN = ("--noheader", "--states=all", "--format=%i|%T|%S|%L|%e|%r\t%o")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class QueuedJob:
     # As squeue prints them.
     start: str = ""
     time_left: str = ""
+    end: str = ""
+    # The script's path, as sbatch was given it. sacct does not know it, and gives the job's name.
+    script: str | None = None
+    name: str | None = None
 
     @property
     def over(self) -> bool:
@@ -56,6 +62,10 @@ class QueuedJob:
         return parse_moment(self.start)
 
     @property
+    def ended_at(self) -> str | None:
+        return parse_moment(self.end)
+
+    @property
     def time_left_s(self) -> int | None:
         return parse_time_left_s(self.time_left)
 
@@ -66,14 +76,14 @@ def sbatch(script: Path, options: Options, environ: Mapping[str, str] = os.envir
     command = ["sbatch", "--parsable", *arguments(with_tokens_exported(options, environ)), str(script)]
     try:
         # A site's plug-in may have changed the job, and says so only here.
-        printed = slurm(command, for_sbatch(environ, options), timeout_s=180, relay=True)
+        printed = slurm(command, for_sbatch(environ, options), timeout_s=SBATCH_TIMEOUT_S, relay=True)
     except SlurmError as error:
         cause = error.problems[0]
         raise SlurmError.of(cause.message, cause.fix or fix_for_refusal(cause.message)) from None
     # A site's wrapper may print a banner around it, or drop --parsable.
     found = re.findall(r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?$", printed, re.MULTILINE)
     if not found:
-        raise LaunchError.of(f"sbatch printed no job id: {printed.strip()!r}", "Look for the job in `squeue`.")
+        raise SlurmError.of(f"sbatch gave no answer that holds a job id: {printed.strip()!r}")
     return found[-1][0], found[-1][1] or None
 
 
@@ -83,17 +93,36 @@ def look_up(job_ids: Collection[str], cluster: str | None = None, timeout_s: flo
     # With a single id that it has forgotten, squeue fails; with a list, it leaves that one out.
     which = f"--jobs={','.join((ids * 2)[: max(2, len(ids))])}" if len(ids) <= _MOST_IDS_FOR_SQUEUE else "--all"
     tasks = ["--array"] * any("_" in it for it in job_ids)
-    shown = ["--noheader", "--states=all", *tasks, "--format=%i|%T|%S|%L|%r"]
-    jobs = parse_queue(slurm(["squeue", *on(cluster), *shown, which], timeout_s=timeout_s))
+    jobs = parse_queue(slurm(["squeue", *on(cluster), *_SHOWN, *tasks, which], timeout_s=timeout_s))
     if forgotten := [it for it in job_ids if it not in jobs]:
         # Tasks that never started share one record, which only the array's own id finds.
         which = f"--jobs={','.join(_without_tasks(forgotten)[:_MOST_IDS_FOR_SACCT])}"
         with contextlib.suppress(SlurmError):  # There may be no accounting.
-            fields = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State"]
+            fields = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,JobName"]
             rows = slurm(["sacct", *on(cluster), *fields, which], timeout_s=timeout_s)
             # The controller forgets no live job, but the database can miss a job's end.
             jobs = {**{name: it for name, it in parse_accounts(rows, forgotten).items() if it.over}, **jobs}
     return jobs
+
+
+def own_jobs(cluster: str | None = None, timeout_s: float = TIMEOUT_S) -> dict[str, QueuedJob]:
+    """Return all of this user's jobs that the controller knows."""
+    asked = ["--all", "--array", f"--user={os.getuid()}"]
+    return parse_queue(slurm(["squeue", *on(cluster), *_SHOWN, *asked], timeout_s=timeout_s))
+
+
+def output_file(job_id: str, cluster: str | None = None, timeout_s: float = TIMEOUT_S) -> str:
+    """Return the path of a job's output, in which Slurm may not have filled in the patterns."""
+    asked = ["--noheader", "--states=all", f"--jobs={job_id},{job_id}", "--Format=STDOUT:4096"]
+    return slurm(["squeue", *on(cluster), *asked], timeout_s=timeout_s).partition("\n")[0].rstrip()
+
+
+def cluster_name(timeout_s: float = TIMEOUT_S) -> str | None:
+    """Return the name of this host's own cluster, if its controller tells."""
+    with contextlib.suppress(SlurmError):
+        config = slurm(["scontrol", "show", "config"], timeout_s=timeout_s)
+        return next(iter(re.findall(r"^ClusterName += (\S+)$", config, re.MULTILINE)), None)
+    return None
 
 
 def _without_tasks(job_ids: Collection[str]) -> list[str]:
@@ -105,16 +134,20 @@ def scancel(job_id: str, cluster: str | None) -> None:
 
 
 def parse_queue(rows: str) -> dict[str, QueuedJob]:
-    found = re.findall(r"^([0-9_]+)\|([A-Z_]+)\|([^|\n]*)\|([^|\n]*)\|(.*)$", rows, re.MULTILINE)
-    return {job_id: QueuedJob(state, _reason(reason), start, left) for job_id, state, start, left, reason in found}
+    found = re.findall(r"^([0-9_]+)\|([A-Z_]+)" + r"\|([^|\n]*)" * 3 + r"\|([^\t\n]*)\t(.*)$", rows, re.MULTILINE)
+    return {
+        job_id: QueuedJob(state, _reason(reason), start, left, end, script)
+        for job_id, state, start, left, end, reason, script in found
+    }
 
 
 def parse_accounts(rows: str, wanted: Collection[str]) -> dict[str, QueuedJob]:
     """sacct writes `CANCELLED by 1000`, and one row `7_[2-5,9%2]` for the tasks of an array that never started."""
     jobs = {}
-    for job_id, tasks, state in re.findall(r"^([0-9_]+)(?:\[(.*?)\])?\|([A-Z_]+)", rows, re.MULTILINE):
+    row = r"^([0-9_]+)(?:\[(.*?)\])?\|([A-Z_]+)[^|\n]*\|(.*)$"
+    for job_id, tasks, state, name in re.findall(row, rows, re.MULTILINE):
         ids = [it for it in wanted if it.startswith(job_id) and _among(it[len(job_id) :], tasks)] if tasks else [job_id]
-        jobs.update(dict.fromkeys(ids, QueuedJob(state)))
+        jobs.update(dict.fromkeys(ids, QueuedJob(state, name=name)))
     return jobs
 
 

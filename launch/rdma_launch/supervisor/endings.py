@@ -54,6 +54,12 @@ def disk_full(exit_code: int = 1) -> Outcome:
     return Outcome.failed("the run folder's disk is full", f"Make room. {RESUME}", exit_code, "disk-full")
 
 
+def results_lost(why: str) -> Outcome:
+    reason = f"the program reached its end, but some of its steps or output could not be stored ({why})"
+    fix = "Make room on the run folder's disk, or mend it. Then see what `logs` and the checkpoints hold."
+    return Outcome.failed(reason, fix, cause="disk-full")
+
+
 def explained(
     outcome: Outcome,
     found: Sequence[Finding],

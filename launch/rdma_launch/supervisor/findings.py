@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-from pathlib import Path
 
 from rdma_launch.channel import Message
 from rdma_launch.run.folder import FABRIC_REPORT, PROOF_REPORT
 from rdma_launch.run.metrics import parse_step
 from rdma_launch.run.plan import Plan
 from rdma_launch.run.record import now
-from rdma_launch.supervisor.checkpoint_watch import CheckpointWatch
+from rdma_launch.supervisor.checkpoints import CheckpointWatch
 from rdma_launch.supervisor.journal import Journal
 from rdma_launch.supervisor.last_step import LastStep
 from rdma_launch.supervisor.pace import Pace
@@ -29,10 +28,8 @@ class Findings:
         self._warned_of_host_copies = False
         self.rdma_errors: dict[str, dict[str, str]] = collections.defaultdict(dict)
         self.ports: dict[str, dict[str, Message]] = {}
-        self._checkpoint: int | None = None
-        self.saved = self.paused = False
-        # Dropped as soon as the plug-in speaks, since it tells of checkpoints itself.
-        self._watch: CheckpointWatch | None = None
+        self.checkpoints = CheckpointWatch(plan, journal)
+        self.paused = False
         self._expects_plug_in = True
         self._traffic = TrafficLog(journal)
         self._stepped = False
@@ -45,7 +42,7 @@ class Findings:
             if not self._rewards_known:
                 reason = "this trainer did not load the plug-in"
                 self._on_rewards({"used": "stock", "reason": reason, "warning": self._expects_plug_in})
-            self._look_at_checkpoints(has_stepped=True)
+            self.checkpoints.look(has_stepped=True)
             self._on_metrics(node, event["line"].encode("latin-1"), event.get("printed", False))
         elif kind == "traffic":
             self._traffic.add(node, event["report"])
@@ -80,7 +77,7 @@ class Findings:
     def write_proof(self, nodes: list[str]) -> None:
         if not self.planned:
             return
-        self._look_at_checkpoints(has_stepped=False)
+        self.checkpoints.look(has_stepped=False)
         self._traffic.flush()
         for node in nodes:
             self._journal.node(node, proof=self.proof.summary(node))
@@ -113,14 +110,8 @@ class Findings:
         self.last_step.expect(fitted.get("steps") if self._pace.expects_steps else None)
         if fitted["changed"]:
             self._journal.note(verl_overrides_changed=fitted["changed"])
-        if saving := fitted["checkpoints"]:
-            self._watch = CheckpointWatch(Path(saving["folder"]), saving["resumes"], saving["prunes"])
-
-    def _look_at_checkpoints(self, has_stepped: bool) -> None:
-        if self._watch and has_stepped and (step := self._watch.take_resumed()) is not None:
-            self._on_checkpoint({"resumed": step, "line": None})
-        if self._watch and (step := self._watch.newly_saved()) is not None:
-            self._on_checkpoint({"saved": step})
+        if fitted["checkpoints"]:
+            self.checkpoints.on_settings(fitted["checkpoints"])
 
     def _on_news(self, news: Message) -> None:
         self._pace.restart()
@@ -128,21 +119,11 @@ class Findings:
         if "warning" in news:
             self._journal.warn(news["warning"])
             return
-        self._watch = None
+        self.checkpoints.on_plug_in()
         if "rewards" in news:
             self._on_rewards(news["rewards"])
         else:
-            self._on_checkpoint(news)
-
-    def _on_checkpoint(self, news: Message) -> None:
-        if "resumed" in news:
-            self._checkpoint = news["resumed"]
-            self._journal.say(f"resuming from the checkpoint of step {self._checkpoint}")
-            self._journal.note(resumed_step=self._checkpoint)
-            self._journal.metrics((news["line"] or "").encode(), recovered=True)
-        elif news["saved"] != self._checkpoint:
-            self._checkpoint, self.saved = news["saved"], True
-            self._journal.note(checkpoint_step=self._checkpoint)
+            self.checkpoints.on_news(news)
 
     def _on_rewards(self, choice: Message) -> None:
         text = f"rewards go by `{choice['used']}`: {choice['reason']}"

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.plan import SHELL_STATE_VARIABLE, Plan
-from rdma_launch.run.resubmit import submit_again
+from rdma_launch.run.queueing import queue_again
 from rdma_launch.slurm.allocation import in_borrowed_allocation, own_job_id
 from rdma_launch.slurm.commands import SlurmError, slurm
 
@@ -45,9 +45,9 @@ class Handover:
         asking = ["squeue", "--noheader", f"--jobs={self._job_id}", "--Format=Requeue"]
         return not in_borrowed_allocation() and slurm(asking).strip() == "1"
 
-    def resubmit(self, avoid: list[str]) -> str | None:
+    def resubmit(self, avoid: list[str]) -> str:
         environ = self._submitted_environment()
-        return _patiently(lambda: submit_again(self._folder, self._plan.sbatch, avoid, environ, self._warn)).job_id
+        return _patiently(lambda: queue_again(self._folder, self._plan.sbatch, avoid, environ, self._warn))
 
     def _submitted_environment(self) -> dict[str, str]:
         """As it was before `setup`, which will run again."""

@@ -22,6 +22,7 @@ _DONE_AFTER_SIGNAL_S = 24.0
 # So that the job is requeued while it still runs, and Slurm never calls it timed out.
 _BEFORE_THE_LIMIT_S = 5.0
 _LONGEST_TEARDOWN_S = 300.0
+_SIGNAL_LAG_S = 1.0
 
 
 class Interruption:
@@ -48,6 +49,18 @@ class Interruption:
         if not (self._plan.retries and self.running and outcome.cause == ENDED_BY_SLURM):
             return outcome
         self._ask_to_save(outcome)
+        return None
+
+    def behind_a_clean_exit(self, exited_at: float) -> Outcome | None:
+        """Return what ended the program, if it may have answered a signal by exiting with 0.
+
+        Slurm can signal every process of a job, and the program may be gone before we get ours.
+        """
+        self.running = False
+        if self._stop.received_at and self._stop.received_at < exited_at + _SIGNAL_LAG_S:
+            return self._stop.outcome()
+        if signalled := next(iter(self._crew.heard["signalled"].values()), None):
+            return self.outcome or self.on_signal(signalled)
         return None
 
     def check(self, time_to_save_s: float) -> Outcome | None:

@@ -42,16 +42,16 @@ class Journal:
         self.folder = folder
         self.secrets = SecretWatch(folder)
         self._say_lock = threading.Lock()
-        self._record = record or read_record(folder)
+        self.record = record or read_record(folder)
         self._nodes = nodes
-        self.recovery: dict[str, Any] = self._record["recovery"]
-        if close_lost_attempt(self._record):
+        self.recovery: dict[str, Any] = self.record["recovery"]
+        if close_lost_attempt(self.record):
             self.recovery["used"] = min(self.recovery["used"] + 1, self.recovery["retries"])
-        self.attempt = len(self._record["attempts"]) + 1
+        self.attempt = len(self.record["attempts"]) + 1
         self._current: dict[str, Any] = {"number": self.attempt, "job_id": job_id, "started_at": now(), "nodes": {}}
-        self._record["attempts"].append(self._current)
-        self._record.update(state="running", job_id=job_id, exit_code=None, interrupted=False)
-        self._record.update(reason=None, fix=None, cause=None, diagnosis=[])
+        self.record["attempts"].append(self._current)
+        self.record.update(state="running", job_id=job_id, exit_code=None, interrupted=False)
+        self.record.update(reason=None, fix=None, cause=None, diagnosis=[])
         self._metrics = MetricsWriter()
         self._printed = PrintedSteps()
         self._warned_of_restart = False
@@ -59,12 +59,12 @@ class Journal:
         self._reached = dict.fromkeys((VERL_METRICS, CONSOLE_METRICS), (0, -1))
         self.disk = Disk(folder, (1 << 20) + 1024 * nodes * self.attempt, self.warn)
         self._display = display or Display(job_id if job_id == own_job_id() else None)
-        requested = self._record["transport"]["requested"]
-        self._display.begin_attempt(self._record["name"], requested=requested, nodes=nodes, attempt=self.attempt)
+        requested = self.record["transport"]["requested"]
+        self._display.begin_attempt(self.record["name"], requested=requested, nodes=nodes, attempt=self.attempt)
         self._save()
 
     def of_next_attempt(self) -> Journal:
-        return Journal(self.folder, self._record["job_id"], self._nodes, self._record, self._display)
+        return Journal(self.folder, self.record["job_id"], self._nodes, self.record, self._display)
 
     def say(self, text: str) -> None:
         with self._say_lock, contextlib.suppress(OSError):
@@ -82,7 +82,7 @@ class Journal:
     def metrics(self, line: bytes, recovered: bool = False) -> None:
         """A recovered step comes from the checkpoint, and counts only if this run trained it and never logged it."""
         step = parse_step(line, self.attempt)
-        if recovered and not (step and lost_before_logging(self.folder, step["step"], self._record["attempts"][:-1])):
+        if recovered and not (step and lost_before_logging(self.folder, step["step"], self.record["attempts"][:-1])):
             return
         self._keep_metrics(VERL_METRICS, line, step, parse_validation(line, self.attempt))
 
@@ -115,7 +115,7 @@ class Journal:
         self._current["nodes"].setdefault(name, {}).update(fields)
 
     def transport(self, transport: Transport) -> None:
-        self._record["transport"].update(used=transport.used, reason=transport.reason)
+        self.record["transport"].update(used=transport.used, reason=transport.reason)
         self._display.transport(transport.used)
         self.note(transport={"used": transport.used, "reason": transport.reason})
 
@@ -125,20 +125,26 @@ class Journal:
             self._display.progress()
         self._save()
 
+    def store(self, **fields: Any) -> None:
+        """Change the run's record, and raise OSError unless that has reached the disk."""
+        if any(self.record[name] != value for name, value in fields.items()):
+            self.record.update(fields)
+            self._write_record()
+
     def finish(self, outcome: Outcome) -> None:
         """With a state that is no end, the run goes on in another attempt."""
         word = outcome.state if outcome.state in ENDED else f"attempt {self.attempt} ended"
         self.say(word + (f": {outcome.reason}" if outcome.reason else ""))
         ending = {"exit_code": outcome.exit_code, "reason": outcome.reason, "cause": outcome.cause}
         self._current.update(ending, blamed=list(outcome.blamed), ended_at=now())
-        self._record.update(ending, state=outcome.state, fix=outcome.fix, interrupted=outcome.interrupted)
-        self._record["diagnosis"] = self._current.get("diagnosis", [])
+        self.record.update(ending, state=outcome.state, fix=outcome.fix, interrupted=outcome.interrupted)
+        self.record["diagnosis"] = self._current.get("diagnosis", [])
         if outcome.state not in ENDED:
-            self._record["exit_code"] = None
+            self.record["exit_code"] = None
         self.disk.write_last(self._write_record)
 
     def _save(self) -> None:
-        self.disk.write(self._write_record)
+        self.disk.write(self._write_record, is_repeated=True)
 
     def _write_record(self) -> None:
-        write_json(self.folder.record, redacted_record(self._record, self.secrets.redactor))
+        write_json(self.folder.record, redacted_record(self.record, self.secrets.redactor))

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from rdma_launch.errors import LaunchError, name_some
-from rdma_launch.processes import adopt_orphans, kill_descendants, raise_soft_limits
+from rdma_launch.processes import adopt_orphans, in_background, kill_descendants, raise_soft_limits
 from rdma_launch.run.checkpoints import changed_since
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.plan import Plan
-from rdma_launch.run.record import RESUME
-from rdma_launch.run.submission import Submission
+from rdma_launch.run.queueing import Unanswered
+from rdma_launch.run.record import ENDED, RESUME
+from rdma_launch.run.submission import MARK_VARIABLE
 from rdma_launch.slurm.allocation import own_job_id
+from rdma_launch.supervisor.checkpoints import prepare_start
 from rdma_launch.supervisor.clock import Clock
 from rdma_launch.supervisor.diagnosis import Diagnosis
+from rdma_launch.supervisor.endings import results_lost
 from rdma_launch.supervisor.handover import Handover
 from rdma_launch.supervisor.journal import Journal
-from rdma_launch.supervisor.outcome import CANCELLED, Outcome
+from rdma_launch.supervisor.lease import Lease, LeaseLost
+from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, Outcome
 from rdma_launch.supervisor.recovery import HERE, REQUEUE, NextAttempt, next_attempt
 from rdma_launch.supervisor.stop_signal import StopSignal
 from rdma_launch.supervisor.supervisor import Supervisor
@@ -29,40 +35,84 @@ from rdma_launch.supervisor.supervisor import Supervisor
 
 def main(arguments: list[str]) -> int:
     folder = RunFolder(Path(arguments[0]))
-    plan = Plan(**json.loads(folder.plan.read_bytes()))
-    job_id = None if plan.local else own_job_id()
-    if job_id in Submission.read(folder).earlier:
-        return 1  # Slurm requeued a job whose run a newer job has taken over.
+    job_id = None if _read_plan(folder).local else own_job_id()
+    try:
+        lease = Lease(folder, os.environ.pop(MARK_VARIABLE, None), job_id)
+    except LeaseLost as loss:
+        _leave(loss)
+    in_background(lease.keep, _leave)
     adopt_orphans()
     raise_soft_limits()
-    return _Allocation(plan, folder, job_id).run(arguments[1:])
+    # Read again, since the lease may have had to wait for NFS to show what `resume` wrote.
+    plan = _read_plan(folder)
+    return Allocation(plan, folder, job_id, lease, StopSignal(folder.job_log, plan.local)).run(arguments[1:])
 
 
-class _Allocation:
+def _read_plan(folder: RunFolder) -> Plan:
+    return Plan(**json.loads(folder.plan.read_bytes()))
+
+
+def _leave(loss: LeaseLost) -> NoReturn:
+    """End at once, with the record untouched. The agents stop when their connection closes."""
+    with contextlib.suppress(OSError):
+        print(
+            f"{time.strftime('%H:%M:%S')} job {own_job_id() or os.getpid()} stops: {loss.problems[0].message}",
+            flush=True,
+        )
+    os._exit(1)
+
+
+class Allocation:
     """The attempts that one Slurm job, or one local process, makes."""
 
-    def __init__(self, plan: Plan, folder: RunFolder, job_id: str | None) -> None:
-        self._plan, self._folder = plan, folder
-        self._stop = StopSignal(folder.job_log, plan.local)
-        self._journal = Journal(folder, job_id, plan.nodes)
-        self._handover = Handover(plan, folder, self._journal.warn)
+    def __init__(self, plan: Plan, folder: RunFolder, job_id: str | None, lease: Lease, stop: StopSignal) -> None:
+        self._plan, self._folder, self._lease, self._stop = plan, folder, lease, stop
+        self._begin(Journal(folder, job_id, plan.nodes))
+        self._handover = Handover(plan, folder, self.journal.warn)
         self._clock = Clock(plan)
+        lease.on_move = self._on_move
 
     def run(self, script_failure: list[str]) -> int:
         while True:
-            self._diagnosis = Diagnosis(self._plan, self._journal, self._stop)
             outcome, saved = (self._script_failed(*script_failure), False) if script_failure else self._attempt()
-            self._diagnosis.put_on_record(outcome)
-            following = next_attempt(self._plan, outcome, self._journal.recovery, saved)
-            self._journal.recovery["rdma_errors"] += outcome.rdma_error
-            if following is None:
-                self._journal.finish(outcome)
-                return outcome.exit_code
-            self._announce(outcome, following)
-            if following.how != HERE:
-                self._hand_over(outcome, following)
-                return outcome.exit_code
-            self._journal = self._journal.of_next_attempt()
+            if (exit_code := self.conclude(outcome, saved)) is not None:
+                return exit_code
+
+    def conclude(self, outcome: Outcome, saved: bool) -> int | None:
+        """Put an attempt's end on record. Return the job's exit code, or None if the next attempt is made here."""
+        if outcome is COMPLETED:
+            loss = self.journal.disk.drain(self._plan.silence_timeout_s, lambda: bool(self._stop.received_at))
+            outcome = results_lost(loss) if loss else outcome
+        self._diagnosis.put_on_record(outcome)
+        following = next_attempt(self._plan, outcome, self.journal.recovery, saved)
+        self.journal.recovery["rdma_errors"] += outcome.rdma_error
+        if following is None:
+            self.journal.finish(outcome)
+            self._lease.release()
+            if outcome.state in ENDED and not outcome.interrupted:
+                self._lease.remove_link()
+            return outcome.exit_code
+        self._announce(outcome, following)
+        if following.how != HERE:
+            self._lease.release()
+            self._hand_over(outcome, following)
+            return outcome.exit_code
+        self._begin(self.journal.of_next_attempt())
+        return None
+
+    def _begin(self, journal: Journal) -> None:
+        self.journal, self._diagnosis = journal, Diagnosis(self._plan, journal, self._stop)
+        journal.disk.before_writing = self._follow_move
+
+    def _follow_move(self) -> None:
+        try:
+            self._lease.follow_move()
+        except LeaseLost as loss:
+            _leave(loss)
+
+    def _on_move(self, news: str) -> None:
+        self.journal.say(news)
+        self.journal.note()
 
     def _script_failed(self, how: str, detail: str) -> Outcome:
         if how == "--no-python":
@@ -72,13 +122,15 @@ class _Allocation:
         return self._stop.outcome() if failure.exit_code > 128 else failure
 
     def _attempt(self) -> tuple[Outcome, bool]:
-        """Also whether it left a new checkpoint."""
+        """Run one attempt. Return its outcome, and whether it saved a new checkpoint."""
         started = time.time()
         try:
-            supervisor = Supervisor(self._plan, self._journal, self._clock, self._stop, self._diagnosis)
+            plan = replace(self._plan, resume_from=prepare_start(self._plan, self.journal))
+            supervisor = Supervisor(plan, self.journal, self._clock, self._stop, self._diagnosis)
             outcome, findings = supervisor.run(), supervisor.findings
+            findings.checkpoints.finish(outcome is COMPLETED)
             own_way = not self._plan.verl and (findings.paused or changed_since(self._folder.checkpoints, started))
-            return outcome, findings.saved or own_way
+            return outcome, findings.checkpoints.saved or own_way
         except LaunchError as error:
             return Outcome.failed(error.problems[0].message, error.problems[0].fix), False
         except Exception as error:
@@ -88,31 +140,33 @@ class _Allocation:
             kill_descendants()
 
     def _announce(self, outcome: Outcome, following: NextAttempt) -> None:
-        recovery = self._journal.recovery
+        recovery = self.journal.recovery
         recovery["used"] += following.spends_a_retry
         recovery["tcp_because"] = following.tcp_because or recovery["tcp_because"]
         avoid = (
             [] if following.how == HERE else [node for node in outcome.blamed if node not in recovery["excluded_nodes"]]
         )
         recovery["excluded_nodes"] += avoid
-        self._journal.finish(
+        self.journal.finish(
             replace(outcome, state="running" if following.how == HERE else "pending", interrupted=False)
         )
         cost = f"retry {recovery['used']} of {self._plan.retries}" if following.spends_a_retry else "no retry is spent"
         where = "in this allocation" if following.how == HERE else "through the queue"
-        self._journal.say(f"going on {where}{f', without {name_some(avoid)}' if avoid else ''} ({cost})")
+        self.journal.say(f"going on {where}{f', without {name_some(avoid)}' if avoid else ''} ({cost})")
 
     def _hand_over(self, outcome: Outcome, following: NextAttempt) -> None:
         if self._stop.received_at and self._stop.outcome() is CANCELLED:
-            self._journal.finish(CANCELLED)  # Slurm would requeue even a cancelled job.
+            self.journal.finish(CANCELLED)  # Slurm would requeue even a cancelled job.
             return
         try:
             if following.how == REQUEUE:
                 self._handover.requeue()
             elif not (outcome.interrupted and self._handover.slurm_requeues()):
-                job_id = self._handover.resubmit(self._journal.recovery["excluded_nodes"])
-                self._journal.say(f"the run goes on as job {job_id}")
+                job_id = self._handover.resubmit(self.journal.recovery["excluded_nodes"])
+                self.journal.say(f"the run goes on as job {job_id}")
+        except Unanswered as error:
+            self.journal.warn(error.problems[0].message)  # The record may be the new job's by now.
         except (LaunchError, OSError) as error:
             said = error.problems[0].message if isinstance(error, LaunchError) else error
             reason = f"{outcome.reason}, and it could not be queued again ({said})"
-            self._journal.finish(replace(outcome, reason=reason, fix=RESUME, interrupted=True))
+            self.journal.finish(replace(outcome, reason=reason, fix=RESUME, interrupted=True))

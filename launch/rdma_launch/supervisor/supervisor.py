@@ -41,7 +41,7 @@ class Supervisor:
         self.findings = Findings(journal, self._pace, plan)
         self._crew = crew = Crew(plan, journal, self.findings.take_in)
         self._interruption = Interruption(plan, journal, crew, clock, stop)
-        self._next_tick = 0.0
+        self._next_tick = self._exited_at = 0.0
         self._last_event: Message = {"kind": "tick"}
         stop.on_arrival = lambda: crew.events.put({"kind": "signal"})
         if stop.received_at:
@@ -81,6 +81,7 @@ class Supervisor:
         self._pace.restart()
         self._interruption.running = True
         self._wait(["exited"], nodes, NEVER)
+        self._exited_at = time.monotonic()
 
     def _wait(self, kinds: Sequence[str], nodes: Sequence[str], deadline: float) -> list[str]:
         missing = set(nodes).difference(*(self._crew.heard[kind] for kind in kinds))
@@ -116,6 +117,8 @@ class Supervisor:
             return self._interruption.on_signal(event)
         if kind == "rank" or "weight_sync" in event:
             return self._broken_requirement()
+        if kind == "news" and "fitted" in event:
+            return self.findings.checkpoints.refusal
         if kind == "exited" and event["code"] == PAUSED_EXIT_CODE and self._interruption.outcome:
             self.findings.paused = True
             return None
@@ -154,6 +157,8 @@ class Supervisor:
     def _in_hindsight(self, outcome: Outcome) -> Outcome:
         """The first news of a failure is often only its symptom."""
         crew, findings, asked = self._crew, self.findings, self._interruption.outcome
+        if outcome is COMPLETED and (cut_short := self._interruption.behind_a_clean_exit(self._exited_at)):
+            return cut_short
         if outcome is COMPLETED and not findings.paused:
             return self._broken_requirement() or outcome
         dead = crew.dead_nodes()
@@ -181,7 +186,7 @@ class Supervisor:
     def _explained(self, outcome: Outcome) -> Outcome:
         """Where all that we saw is that something ended, or stood still, the logs may say why."""
         findings = self.findings
-        stuck = outcome is OUT_OF_TIME and self._plan.verl and not (findings.saved or findings.paused)
+        stuck = outcome is OUT_OF_TIME and self._plan.verl and not (findings.checkpoints.saved or findings.paused)
         if not stuck and outcome.cause not in (PROGRAM_ERROR, START_FAILED, _STALLED, RAY_DIED):
             return outcome
         heard = (findings.rdma_errors, findings.ports) if outcome.cause in (PROGRAM_ERROR, _STALLED) else ({}, {})

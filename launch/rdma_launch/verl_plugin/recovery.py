@@ -1,4 +1,4 @@
-"""Saves and stops at a step boundary when the agent asks, and looks after the run's checkpoints."""
+"""Saves and stops at a step boundary when the agent asks, and tells of each checkpoint."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
 from verl.utils.import_utils import load_class_from_fqn
 
 from rdma_launch import strict_json
+from rdma_launch.files import read
 from rdma_launch.preflight.verl_features import SAVE_AND_STOP
 from rdma_launch.run.checkpoints import Checkpoints
+from rdma_launch.run.starting_point import checkpoint_to_load
 from rdma_launch.verl_plugin import STOP_VARIABLE, private
 from rdma_launch.verl_plugin.news import tell
 
@@ -28,13 +30,10 @@ class Recovery(CheckpointCallback):
         # A fork's callbacks may have more events than `on_save`.
         for event in (name for name in dir(self._inner) if name.startswith("on_") and name != "on_save"):
             setattr(self, event, getattr(self._inner, event))
-        self._keep = ours.keep_checkpoints
         self._checkpoints = Checkpoints(Path(config.trainer.default_local_dir))
-        # A folder that the user named may hold other runs' work, so nothing is removed from it.
-        self._own_folder = self._checkpoints.path == Path(os.environ["RDMA_LAUNCH_CHECKPOINT_DIR"])
         self._pausing, self._knows_metrics = False, True
         self._step_metrics: dict[str, Any] | None = None
-        self._prepare_to_resume()
+        self._tell_of_resuming(config.trainer)
         if not SAVE_AND_STOP.obstacle():
             self._wrap_step()
 
@@ -46,20 +45,12 @@ class Recovery(CheckpointCallback):
         if self._inner:
             self._inner.on_save(trainer=trainer, global_step=global_step, checkpoint_dir=checkpoint_dir, **more)
         # With asynchronous saving, the newest whole one is still an earlier step.
-        tell(saved=self._checkpoints.newest(), paused=self._pausing)
-        if self._own_folder and self._keep:
-            self._checkpoints.keep_newest(self._keep)
+        tell(saved=self._checkpoints.newest(), folder=os.path.abspath(self._checkpoints.path), paused=self._pausing)
 
-    def _prepare_to_resume(self) -> None:
-        if self._own_folder:
-            self._checkpoints.tidy()
-        step = self._checkpoints.newest()
-        if step is not None and self._own_folder:
-            # `disable` and `resume_path` say how the run begins, and this one has begun.
-            self.config.trainer.resume_mode = "auto"
-        if step is not None and self.config.trainer.resume_mode == "auto":
-            metrics = self._checkpoints.folder(step) / _STEP_METRICS
-            tell(resumed=step, line=metrics.read_text() if metrics.exists() else None)
+    def _tell_of_resuming(self, settings: Any) -> None:
+        folder = os.path.abspath(self._checkpoints.path)
+        if checkpoint := checkpoint_to_load(settings.resume_mode, settings.resume_from_path, folder, sft=False):
+            tell(resumed=str(checkpoint), line=read(checkpoint / _STEP_METRICS))
 
     def _wrap_step(self) -> None:
         from verl.trainer.ppo.v1.trainer_base import PPOTrainer

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from rdma_launch.preflight.verl_features import SFT_SAVE_AND_STOP
-from rdma_launch.run.checkpoints import Checkpoints
+from rdma_launch.run.starting_point import checkpoint_to_load
 from rdma_launch.verl_plugin import STOP_VARIABLE, private
 from rdma_launch.verl_plugin.news import tell
 
@@ -23,7 +22,6 @@ def main() -> None:
 
         class Trainer(sft_trainer.SFTTrainer):
             def __init__(self, config: Any) -> None:
-                _go_on_from_own_checkpoints(config.trainer)
                 super().__init__(config)
                 _save_on_request(self)
 
@@ -31,18 +29,13 @@ def main() -> None:
     sft_trainer.main()
 
 
-def _go_on_from_own_checkpoints(settings: Any) -> None:
-    """`disable` and `resume_from_path` say how the run begins, and this one has begun."""
-    checkpoints = Checkpoints(Path(settings.default_local_dir))
-    if checkpoints.path == Path(os.environ["RDMA_LAUNCH_CHECKPOINT_DIR"]) and checkpoints.newest() is not None:
-        settings.resume_mode, settings.resume_from_path = "auto", None
-
-
 def _save_on_request(trainer: Any) -> None:
     train_batch, save_checkpoint = trainer.training_client.train_batch, trainer.ckpt_handler.save_checkpoint
     last_step, first_rank = trainer.total_training_steps, trainer.rank == 0
+    settings = trainer.config.trainer
+    folder = os.path.abspath(settings.default_local_dir)
     if first_rank and trainer.resume_global_step:
-        tell(resumed=trainer.resume_global_step, line=None)
+        tell(resumed=str(checkpoint_to_load(settings.resume_mode, settings.resume_from_path, folder, True)), line=None)
 
     def train_and_look(**batch: Any) -> Any:
         output = train_batch(**batch)
@@ -57,7 +50,7 @@ def _save_on_request(trainer: Any) -> None:
     def save_and_tell(step: int) -> None:
         save_checkpoint(step=step)
         if first_rank:
-            tell(saved=step, paused=not trainer.total_training_steps and step < last_step)
+            tell(saved=step, folder=folder, paused=not trainer.total_training_steps and step < last_step)
 
     trainer.training_client.train_batch, trainer.ckpt_handler.save_checkpoint = train_and_look, save_and_tell
 

@@ -28,6 +28,7 @@ from rdma_launch.job.verl import profiler_of
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.plan import ContainerPlan
 
+Answer = dict[str, Any]
 _TIMEOUT_S = 30
 _HELPER = "rdma_launch.preflight.verl_config"
 _CHANGES_PACKAGES = r"\bpip|\buv\b|PYTHONPATH"
@@ -44,23 +45,29 @@ class _OutOfReach(Exception):
         self.message, self.fix, self.severity = message, fix, severity
 
 
-def environment_problems(loaded: LoadedJob, target: Target, sizes: bool) -> Iterator[Problem]:
+def look_at_environment(loaded: LoadedJob, target: Target) -> Answer:
+    """Ask the job's Python what it has, and what it makes of the job's keys."""
+    container = container_plan(loaded)
+    unasked: Answer = {"problems": [], "absent": []}
+    if closed := container and why_closed(container, target.local):
+        return {**unasked, "unchecked": closed}
+    try:
+        return _ask(loaded, target, container)
+    except _OutOfReach as error:
+        return {**unasked, "unchecked": error.message, "out_of_reach": error}
+
+
+def environment_problems(loaded: LoadedJob, target: Target, answer: Answer, sizes: bool) -> Iterator[Problem]:
     job, container = loaded.job, container_plan(loaded)
     guides = {key: fix for key in loaded.verl for pattern, fix in _FROM_GUIDES.items() if re.fullmatch(pattern, key)}
     for key, fix in guides.items():
         yield loaded.verl[key].value.place.problem(f"VERL has no key `{key}`, though some guides give it", fix)
     changes = _CHANGES_PACKAGES if job.python or container else _CHANGES_PYTHON
     certain = not any(re.search(changes, line) for line in job.setup)
-    closed = container and why_closed(container, target.local)
-    answer: dict[str, Any] = {"unchecked": closed, "problems": [], "absent": []}
-    try:
-        answer = answer if closed else _ask(loaded, target, container)
-    except _OutOfReach as error:
-        # On a cluster the nodes may have what this host lacks, and `setup` may provide it anywhere.
-        if not job.setup or (container and certain and error.severity):
-            place = loaded.place("container" if container and not job.python else "python")
-            yield place.problem(error.message, error.fix, error.severity or ("error" if target.local else "warning"))
-        answer["unchecked"] = error.message
+    # On a cluster the nodes may have what this host lacks, and `setup` may provide it anywhere.
+    if (error := answer.get("out_of_reach")) and (not job.setup or (container and certain and error.severity)):
+        place = loaded.place("container" if container and not job.python else "python")
+        yield place.problem(error.message, error.fix, error.severity or ("error" if target.local else "warning"))
     yield from _absences(loaded, answer["absent"], target.local)
     if job.verl is not None and (answer["unchecked"] or not certain):
         why = answer["unchecked"] or "`setup` may change the environment"

@@ -20,10 +20,14 @@ from rdma_launch.job.verl import ROLLOUT_KEY, count_of, named_files, on_cpu, tex
 from rdma_launch.preflight.verl_files import missing_file
 from rdma_launch.verl_plugin import ROLLOUT_NAME
 
+# With only a redirection, `exec` starts nothing.
+_EXEC_OF_A_COMMAND = re.compile(r"""(?:.*(?:;|&&))?\s*exec\s+(?![0-9]*[<>]|&>|\{\w+\}[<>])[^\n&|()'"]*""")
+
 
 def job_file_problems(loaded: LoadedJob, target: Target) -> Iterator[Problem]:
     yield from _likely_slips(loaded)
     yield from _setup_syntax(loaded)
+    yield from _setup_that_never_ends(loaded)
     yield from container_problems(loaded, target.local)
     yield from program_problems(loaded, target)
     if loaded.job.verl is not None:
@@ -60,6 +64,15 @@ def _setup_syntax(loaded: LoadedJob) -> Iterator[Problem]:
             yield loaded.place("setup", index).problem(f"bash cannot read this `setup` entry: {said}", fix)
 
 
+def _setup_that_never_ends(loaded: LoadedJob) -> Iterator[Problem]:
+    for index, line in enumerate(loaded.job.setup):
+        # A script that starts itself again is harmless, and one with a condition may be.
+        if _EXEC_OF_A_COMMAND.fullmatch(line.strip()) and not re.search(r"\$0|\[|\btest\b", line):
+            fix = "Remove `exec`. What the job is to run goes under `command` or `verl`."
+            message = "this `exec` replaces the job's script, so the program would never start"
+            yield loaded.place("setup", index).problem(message, fix)
+
+
 def _verl_against_job(loaded: LoadedJob) -> Iterator[Problem]:
     job, verl = loaded.job, loaded.verl
     limits = {"trainer.nnodes": ("nodes", job.nodes)}
@@ -82,10 +95,6 @@ def _verl_against_retries(loaded: LoadedJob) -> Iterator[Problem]:
     if text_of(verl, "trainer.save_freq") in ("0", "-1"):
         message = "with no periodic checkpoints, a retry after a fault starts from the beginning"
         yield verl["trainer.save_freq"].value.place.problem(message, "Remove `trainer.save_freq`.", "warning")
-    if "trainer.default_local_dir" in verl and text_of(verl, "trainer.resume_mode") not in (None, "auto"):
-        message = "with this `trainer.resume_mode`, a retry ignores the run's own checkpoints"
-        fix = "Remove it, or leave `trainer.default_local_dir` to the launcher."
-        yield verl["trainer.resume_mode"].value.place.problem(message, fix, "warning")
 
 
 def _verl_files(loaded: LoadedJob, severity: str) -> Iterator[Problem]:

@@ -13,6 +13,7 @@ from rdma_launch.files import read_object
 from rdma_launch.job.hub import HubModel, hub_cache, job_variables, snapshot, weight_files
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.verl import ONLY_THE_LAST_STEP, count_of, text_of, verl_launch
+from rdma_launch.run.checkpoints import NEWER_ONES_KEPT
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site
 
@@ -42,7 +43,9 @@ def room_problems(loaded: LoadedJob, site: Site, run_dir: Path, runs: int) -> It
         for it, size in sizes.items()
     )
     saves = 1 if every == ONLY_THE_LAST_STEP else -(-count_of(keys, "trainer.total_training_steps", 0) // every)
-    kept = count_of(keys, "rdma_launch.keep_checkpoints", 0) or count_of(keys, "trainer.max_ckpt_to_keep", 0)
+    keep_key = "trainer.max_ckpt_to_keep" if loaded.job.runner == "torchrun" else "trainer.max_actor_ckpt_to_keep"
+    is_pruned = not (own_folder or loaded.verl.keys() & {"trainer.save_freq", keep_key})
+    kept = NEWER_ONES_KEPT if is_pruned else count_of(keys, keep_key, 0)
     # An old one goes only once the new one is whole. With no end in sight, there will be two at least.
     count = runs * min(filter(None, [saves, kept and kept + 1]), default=2)
     folder = Path(os.path.abspath(loaded.folder / os.path.expanduser(own_folder) if own_folder else run_dir))

@@ -1,0 +1,193 @@
+"""Where a resumed run goes on from: what the user asked for, held against the checkpoints that there are."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rdma_launch.errors import InputError, LaunchError, name_some
+from rdma_launch.files import entries, tail
+from rdma_launch.job.checkpoint_folder import first_checkpoint, saves, stated_folder
+from rdma_launch.job.checks.checkpoints import later_checkpoints
+from rdma_launch.job.hydra import literal
+from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.verl import text_of
+from rdma_launch.run.checkpoints import Checkpoints, step_of
+from rdma_launch.run.folder import RunFolder
+from rdma_launch.run.metrics import last_step
+from rdma_launch.run.record import Record
+from rdma_launch.run.starting_point import (
+    FOLDER_KEY,
+    MODE_KEY,
+    PATH_KEY,
+    attempts_that_saved,
+    checkpoints_of,
+    newest_checkpoint,
+    users_folder,
+)
+from rdma_launch.site_file import Site
+
+# VERL logs this with each step that it saves.
+_SIGN_OF_A_SAVE = b'"timing_s/save_checkpoint"'
+_SEARCHED_METRICS_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `resume` that say where to go on from."""
+
+    from_step: int | None = None
+    from_scratch: bool = False
+    saved_elsewhere: bool = False
+
+    @property
+    def goes_back(self) -> bool:
+        return self.from_scratch or self.from_step is not None
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """The checkpoint that the next attempt loads, where one is known, and what the run needs for that."""
+
+    checkpoint: Path | None
+    # For `run.json`: the last step that stays in the metrics, and the last of the run folder's checkpoints.
+    going_back: dict[str, Any] | None = None
+    # More for `--set`.
+    assignments: list[str] = field(default_factory=list)
+
+
+def choose_resume_point(
+    folder: RunFolder, record: Record, loaded: LoadedJob, site: Site, request: Request, warn: Callable[[str], None]
+) -> ResumePoint:
+    """Change nothing, and raise where the run cannot do as it is told."""
+    chooser = _Chooser(folder, record, loaded, site)
+    named = chooser.named_by_keys(request)
+    if sum([request.from_step is not None, request.from_scratch, request.saved_elsewhere, named is not None]) > 1:
+        message = f"--from-step, --from-scratch, --saved-elsewhere and `{PATH_KEY}` exclude each other"
+        raise InputError.of(message, "Give one of them.")
+    if not (named or request.goes_back):
+        return chooser.where_it_stopped(request.saved_elsewhere)
+    if request.from_scratch:
+        point = chooser.at_the_beginning()
+    else:
+        point = chooser.back_at(named or chooser.checkpoint_of(request.from_step or 0))
+    theirs = users_folder(folder, chooser.configured.path)
+    if request.from_scratch and loaded.job.verl is None and (theirs or _logged_a_save(folder)):
+        warn("the program has checkpoints outside the run folder, and starts again only if you have moved those away")
+    start = None if request.from_scratch else point.checkpoint
+    if theirs and saves(loaded) and (later := later_checkpoints(Path(theirs), start)):
+        message = f"going back would write over {name_some(later)} in {theirs}"
+        if not named:
+            fix = f"The kit moves nothing in a folder of yours. Move them away, or add --set verl.{FOLDER_KEY}=NEW."
+            raise LaunchError.of(message, fix)
+        warn(message.replace("would", "will", 1))
+    return point
+
+
+class _Chooser:
+    def __init__(self, folder: RunFolder, record: Record, loaded: LoadedJob, site: Site) -> None:
+        self._folder, self._record, self._loaded, self._site = folder, record, loaded, site
+        self._own = Checkpoints(folder.checkpoints)
+        self.configured = checkpoints_of(folder, record)
+        saving = [checkpoints_of(folder, it) for it in reversed(attempts_that_saved(record))]
+        self._places = list(dict.fromkeys([*saving, self._own, self.configured]))
+
+    def named_by_keys(self, request: Request) -> Path | None:
+        """Return the checkpoint that this command's `--set` names. The job's stored keys said how the run began."""
+        verl = self._loaded.verl
+        if not any(key in verl and verl[key].value.place.file.startswith("--set") for key in (MODE_KEY, PATH_KEY)):
+            return None
+        mode = text_of(verl, MODE_KEY) or "auto"
+        if mode == "disable" and not request.from_scratch:
+            raise LaunchError.of(f"`{MODE_KEY}=disable` would start the run again", "To do that, add --from-scratch.")
+        if mode == "disable" or (mode == "auto" and not text_of(verl, PATH_KEY)):
+            return None
+        if mode != "resume_path" and self._loaded.job.runner == "ray":
+            raise InputError.of(f"VERL ignores `{PATH_KEY}` here", f"Add --set verl.{MODE_KEY}=resume_path.")
+        named = first_checkpoint(self._loaded, self._site)
+        if named is None or step_of(named) is None or not (os.path.isdir(named) or self._loaded.job.container):
+            raise InputError.of(f"`{PATH_KEY}` names no checkpoint: {named}", "Give a global_step_N folder.")
+        return named
+
+    def where_it_stopped(self, saved_elsewhere: bool) -> ResumePoint:
+        if pending := self._record["going_back"]:
+            step = pending["own_checkpoint"]
+            return ResumePoint(self._first() if step is None else self._own.folder(step), pending)
+        checkpoint = newest_checkpoint(self._folder, self._record) or self._first()
+        logged = last_step(self._folder)
+        if checkpoint or not logged or saved_elsewhere or self._may_have_saved():
+            return ResumePoint(checkpoint)
+        places = name_some([str(it.path) for it in self._places])
+        fix = "Add --from-scratch to start again. What the run has so far then moves to superseded/ in its folder."
+        if self._loaded.job.verl is None:
+            fix += " If the program finds its checkpoint in another place, add --saved-elsewhere."
+        raise LaunchError.of(
+            f"the run reached step {logged['step']}, but has no checkpoint that is whole in {places}", fix
+        )
+
+    def checkpoint_of(self, step: int) -> Path:
+        if found := next((it for it in self._places if it.is_whole(step)), None):
+            return found.folder(step)
+        whole = sorted({number for it in self._places for number in it.whole()})
+        fix = f"Use one of: {', '.join(map(str, whole))}." if whole else "It has none. --from-scratch starts again."
+        raise InputError.of(f"the run has no whole checkpoint of step {step}", fix)
+
+    def back_at(self, checkpoint: Path) -> ResumePoint:
+        step = step_of(checkpoint) or 0
+        if users_folder(self._folder, checkpoint.parent) is None:
+            if not self._own.is_whole(step):
+                raise InputError.of(f"{checkpoint} is not whole", "Give another checkpoint.")
+            # The job keeps no path into the run folder, which may be renamed.
+            return ResumePoint(checkpoint, {"step": step, "own_checkpoint": step}, self._forget())
+        if self._loaded.job.verl is None:
+            raise LaunchError.of(f"the kit cannot make a `command` load {checkpoint}", "Tell it with --set command=...")
+        # The steps so far led to this checkpoint only if the run itself saved it.
+        going_back = {"step": step if self._holds(checkpoint) else 0, "own_checkpoint": None}
+        keys = [f"verl.{MODE_KEY}=resume_path", f"verl.{PATH_KEY}={literal(str(checkpoint)).content!s}"]
+        return ResumePoint(checkpoint, going_back, keys)
+
+    def at_the_beginning(self) -> ResumePoint:
+        forgetting = self._forget()
+        return ResumePoint(None if forgetting else self._first(), {"step": 0, "own_checkpoint": None}, forgetting)
+
+    def _first(self) -> Path | None:
+        first = first_checkpoint(self._loaded, self._site)
+        return first if first and (os.path.isdir(first) or self._loaded.job.container) else None
+
+    def _forget(self) -> list[str]:
+        """Take back the keys that name one of the run's own checkpoints."""
+        first = first_checkpoint(self._loaded, self._site) if text_of(self._loaded.verl, PATH_KEY) else None
+        return [f"verl.{MODE_KEY}=auto", f"verl.{PATH_KEY}=null"] if first and self._holds(first) else []
+
+    def _holds(self, checkpoint: Path) -> bool:
+        saving = [checkpoints_of(self._folder, it) for it in self._record["attempts"] if it.get("checkpoint_step")]
+        return os.path.realpath(checkpoint.parent) in {os.path.realpath(it.path) for it in (self._own, *saving)}
+
+    def _may_have_saved(self) -> bool:
+        """Say whether there are signs of a checkpoint that cannot be judged from here."""
+        if self._loaded.job.verl is not None:
+            unseen = bool(self._loaded.job.container) and not self._places[0].path.exists()
+            return unseen and self._places[0] != self._own
+        has_files = os.path.isfile(self._own.path) or bool(entries(self._own.path))
+        return has_files or _logged_a_save(self._folder)
+
+
+def _logged_a_save(folder: RunFolder) -> bool:
+    return _SIGN_OF_A_SAVE in tail(folder.metrics, _SEARCHED_METRICS_BYTES)
+
+
+def with_checkpoint_folders(folder: RunFolder, record: Record, before: LoadedJob, now: LoadedJob, site: Site) -> Record:
+    """Return the record with the folder that the job has now. The attempts of 0.1.0 did not note theirs."""
+
+    def folder_of(loaded: LoadedJob) -> str | None:
+        stated = stated_folder(loaded, site)
+        if stated and "${" not in stated:
+            return users_folder(folder, stated)
+        unchanged = stated == stated_folder(before, site)
+        return record["checkpoint_dir"] if unchanged else None
+
+    attempts = [{"checkpoint_dir": folder_of(before), **attempt} for attempt in record["attempts"]]
+    return {**record, "attempts": attempts, "checkpoint_dir": folder_of(now) if saves(now) else None}

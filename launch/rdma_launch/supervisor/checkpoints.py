@@ -1,0 +1,154 @@
+"""One attempt's checkpoints: where it starts, what it saves, and which of the run's may then go."""
+
+from __future__ import annotations
+
+import threading
+from pathlib import Path
+
+from rdma_launch.channel import Message
+from rdma_launch.errors import name_some
+from rdma_launch.processes import in_background
+from rdma_launch.run.checkpoint_sharing import rival_for
+from rdma_launch.run.checkpoints import NEWER_ONES_KEPT, Checkpoints, step_of
+from rdma_launch.run.metrics import last_step
+from rdma_launch.run.plan import Plan
+from rdma_launch.run.starting_point import (
+    attempts_that_saved,
+    checkpoints_of,
+    clear_the_way,
+    newest_checkpoint,
+    users_folder,
+)
+from rdma_launch.supervisor.journal import Journal
+from rdma_launch.supervisor.outcome import Outcome
+
+_SHARED = "shared-checkpoints"
+
+
+def prepare_start(plan: Plan, journal: Journal) -> str | None:
+    """Set aside what the attempt must not build on. Return the checkpoint that it must load, if the run has one."""
+    folder, record = journal.folder, journal.record
+    if moved := clear_the_way(folder, record, journal.attempt, plan.verl):
+        journal.say(f"moved {name_some(moved)} to {folder.superseded(journal.attempt)}")
+    chosen = (record["going_back"] or {}).get("own_checkpoint")
+    left = set(Checkpoints(folder.checkpoints).steps()) - {chosen}
+    # Were this lost, the next attempt would go back again, past what this one has saved.
+    journal.store(going_back=None, expendable_checkpoints=[it for it in record["expendable_checkpoints"] if it in left])
+    if not plan.verl:
+        return None
+    if newest := newest_checkpoint(folder, record):
+        return str(newest)
+    saving = attempts_that_saved(record)
+    if saving and plan.container and not (inside := checkpoints_of(folder, saving[-1])).path.exists():
+        return str(inside.folder(saving[-1]["checkpoint_step"]))  # Only the container has that folder.
+    return None
+
+
+class CheckpointWatch:
+    """Hears of checkpoints from the plug-in. For a trainer that does not load it, it follows VERL's tracker file."""
+
+    def __init__(self, plan: Plan, journal: Journal) -> None:
+        self._plan, self._journal = plan, journal
+        # What the head found in the job's config; see `preflight/verl_checkpoints.py`.
+        self._settings: Message = {}
+        self._checkpoints: Checkpoints | None = None
+        self._is_ours = self._follows_tracker = False
+        self._step: int | None = None
+        self._starts_from: str | None = None
+        self._pruning: list[threading.Thread] = []
+        self._one_at_a_time = threading.Lock()
+        self.saved = False
+        # Set when the attempt must not start.
+        self.refusal: Outcome | None = None
+
+    def on_settings(self, settings: Message) -> None:
+        """The head has seen the job's config, and the program has not started yet."""
+        journal, self._settings, self._starts_from = self._journal, settings, settings["starts_from"]
+        if not self._starts_from and (logged := last_step(journal.folder)):
+            journal.warn(f"there is no checkpoint, so training starts again, after {logged['step']} step(s)")
+        if not settings["folder"]:
+            return
+        self._checkpoints, self._follows_tracker = Checkpoints(Path(settings["folder"])), True
+        self._step = self._checkpoints.named()
+        theirs = self._note_folder(settings["folder"]) if settings["saves"] else None
+        if theirs and (rival := rival_for(journal.folder, theirs)):
+            reason = f"the run {rival.path} keeps its checkpoints in {theirs} too, and each would load the other's"
+            fix = "Give each run a `trainer.default_local_dir` of its own, or leave that key to the launcher."
+            self.refusal = Outcome.failed(reason, fix, cause=_SHARED)
+
+    def look(self, has_stepped: bool) -> None:
+        if not (self._follows_tracker and self._checkpoints):
+            return
+        if has_stepped and self._starts_from:
+            self._on_resumed(Path(self._starts_from), None)
+        if (step := self._checkpoints.named()) not in (None, self._step):
+            self._on_saved(step, on_request=False)
+
+    def on_plug_in(self) -> None:
+        """Stop following the tracker, since the plug-in tells of checkpoints itself."""
+        if self._follows_tracker and not self.saved:
+            self._step = None
+        self._follows_tracker = False
+
+    def on_news(self, news: Message) -> None:
+        if "resumed" in news:
+            self._on_resumed(Path(news["resumed"]), news["line"])
+        elif news["saved"] not in (None, self._step):
+            if not self._checkpoints:
+                # The head could not work it out, as with `${now:...}`.
+                self._note_folder(news["folder"])
+            self._on_saved(news["saved"], news.get("paused", False))
+
+    def finish(self, completed: bool) -> None:
+        if completed:
+            # The run's result stays, also when the user trains on.
+            self._set_expendable(self._step, False)
+            for thread in self._pruning:
+                thread.join()
+
+    def _note_folder(self, folder: str) -> str | None:
+        """Return it, if it is the user's own."""
+        theirs = users_folder(self._journal.folder, folder)
+        self._checkpoints, self._is_ours = Checkpoints(Path(folder)), theirs is None and bool(self._settings)
+        self._journal.record["checkpoint_dir"] = theirs
+        self._journal.note(checkpoint_dir=theirs)
+        return theirs
+
+    def _on_resumed(self, checkpoint: Path, line: str | None) -> None:
+        journal, step, self._starts_from = self._journal, step_of(checkpoint), None
+        whose = f", in {theirs}" if (theirs := users_folder(journal.folder, checkpoint.parent)) else ""
+        journal.say(f"resuming from the checkpoint of step {step}{whose}")
+        journal.note(resumed_step=step)
+        if not self._follows_tracker:
+            self._step = step
+        if line:
+            journal.metrics(line.encode(), recovered=True)
+
+    def _on_saved(self, step: int, on_request: bool) -> None:
+        self._step, self.saved = step, True
+        if self._is_ours:
+            every = self._settings["users_save_freq"]
+            unasked = every is None or (on_request and (every <= 0 or step % every != 0))
+            self._set_expendable(step, unasked and self._plan.retries > 0)
+        self._journal.note(checkpoint_step=step)
+        if self._is_ours and not self._settings["keeps_all"]:
+            expendable = set(self._journal.record["expendable_checkpoints"])
+            # Removing a large one takes long, and the supervisor must go on listening.
+            self._pruning = [it for it in self._pruning if it.is_alive()]
+            self._pruning.append(in_background(self._prune, step, expendable))
+
+    def _set_expendable(self, step: int | None, expendable: bool) -> None:
+        others = [it for it in self._journal.record["expendable_checkpoints"] if it != step]
+        self._journal.record["expendable_checkpoints"] = [*others, step] if expendable else others
+
+    def _prune(self, newest: int, expendable: set[int]) -> None:
+        checkpoints, keep = Checkpoints(self._journal.folder.checkpoints), self._settings["keep"]
+        if not keep and not expendable:
+            return
+        with self._one_at_a_time:
+            kept = 0
+            for step in reversed([it for it in checkpoints.steps() if it <= newest]):
+                if kept < (keep or NEWER_ONES_KEPT):
+                    kept += checkpoints.is_whole(step)
+                elif keep or step in expendable:
+                    checkpoints.remove(step)
