@@ -437,14 +437,14 @@ class Life:
         assert [it for it in self.top.glob("run*") if not it.is_symlink()] == [self.folder.path], "the run is split"
 
     def the_job_shows_what_runs_and_no_secret(self):
-        assert str(yaml.safe_load(self.folder.job.read_text())["verl"][RATE]) == self.rate
+        assert str(yaml.load(self.folder.job.read_text(), yaml.CSafeLoader)["verl"][RATE]) == self.rate
         records = [*self.folder.path.glob("*.*"), *self.folder.path.glob("submitted/*")]
         assert SECRET not in json.dumps(self.status) and not any(SECRET.encode() in it.read_bytes() for it in records)
 
 
 def config_of(overrides):
     """Returns what Hydra would make of these plain overrides."""
-    stated = {key: yaml.safe_load(text.partition("=")[2]) for key, text in overrides.items()}
+    stated = {key: yaml.load(text.partition("=")[2], yaml.CSafeLoader) for key, text in overrides.items()}
     return {MODE_KEY: "auto", PATH_KEY: None, **stated}
 
 
