@@ -162,3 +162,18 @@ def test_a_run_whose_folder_is_removed_can_still_be_cancelled(launcher):
     wait_for(lambda: (run.path / "run.json").exists() and not run.path.is_symlink())
     assert launcher.json("cancel", "run")["state"] == "cancelled"
     process.wait(60)
+
+
+def test_a_resume_that_slurm_refuses_keeps_the_copy_of_the_reward(launcher):
+    for name, script in {"sbatch": 'case "$*" in *--test-only*) ;; *) cat id;; esac', "squeue": ""}.items():
+        (launcher.folder / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (launcher.folder / "bin" / name).chmod(0o755)
+    (launcher.folder / "id").write_text("7\n")
+    reward, key = launcher.folder / "reward.py", "reward.custom_reward_function.path"
+    reward.write_text("FIRST = 1\n")
+    launcher.job(verl={**GRPO, key: "reward.py"})
+    run = launcher.submit()
+    (launcher.folder / "id").unlink()
+    reward.write_text("SECOND = 2\n")
+    assert "sbatch" in launcher("resume", "run", f"--set=verl.{key}=reward.py", expect=1).stderr
+    assert (run.path / "reward/reward.py").read_text() == "FIRST = 1\n" and run.submission["job_id"] == "7"

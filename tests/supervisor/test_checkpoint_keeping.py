@@ -98,6 +98,20 @@ def test_a_half_written_checkpoint_does_not_count_among_the_newer_ones(tmp_path)
     assert Checkpoints(own).steps() == [10, 20, 30] and journal.record["attempts"][0]["checkpoint_step"] == 30
 
 
+@pytest.mark.parametrize("with_the_plug_in", [False, True])
+def test_asynchronous_saves_count_once_they_are_whole_though_verl_names_none(tmp_path, with_the_plug_in):
+    own = save(tmp_path / "run/checkpoints", 2)
+    journal, watch = begin(tmp_path / "run", {"actor_rollout_ref.actor.checkpoint.async_save": True})
+    for step, is_done, newest in ((4, False, 2), (4, True, 4), (6, False, 4), (6, True, 6)):
+        save(own.path, step, tracked=False, cut_off=not is_done)
+        if with_the_plug_in:
+            watch.on_plug_in()
+            watch.on_news({"saved": own.newest(), "folder": str(own.path)})
+        watch.look(has_stepped=True)
+        assert own.newest() == newest
+    assert journal.record["attempts"][0]["checkpoint_step"] == 6
+
+
 @pytest.mark.parametrize(
     ("in_a_sweep", "has_ended", "refused"), [(False, False, True), (False, True, False), (True, True, True)]
 )

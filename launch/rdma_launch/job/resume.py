@@ -16,13 +16,13 @@ from rdma_launch.job.load import LoadedJob, load_job
 from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.job.resume_point import Request, ResumePoint, choose_resume_point, with_checkpoint_folders
 from rdma_launch.job.resume_settings import advice_for, settled_for
-from rdma_launch.job.reward_files import with_reward_copies
+from rdma_launch.job.reward_files import reward_copies_in, with_reward_copies
 from rdma_launch.job.submit import fill, with_shapes
 from rdma_launch.run import writing
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.index import remember
 from rdma_launch.run.ownership import require_own
-from rdma_launch.run.queueing import Unanswered, queue_again
+from rdma_launch.run.queueing import queue_again
 from rdma_launch.run.record import ENDED, Record, close_lost_attempt, new_recovery, read_record
 from rdma_launch.run.status import statuses
 from rdma_launch.run.submission import Submission
@@ -78,11 +78,7 @@ def resume(
     folder, loaded, target = ready.folder, ready.loaded, with_shapes(ready.target, ready.loaded)
     remember(folder)
     try:
-        with _claimed(folder), _undone_on_failure([folder.job, folder.script, folder.kit, folder.plan, folder.record]):
-            if Submission.read(folder) != ready.submission or _require_ended(folder)["attempt"] != _attempt(
-                ready.record
-            ):
-                raise LaunchError.of("the run has had another job meanwhile", "Look at `status`, and try again.")
+        with _claimed(folder, ready), _undone_on_failure(folder):
             resolved = resolve(with_reward_copies(loaded, folder, warn), folder, target)
             record = _reopened(ready.record, loaded, ready.point, all_nodes)
             # The first resume after an attempt keeps its job. A later one would find a job that never ran.
@@ -95,10 +91,6 @@ def resume(
             return Submission.read(folder)
     except OSError as error:
         raise LaunchError.of(f"cannot set up the attempt: {error}", "Check the run folder's disk.") from None
-
-
-def _attempt(record: Record) -> int | None:
-    return record["attempts"][-1]["number"] if record["attempts"] else None
 
 
 def _require_ended(folder: RunFolder) -> Record:
@@ -123,7 +115,7 @@ def _reopened(record: Record, loaded: LoadedJob, point: ResumePoint, all_nodes: 
 
 
 @contextlib.contextmanager
-def _claimed(folder: RunFolder) -> Iterator[None]:
+def _claimed(folder: RunFolder, ready: Resumption) -> Iterator[None]:
     """Making a folder is atomic on NFS too, so of two resumes at once only one goes on."""
     claim = folder.path / ".resuming"
     owner = claim / "owner.json"
@@ -137,6 +129,9 @@ def _claimed(folder: RunFolder) -> Iterator[None]:
         raise LaunchError.of("this run is being resumed already", f"If it is not, remove {claim}.") from None
     try:
         writing.write_json(owner, asdict(Submission.of_local(os.getpid())))
+        attempts = len(_require_ended(folder)["attempts"])
+        if Submission.read(folder) != ready.submission or attempts != len(ready.record["attempts"]):
+            raise LaunchError.of("the run has had another job meanwhile", "Look at `status`, and try again.")
         yield
     finally:
         owner.unlink(missing_ok=True)
@@ -144,15 +139,14 @@ def _claimed(folder: RunFolder) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _undone_on_failure(paths: Sequence[Path]) -> Iterator[None]:
-    before = {path: path.read_bytes() for path in paths if path.exists()}
+def _undone_on_failure(folder: RunFolder) -> Iterator[None]:
+    """Put the run's files back, unless a new job may have been given them."""
+    paths = [folder.job, folder.script, folder.kit, folder.plan, folder.record, *reward_copies_in(folder)]
+    before, mark = {path: path.read_bytes() for path in paths if path.is_file()}, Submission.read(folder).mark
     try:
         yield
-    except Unanswered:
-        raise
-    except (OSError, LaunchError):
-        for path, content in before.items():
+    except (OSError, LaunchError, KeyboardInterrupt):
+        for path, content in before.items() if Submission.read(folder).mark == mark else ():
             with contextlib.suppress(OSError):
-                if path.read_bytes() != content:
-                    writing.replace(path, content)
+                writing.replace(path, content)
         raise

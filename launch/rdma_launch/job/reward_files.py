@@ -52,6 +52,11 @@ def with_reward_copies(loaded: LoadedJob, folder: RunFolder, warn: Callable[[str
     return replace(loaded, verl=verl)
 
 
+def reward_copies_in(folder: RunFolder) -> list[Path]:
+    """Return all that lies in the run's folders of copies."""
+    return [path for name in set(_KEYS.values()) for path in (folder.path / name).rglob("*")]
+
+
 def _copy(original: Path, workdir: Path, folder: Path) -> None:
     modules = _imported(original, list(dict.fromkeys([original.parent, workdir])))
     originals = {original, *modules.values()}

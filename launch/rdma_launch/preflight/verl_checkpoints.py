@@ -35,6 +35,7 @@ def fit_checkpoints(plan: Plan, overrides: Mapping[str, str], value: Callable[[s
         "saves": not (never or value("trainer.val_only") is True),
         # Anything but a number, such as SFT's `after_each_epoch`, may ask for any step.
         "users_save_freq": None if is_ours else every if isinstance(every, int) else 1,
+        "async_save": value("actor_rollout_ref.actor.checkpoint.async_save") is True,
         "keep": keep if isinstance(keep, int) and keep > 0 else None,
         "keeps_all": keep_key in plan.verl_given and not (isinstance(keep, int) and keep > 0),
     }
@@ -46,6 +47,8 @@ def value_in_overrides(plan: Plan, key: str) -> Any:
     if key not in plan.verl_given:
         return {FOLDER_KEY: str(RunFolder(Path(plan.run_dir)).checkpoints), MODE_KEY: "unknown"}.get(key)
     text = plan.verl_overrides[key].partition("=")[2]
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     if text.lstrip("-").isdecimal():
         return int(text)
     return text.strip("'") if text.startswith("'") and "${" not in text and "\\" not in text else None

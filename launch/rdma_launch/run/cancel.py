@@ -39,6 +39,8 @@ def request_cancel(folder: RunFolder) -> None:
         with contextlib.suppress(ProcessLookupError):
             # The whole group, since bash runs no trap while a `setup` command is running.
             os.killpg(submission.pid, signal.SIGTERM)
+    elif submission == Submission():
+        _record_cancel(folder)  # `submit` was cut off before it had started anything.
     elif submission.alive_here() is None:
         raise LaunchError.of(f"this run is on {submission.host or 'an unknown host'}", "Cancel it there.")
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rdma_launch.files import entries, read_count
+from rdma_launch.run.writing import replace
 
 # A checkpoint that only the kit asked for goes once there are so many newer ones.
 NEWER_ONES_KEPT = 2
@@ -41,6 +42,13 @@ class Checkpoints:
         """Return the step that the tracker names, if its folder is there. VERL would load that one."""
         step = read_count(self.tracker)
         return step if step is not None and os.path.isdir(self.folder(step)) else None
+
+    def name(self, step: int) -> None:
+        replace(self.tracker, str(step).encode())
+
+    def is_complete(self, step: int) -> bool:
+        """Say whether a checkpoint's own files show that it is whole."""
+        return bool(_is_complete(self.folder(step)))
 
     def is_whole(self, step: int) -> bool:
         if step == self.named():

@@ -10,7 +10,7 @@ from rdma_launch.run.checkpoints import Checkpoints
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.metrics import rewind
 from rdma_launch.run.record import Record
-from rdma_launch.run.writing import make_private_folder, replace
+from rdma_launch.run.writing import make_private_folder
 
 FOLDER_KEY, MODE_KEY, PATH_KEY = "trainer.default_local_dir", "trainer.resume_mode", "trainer.resume_from_path"
 
@@ -72,7 +72,7 @@ def clear_the_way(folder: RunFolder, record: Record, attempt: int, of_verl: bool
         make_private_folder(aside)
         entry.rename(aside / entry.name)
     if is_ours and last_checkpoint is not None and own.named() != last_checkpoint:
-        replace(own.tracker, str(last_checkpoint).encode())
+        own.name(last_checkpoint)
     elif is_ours and last_checkpoint is None and own.path.is_dir():
         own.tracker.unlink(missing_ok=True)  # VERL fails on an empty one.
     return [entry.name for entry in later if entry != own.tracker]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import threading
 from pathlib import Path
 
@@ -54,6 +56,8 @@ class CheckpointWatch:
         self._checkpoints: Checkpoints | None = None
         self._is_ours = self._follows_tracker = False
         self._step: int | None = None
+        # The steps that had a folder before the attempt.
+        self._found: set[int] = set()
         self._starts_from: str | None = None
         self._pruning: list[threading.Thread] = []
         self._one_at_a_time = threading.Lock()
@@ -69,7 +73,7 @@ class CheckpointWatch:
         if not settings["folder"]:
             return
         self._checkpoints, self._follows_tracker = Checkpoints(Path(settings["folder"])), True
-        self._step = self._checkpoints.named()
+        self._step, self._found = self._checkpoints.named(), set(self._checkpoints.steps())
         theirs = self._note_folder(settings["folder"]) if settings["saves"] else None
         if theirs and (rival := rival_for(journal.folder, theirs)):
             reason = f"the run {rival.path} keeps its checkpoints in {theirs} too, and each would load the other's"
@@ -77,11 +81,17 @@ class CheckpointWatch:
             self.refusal = Outcome.failed(reason, fix, cause=_SHARED)
 
     def look(self, has_stepped: bool) -> None:
-        if not (self._follows_tracker and self._checkpoints):
+        if not self._checkpoints:
             return
-        if has_stepped and self._starts_from:
+        if has_stepped and self._follows_tracker and self._starts_from:
             self._on_resumed(Path(self._starts_from), None)
-        if (step := self._checkpoints.named()) not in (None, self._step):
+        if self._settings.get("async_save"):
+            self._name_finished_save(self._checkpoints)
+        elif not self._follows_tracker:
+            return
+        if (step := self._checkpoints.named()) not in (None, self._step) and (
+            self._follows_tracker or step not in self._found
+        ):
             self._on_saved(step, on_request=False)
 
     def on_plug_in(self) -> None:
@@ -93,7 +103,7 @@ class CheckpointWatch:
     def on_news(self, news: Message) -> None:
         if "resumed" in news:
             self._on_resumed(Path(news["resumed"]), news["line"])
-        elif news["saved"] not in (None, self._step):
+        elif (news["saved"] or 0) > (self._step or 0):
             if not self._checkpoints:
                 # The head could not work it out, as with `${now:...}`.
                 self._note_folder(news["folder"])
@@ -105,6 +115,16 @@ class CheckpointWatch:
             self._set_expendable(self._step, False)
             for thread in self._pruning:
                 thread.join()
+
+    def _name_finished_save(self, checkpoints: Checkpoints) -> None:
+        """With `async_save` VERL does not move its tracker on, and one that stays behind would pass for a step back."""
+        named = checkpoints.named()
+        newest_first = [it for it in reversed(checkpoints.steps()) if it not in self._found]
+        for step in itertools.takewhile(lambda it: it != named, newest_first):
+            if checkpoints.is_complete(step):
+                with contextlib.suppress(OSError):
+                    checkpoints.name(step)
+                return
 
     def _note_folder(self, folder: str) -> str | None:
         """Return it, if it is the user's own."""
