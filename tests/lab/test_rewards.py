@@ -26,7 +26,7 @@ def dumped(folder):
 
 
 @pytest.mark.parametrize(
-    "transports", [["ucx"], pytest.param(["stock", "ucx", "collective"], marks=pytest.mark.soak)], ids="-".join
+    "transports", [["auto"], pytest.param(["stock", "tcp", "ucx", "collective"], marks=pytest.mark.soak)], ids="-".join
 )
 def test_verl_gets_the_same_reward_for_each_sample_under_each_transport(cluster, transports):
     cluster("init")
@@ -59,25 +59,35 @@ def test_verl_gets_the_same_reward_for_each_sample_under_each_transport(cluster,
             )
             assert sample["score"] in map(float, map(np.float32, possible))
         assert sum(step["verl"].get("training/filter_groups/evicted_samples", 0) for step in run.metrics) > 0
+        # No UCX can drive the lab's stand-in cards.
+        used = "tcp" if transport == "auto" else transport
         for step in run.metrics:
-            assert step["reward_transport"] == transport and bool(step["gather_time_s"]) == (transport == "collective")
+            assert step["reward_transport"] == used and bool(step["gather_time_s"]) == (transport == "collective")
             assert step["nccl_comm_time"] is None
             assert bool(step["aggregation_bytes"]) == bool(step["batch_wait_s"]) == (transport != "stock")
+        choice = run.record["attempts"][0]["reward_transport"]
+        if transport == "auto":
+            assert choice["routes"] == ["tcp"] and "drives none of the node's RDMA cards" in choice["reason"]
         if transport == "ucx":
-            assert "tcp/eth0" in run.record["attempts"][0]["reward_transport"]["routes"]
-    assert validated["ucx"] and all(samples == validated["ucx"] for samples in validated.values())
+            assert "tcp/eth0" in choice["routes"]
+        assert ("ports that take any caller" in run.job_log) == (transport in ("ucx", "collective"))
+    first = validated[transports[0]]
+    assert first and all(samples == first for samples in validated.values())
     cluster.assert_nothing_left()
 
 
 def test_bench_reward_judges_each_transport_and_size(cluster_of_three):
-    options = ["--transports=ucx,collective", "--nodes=2", "--nodes=3", "--rounds=5", "--set=rdma=off"]
+    options = ["--transports=auto,socket,ucx,collective", "--nodes=2", "--nodes=3", "--rounds=5", "--set=rdma=off"]
     results = cluster_of_three.json("bench", "reward", *options)["results"]
     assert [(it["transport"], it["nodes"], it["routes"]) for it in results] == [
         (transport, nodes, [route])
         for nodes in (2, 3)
-        for transport, route in (("ucx", "tcp/eth0"), ("collective", "gloo"))
+        for transport, route in (("auto", "tcp"), ("socket", "tcp"), ("ucx", "tcp/eth0"), ("collective", "gloo"))
     ]
+    assert results[0]["used"] == "tcp" and "may not use RDMA" in results[0]["reason"]
     for result in results:
         assert ("aggregation under 1 ms" in result["missed"]) == (result["scores"]["p50_s"] >= 1e-3)
         assert 0 < result["scores"]["p50_s"] <= result["scores"]["p99_s"] and result["over_tcp"] and not result["rdma"]
+        # With one sender, the first is the last.
+        assert (result["scores"]["from_first_p50_s"] > result["scores"]["p50_s"]) == (result["nodes"] == 3)
     cluster_of_three.assert_nothing_left()

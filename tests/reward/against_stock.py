@@ -39,7 +39,7 @@ def all_agree(groups, step):
 
 if __name__ == "__main__":
     ray.init()
-    ways = [("stock", {}), ("ucx", {}), ("ucx", {"shared_memory": False}), ("collective", {})]
+    ways = [("stock", {}), ("tcp", {}), ("ucx", {}), ("ucx", {"shared_memory": False}), ("collective", {})]
     with contextlib.ExitStack() as stack:
         all_agree([stack.enter_context(group_of(SENDERS, name, **options)) for name, options in ways])
     print("all agree")

@@ -1,4 +1,4 @@
-"""The library over real UCX and gloo, on loopback."""
+"""The library over TCP, real UCX and gloo, on loopback."""
 
 import contextlib
 import os
@@ -13,14 +13,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rdma_launch.reward import Aggregator, RewardError, Sender
+from rdma_launch.reward import Aggregator, RewardError, Sender, over_ucx
 from rdma_launch.reward.link import LARGEST_MESSAGE, over_tcp
 from rdma_launch.reward.ucx import data_lanes
-from support.rewards import group_of, no_route_out, sender_process
+from support.rewards import group_of, listening_ports, no_route_out, sender_process
 
 pytestmark = pytest.mark.verl
 
-WAYS = {"shared-memory": ("ucx", {}), "tcp": ("ucx", {"shared_memory": False}), "gloo": ("collective", {})}
+WAYS = {
+    "shared-memory": ("auto", {}),
+    "tcp": ("tcp", {}),
+    "ucx-over-tcp": ("ucx", {"shared_memory": False}),
+    "gloo": ("collective", {}),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +145,44 @@ def test_the_rings_are_the_users_alone_and_on_one_node_ucx_opens_no_port(monkeyp
         rings = [it for it in Path("/proc/self/fd").iterdir() if "ucx_shm" in os.path.realpath(it)]
         assert {stat.S_IMODE(it.stat().st_mode) for it in rings} == {0o600}
         assert (listening() == [f"127.0.0.1:{group.aggregator.address.port}"]) == (devices == "lo")
+
+
+@pytest.mark.parametrize("stated", [None, "all", "tcp,sm,self"])
+def test_by_default_the_only_listener_is_the_one_that_asks_for_the_secret(monkeypatch, stated):
+    monkeypatch.delenv("RDMA_LAUNCH_UCX_DEVICES")
+    if stated:
+        monkeypatch.setenv("UCX_TLS", stated)
+    before, environment = listening_ports(), dict(os.environ)
+    with group_of(1, "auto") as group:
+        assert (group.aggregator.transport, group.aggregator.routes) == ("ucx", {"s0": "posix/memory"})
+        assert listening_ports() - before == {group.aggregator.address.port}
+        assert "/SYSV" not in Path("/proc/self/maps").read_text()
+        assert os.environ.get("UCX_UD_TIMEOUT") == environment.get("UCX_UD_TIMEOUT")
+    with no_route_out(), group_of(1, "ucx", shared_memory=False) as group:
+        assert listening_ports() - before > {group.aggregator.address.port}
+
+
+def test_auto_takes_tcp_where_ucx_cannot_drive_the_rails(monkeypatch):
+    monkeypatch.setenv("RDMA_LAUNCH_UCX_DEVICES", "absent_0:1,lo")
+    monkeypatch.setattr(over_ucx.ucx_settings, "is_one_node", lambda host: False)
+    before = listening_ports()
+    with group_of(1, "auto") as group:
+        assert group.aggregator.routes == {"s0": "tcp"} and "drives none" in group.aggregator.reason
+        assert listening_ports() - before == {group.aggregator.address.port}
+
+
+def test_under_auto_a_sender_without_ucx_takes_tcp_beside_the_others(monkeypatch):
+    code = "sender.send(1, {}, [{}]); input()"
+    with Aggregator(2) as aggregator, sender_process(aggregator, "with", code.format(0, 4)):
+        monkeypatch.setenv("RDMA_LAUNCH_UCX_LIB", "libabsent.so")
+        with sender_process(aggregator, "without", code.format(1, 5)) as process:
+            assert aggregator.collect(1, 2).scores.tolist() == [4, 5]
+            aggregator.await_senders()
+            assert aggregator.routes == {"with": "posix/memory", "without": "tcp"}
+            assert "there is no UCX here" in aggregator._inbox.fallbacks["without"]
+            process.kill()
+            with pytest.raises(RewardError, match="sender without died"):
+                aggregator.collect(2, 2, timeout_s=3600)
 
 
 def test_the_collectives_store_listens_only_where_the_aggregator_does():

@@ -74,7 +74,6 @@ def _assert_ports_guarded(cluster, node, facts, token, secret):
     server, client = curve_keys(secret, b"server")[0], curve_keys(secret, b"client")
     wanted, unguarded = [], []
     found = listeners(cluster, node)
-    # The trainer opens the rewards' roster before UCX's port.
     roster = next((it for it in found if "TaskRunner" in it.process and it.port > last), None)
     for it in found:
         where = [it.host if it.host[0].isdigit() and it.host != "0.0.0.0" else address, it.port]
@@ -98,8 +97,8 @@ def _assert_ports_guarded(cluster, node, facts, token, secret):
     lasting = {it.port for it in listeners(cluster, node)}
     outcomes = zip(wanted, answers, strict=True)
     assert [(it, answer) for (it, right), answer in outcomes if answer != right and it[2] in lasting] == []
-    # UCX's and gloo's keep to the job's interface. Only torch's store, on rank 0, is on all of them.
-    assert all(it.process.startswith("ray::") for it in unguarded), unguarded
-    everywhere = [it for it in unguarded if it.host != address]
-    assert len(everywhere) <= 1 and all("WorkerDict" in it.process for it in everywhere), everywhere
+    # What is left is VERL's own, in its training workers: the trainer, the scorers and the agent workers have none.
+    assert all(it.process.startswith("ray::WorkerDict") for it in unguarded), unguarded
+    # gloo's keep to the job's interface. Only torch's store, on rank 0, is on all of them.
+    assert len([it for it in unguarded if it.host != address]) <= 1, unguarded
     return [kind for kind, _ in dict.fromkeys((it[0], it[2]) for it in tries)]

@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from pathlib import Path
 
 from rdma_launch.reward import Aggregator, Sender
 from support.needs import needs
@@ -28,6 +30,14 @@ def no_route_out():
             yield
         finally:
             assert libc.setns(before.fileno(), NETWORK_NAMESPACE) == 0
+
+
+def listening_ports():
+    """The TCP ports on which this process listens."""
+    own = {os.path.basename(os.path.realpath(it)) for it in Path("/proc/self/fd").iterdir()}
+    tables = Path("/proc/thread-self/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
 
 
 class Group:

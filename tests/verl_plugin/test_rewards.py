@@ -35,10 +35,10 @@ def test_one_that_would_not_is_left_to_verl(score, extras):
     assert encode_score("a_0", score, extras) is None
 
 
-@pytest.fixture
-def ledger(monkeypatch):
+@pytest.fixture(params=[("auto", {"spin_s": 0}), ("tcp", {})], ids=["auto", "tcp"])
+def ledger(request, monkeypatch):
     monkeypatch.setenv("RDMA_LAUNCH_UCX_DEVICES", "lo")
-    inbox = Inbox(1, "ucx", spin_s=0)
+    inbox = Inbox(1, request.param[0], **request.param[1])
     ledger = Ledger(inbox, lambda: None)
     ledger.start()
     ledger.outbox = Outbox(inbox.address, "scorer 7", 60)

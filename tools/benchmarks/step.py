@@ -43,10 +43,11 @@ class Probe(CheckpointCallback):
         ReplayBuffer.sample = timed
 """
 _SIDES = {
-    "ours": ("ucx", 2.0),
+    "ours": ("auto", 2.0),
+    # What `auto` takes between nodes that have no RDMA.
+    "tcp": ("tcp", 2.0),
     "baseline": ("stock", 2.0),
     "poll_10ms": ("stock", 0.01),
-    "collective": ("collective", 2.0),
 }
 
 

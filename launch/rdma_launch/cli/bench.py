@@ -14,7 +14,7 @@ from rdma_launch.cli.job_options import run_dir_option, set_option
 from rdma_launch.errors import InputError, LaunchError, suggest
 
 _NEED_RAY = ("stock", "ray", "ray-call")
-_WAYS = ("ucx", "collective", *_NEED_RAY, "bare")
+_WAYS = ("auto", "tcp", "ucx", "collective", *_NEED_RAY, "bare", "socket")
 _SIZES = (4, 8, 16, 32)
 _TARGETS = {"aggregation under 1 ms": 1e-3, "over 1 GB/s": 1.0, "small operation under 10 µs": 1e-5}
 
@@ -32,7 +32,12 @@ def bench() -> None:
     multiple=True,
     help="How many, with the aggregator's; may be repeated. [default: 4, 8, 16, 32, up to --set nodes]",
 )
-@click.option("--transports", default="ucx,collective,stock", show_default=True, help=f"Any of {', '.join(_WAYS)}.")
+@click.option(
+    "--transports",
+    default="auto,tcp,stock",
+    show_default=True,
+    help=f"Any of {', '.join(_WAYS)}. With ucx, bare or collective, ports open that take any caller.",
+)
 @click.option("--rounds", type=click.IntRange(3, 100_000), default=300, show_default=True, help="For each figure.")
 @set_option
 @options.site
@@ -47,7 +52,7 @@ def reward(
     run_dir: Path | None,
     as_json: bool,
 ) -> None:
-    """Time each reward transport, with RDMA on and off. The job's keys, such as python, are given with --set."""
+    """Time the reward transports, with RDMA on and off. The job's keys, such as python, are given with --set."""
     from rdma_launch.cli.bench_view import show_reward_bench
     from rdma_launch.cli.own_jobs import check_and_queue
     from rdma_launch.cli.watch import watch

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 _NETLINK_RDMA = 20
-_GET_DEVICES, _GET_QUEUE_PAIRS = 5 << 10 | 1, 5 << 10 | 10
+_GET_DEVICES, _GET_QUEUE_PAIRS, _GET_DOMAINS = 5 << 10 | 1, 5 << 10 | 10, 5 << 10 | 14
 _DUMP_REQUEST = 0x301
 _ERROR, _DONE = 2, 3
-_DEVICE_INDEX, _DEVICE_NAME, _PORT, _TABLE = 1, 2, 3, 19
-_NUMBER, _PEER_NUMBER, _STATE, _OWNER = 21, 22, 27, 28
+_DEVICE_INDEX, _DEVICE_NAME, _PORT, _TABLE, _DOMAIN_TABLE = 1, 2, 3, 19, 46
+_NUMBER, _PEER_NUMBER, _STATE, _OWNER, _DOMAIN = 21, 22, 27, 28, 60
 _READY = (2, 3)  # to receive, to send
 _HEADER = struct.Struct("=IHHII")
+# The kernel lets anyone read a thread's name, and a new thread inherits it.
+_KITS_THREAD = b"rdma-launch-own"
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,22 @@ class QueuePair:
     peer_number: int
     # The thread that made it.
     owner: int
+    # The thread that made its protection domain, or 0 where the kernel does not say.
+    domain_owner: int = 0
+
+
+def mark_thread_as_the_kits() -> None:
+    """Mark the calling thread, so that no connection which it makes or prepares passes for the program's."""
+    with contextlib.suppress(OSError):
+        Path("/proc/thread-self/comm").write_bytes(_KITS_THREAD)
+
+
+def is_the_kits(thread: int) -> bool:
+    """Say whether this thread has that mark."""
+    try:
+        return Path(f"/proc/{thread}/comm").read_bytes().strip() == _KITS_THREAD
+    except OSError:
+        return False
 
 
 def read_queue_pairs() -> list[QueuePair] | None:
@@ -32,21 +52,32 @@ def read_queue_pairs() -> list[QueuePair] | None:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_RDMA) as link:
             link.settimeout(5)
             devices = [dict(attributes(reply)).get(_DEVICE_INDEX, b"") for reply in _dump(link, _GET_DEVICES, b"")]
-            requests = [struct.pack("=HH", 8, _DEVICE_INDEX) + index for index in devices]
-            return [pair for it in requests for reply in _dump(link, _GET_QUEUE_PAIRS, it) for pair in parse(reply)]
+            return [pair for index in devices for pair in _of_device(link, index)]
     except OSError:
         return None
 
 
-def parse(reply: bytes) -> Iterator[QueuePair]:
-    device = dict(attributes(reply))
-    name = device.get(_DEVICE_NAME, b"").rstrip(b"\0").decode(errors="replace")
-    for _, entry in attributes(device.get(_TABLE, b"")):
-        fields = {kind: _number(value) for kind, value in attributes(entry)}
+def _of_device(link: socket.socket, index: bytes) -> list[QueuePair]:
+    request = struct.pack("=HH", 8, _DEVICE_INDEX) + index
+    replies = list(_dump(link, _GET_QUEUE_PAIRS, request))
+    # Asked for second, since a domain is older than its queue pairs.
+    domains = [fields for reply in _dump(link, _GET_DOMAINS, request) for fields in _rows(reply, _DOMAIN_TABLE)]
+    owners = {fields[_DOMAIN]: fields.get(_OWNER, 0) for fields in domains if _DOMAIN in fields}
+    return [pair for reply in replies for pair in parse(reply, owners)]
+
+
+def parse(reply: bytes, domain_owners: Mapping[int, int] | None = None) -> Iterator[QueuePair]:
+    name = dict(attributes(reply)).get(_DEVICE_NAME, b"").rstrip(b"\0").decode(errors="replace")
+    for fields in _rows(reply, _TABLE):
         # The kernel's own have no owner, and datagram ones no peer.
         if fields.get(_OWNER) and fields.get(_PEER_NUMBER) and fields.get(_STATE) in _READY:
-            port = f"{name}:{fields.get(_PORT, 1)}"
-            yield QueuePair(port, fields.get(_NUMBER, 0), fields[_PEER_NUMBER], fields[_OWNER])
+            port, domain_owner = f"{name}:{fields.get(_PORT, 1)}", (domain_owners or {}).get(fields.get(_DOMAIN, -1), 0)
+            yield QueuePair(port, fields.get(_NUMBER, 0), fields[_PEER_NUMBER], fields[_OWNER], domain_owner)
+
+
+def _rows(reply: bytes, table: int) -> Iterator[dict[int, int]]:
+    for _, entry in attributes(dict(attributes(reply)).get(table, b"")):
+        yield {kind: _number(value) for kind, value in attributes(entry)}
 
 
 def attributes(data: bytes) -> Iterator[tuple[int, bytes]]:

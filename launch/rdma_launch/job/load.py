@@ -159,8 +159,8 @@ def _contradictions(loaded: LoadedJob) -> Iterator[Problem]:
     for option, fix in OPTIONAL_OWN_OPTIONS.items():
         if job.sbatch.get(option, "false").lower() != "false":
             yield place("sbatch", option).problem(f"`sbatch.{option}` can only be false, to leave it out", fix)
-    if job.reward_transport in ("ucx", "collective") and job.verl is not None and job.runner == "torchrun":
+    if job.reward_transport not in ("auto", "stock") and job.verl is not None and job.runner == "torchrun":
         yield place("reward_transport").problem("the SFT trainer has no rewards", "Remove `reward_transport`.")
-    if job.reward_transport in ("ucx", "collective") and job.verl is None:
+    if job.reward_transport not in ("auto", "stock") and job.verl is None:
         fix = "Remove it. A `command` chooses for itself, with `rdma_launch.reward`."
         yield place("reward_transport").problem("`reward_transport` is for a `verl` job", fix)

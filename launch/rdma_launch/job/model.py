@@ -170,7 +170,7 @@ class Job(Section):
     preflight: bool = True
     preload: bool = True
     retries: int = Field(0, ge=0, le=1000)
-    reward_transport: Annotated[Literal["auto", "ucx", "collective", "stock"], BeforeValidator(_lower)] = "auto"
+    reward_transport: Annotated[Literal["auto", "ucx", "tcp", "collective", "stock"], BeforeValidator(_lower)] = "auto"
     timeouts: Timeouts = Timeouts()
     profile: Profile | None = None
     verl: dict[str, Any] | None = None

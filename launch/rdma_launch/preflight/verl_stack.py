@@ -106,7 +106,7 @@ class Stack:
         elif self._value(ROLLOUT_KEY) == _OWN_ROLLOUT and (obstacle := self._obstacle(features.TRANSFORMERS_ROLLOUT)):
             yield KeyProblem([ROLLOUT_KEY], f"the `{_OWN_ROLLOUT}` rollout cannot be used: {obstacle}", "Use `vllm`.")
         transport = self._reward_transport()
-        if transport in ("ucx", "collective") and (obstacle := self._obstacle(features.FAST_REWARDS)):
+        if transport in ("ucx", "tcp", "collective") and (obstacle := self._obstacle(features.FAST_REWARDS)):
             message = f"`reward_transport: {transport}` cannot be used: {obstacle}"
             yield KeyProblem(["reward_transport"], message, "Write `auto`.")
         for key in ("global_profiler.tool", "profiler.tool"):

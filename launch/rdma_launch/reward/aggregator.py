@@ -6,6 +6,7 @@ import json
 import math
 import mmap
 import struct
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,10 @@ from rdma_launch.reward.roster import Address, RewardError
 _HEAD = struct.Struct("=qqqqq")
 _ROOM = LARGEST_MESSAGE - _HEAD.size
 _FLOAT = np.dtype(np.float32)
+# In a process that has just woken, a call into NumPy takes longer than copying and searching this many bytes.
+_SMALL = 8192
+# Of each float, the byte with the sign and the top of the exponent.
+_TOP_BYTES = slice(3 if sys.byteorder == "little" else 0, None, _FLOAT.itemsize)
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,8 @@ class Sender:
         text = json.dumps(list(extras), default=_plain).encode() if extras and data.nbytes <= _ROOM else b""
         if data.nbytes + len(text) <= _ROOM:
             head = _HEAD.pack(step, first, len(data), data.shape[1] if data.ndim == 2 else -1, len(text))
-            body = data.reshape(-1).view(np.uint8).data
-            self._outbox.post(head, body.tobytes() + text if text else body)
+            copied = text or data.nbytes <= _SMALL
+            self._outbox.post(head, data.tobytes() + text if copied else data.reshape(-1).view(np.uint8).data)
         elif len(data) > 1:
             rows = min(max(_ROOM // max(data[0].nbytes, 1), 1), (len(data) + 1) // 2)
             for start in range(0, len(data), rows):
@@ -89,10 +94,12 @@ def _plain(value: Any) -> Any:
 class Aggregator:
     """Listens on `host`, which its senders must be able to reach. For one thread at a time."""
 
-    def __init__(self, senders: int, transport: str = "ucx", host: str | None = None, **options: Any) -> None:
+    def __init__(self, senders: int, transport: str = "auto", host: str | None = None, **options: Any) -> None:
         self._inbox = Inbox(senders, transport, host, **options)
         self._senders = senders
         self.address, self.routes = self._inbox.address, self._inbox.routes
+        # The transport that is used, and why.
+        self.transport, self.reason = self._inbox.transport, self._inbox.reason
         self._step: _Step | None = None
         self._finished: int | None = None
         self._early: list[tuple[int, bytes]] = []
@@ -150,6 +157,7 @@ class _Step:
         self._tokens = self.scores.shape[1] if self.scores.ndim == 2 else -1
         self._flat = self.scores.reshape(-1)
         self._flat[:: mmap.PAGESIZE // _FLOAT.itemsize] = 0  # The page faults come now, while we would only wait.
+        self._raw = self._flat.view(np.uint8).data
         self.missing = len(self.scores)
         self._there = bytearray(self.missing)
         self._shards: list[tuple[int, int, int]] = []
@@ -169,12 +177,11 @@ class _Step:
         if not count:
             return
         width = abs(tokens)
-        values = self._flat[first * width : end * width]
-        values[:] = np.frombuffer(message, _FLOAT, count * width, _HEAD.size)
-        # A NaN spoils both extremes, and two passes are quicker than a mask.
-        if width and not (math.isfinite(values.max()) and math.isfinite(values.min())):
-            place = int(np.isfinite(values).argmin())
-            raise self._fault(index, f"{values[place]} for sample {first + place // width}")
+        start, size = 4 * first * width, 4 * count * width
+        data = self._raw[start : start + size] = message[_HEAD.size : _HEAD.size + size]
+        # Only NaN, the infinities and numbers from 1.7e38 up have these bytes.
+        if size > _SMALL or 0x7F in (tops := data.tobytes()[_TOP_BYTES]) or 0xFF in tops:
+            self._require_finite(index, first, end, width)
         if text_size:
             self.extras.update(enumerate(json.loads(bytes(message[-text_size:])), first))
         self._there[first:end] = b"\1" * count
@@ -188,6 +195,13 @@ class _Step:
             who = f"{senders - len(self._names)} of {senders} senders never joined"
         lack = f"{self.missing} sample(s), from sample {self._there.find(0)},"
         return RewardError(f"step {self.number} lacks {lack} after {timeout_s:g} s: {who}")
+
+    def _require_finite(self, index: int, first: int, end: int, width: int) -> None:
+        values = self._flat[first * width : end * width]
+        # A NaN spoils both extremes, and two passes are quicker than a mask.
+        if not (math.isfinite(values.max()) and math.isfinite(values.min())):
+            place = int(np.isfinite(values).argmin())
+            raise self._fault(index, f"{values[place]} for sample {first + place // width}")
 
     def _fault(self, index: int, what: str) -> RewardError:
         return RewardError(f"sender {self._names[index]} sent {what} in step {self.number}")

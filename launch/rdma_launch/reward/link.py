@@ -12,7 +12,7 @@ from typing import Any, Protocol, Union
 from rdma_launch.channel import Message
 from rdma_launch.reward.roster import Address, Member, RewardError, Roster
 
-TRANSPORTS = ("ucx", "collective", "stock")
+TRANSPORTS = ("auto", "ucx", "tcp", "collective", "stock")
 LARGEST_MESSAGE = 1 << 20
 
 Buffer = Union[bytes, memoryview]
@@ -38,7 +38,7 @@ class Receiving(Protocol):
 class Sending(Protocol):
     """What it has as `Sending(member)`."""
 
-    # Such as tcp/eth0, or rc_mlx5/mlx5_0:1.
+    # Such as tcp, or UCX's tcp/eth0 and rc_mlx5/mlx5_0:1.
     route: str
 
     def post(self, head: bytes, body: Buffer) -> None: ...
@@ -48,12 +48,10 @@ class Sending(Protocol):
 
 def over_tcp(route: str) -> bool:
     """NCCL's own route is not known here: the job's proof has it."""
-    return bool(re.search(r"tcp/|gloo|transfer-queue|ray", route)) and not re.search(r"(^|,)(rc|dc|ud|srd)\w*/", route)
+    return bool(re.search(r"tcp\b|gloo|transfer-queue|ray", route)) and not re.search(r"(^|,)(rc|dc|ud|srd)\w*/", route)
 
 
 def _module(transport: str) -> Any:
-    if transport not in TRANSPORTS:
-        raise ValueError(f"{transport!r} is no transport. Use one of: {', '.join(TRANSPORTS)}.")
     return importlib.import_module(f"rdma_launch.reward.over_{transport}")
 
 
@@ -63,17 +61,24 @@ class Inbox:
     def __init__(self, senders: int, transport: str, host: str | None = None, **options: Any) -> None:
         if senders < 1:
             raise ValueError("an aggregator needs at least one sender")
-        self.transport, module = transport, _module(transport)
+        if transport not in TRANSPORTS:
+            raise ValueError(f"{transport!r} is no transport. Use one of: {', '.join(TRANSPORTS)}.")
+        # The one that is used, which is never `auto`, and why.
+        self.transport, self.reason = transport, "it was named"
+        # Under `auto`, it hears the senders whose UCX cannot connect.
+        self._fallback: Receiving | None = None
         self._roster = Roster(senders, host or os.environ.get("RDMA_LAUNCH_NODE_ADDRESS", "127.0.0.1"))
         try:
-            self._receiving: Receiving = module.Receiving(self._roster, **options)
+            self._receiving = self._choose(options) if transport == "auto" else self._open(transport, **options)
         except BaseException:
             self._roster.close()
             raise
-        self._roster.open(transport=transport, **self._receiving.welcome)
+        self._roster.open(transport=self.transport, may_fall_back=bool(self._fallback), **self._receiving.welcome)
         self.address, self.names = self._roster.address, self._roster.names
         self.collective_seconds = self._receiving.collective_seconds
         self.routes: dict[str, str] = {}
+        # For each sender that has taken `tcp` in place of `ucx`, why.
+        self.fallbacks: dict[str, str] = {}
         self.size = senders
         # With this, a sender that cannot connect is only listed.
         self.tolerates_failed_joins = False
@@ -88,11 +93,19 @@ class Inbox:
             for index, event in self._roster.events():
                 if event["kind"] == "ready":
                     self.routes[self.names[index]] = event["route"]
+                    if event["fell_back"]:
+                        self.fallbacks[self.names[index]] = event["fell_back"]
                 elif event["kind"] == "lost" and self.tolerates_failed_joins and self.names[index] not in self.routes:
                     self.failed_joins.append(self.names[index])
                 elif event["kind"] == "lost":
                     self._lost = self._lost or f"sender {self.names[index]} died: {event['why']}"
-                self._receiving.on_event(index, event)
+                (self._fallback or self._receiving).on_event(index, event)
+            if self._fallback:
+                try:
+                    self._fallback.receive(deliver, 0)
+                except RewardError:
+                    self._roster.ringing = True  # It may have read more than the message that was refused.
+                    raise
             # What arrived before a death may still complete the step, so that error waits for the next call.
             timeout_s = 0
         self._receiving.receive(deliver, timeout_s)
@@ -107,6 +120,25 @@ class Inbox:
     def close(self) -> None:
         self._roster.close()
         self._receiving.close()
+        if self._fallback:
+            self._fallback.close()
+
+    def _open(self, transport: str, **options: Any) -> Receiving:
+        receiving: Receiving = _module(transport).Receiving(self._roster, **options)
+        return receiving
+
+    def _choose(self, options: dict[str, Any]) -> Receiving:
+        """Take `ucx`, with these options, where it needs no port of its own. Otherwise take `tcp`."""
+        try:
+            receiving = self._open("ucx", may_listen=False, **options)
+        except RewardError as error:
+            self.transport, self.reason = "tcp", str(error)
+            return self._open("tcp")
+        lanes = "verbs" if receiving.welcome["verbs"] else "shared memory"
+        self.transport, self.reason = "ucx", f"UCX has {lanes} here, and needs no TCP port"
+        fallback = self._fallback = _module("tcp").Receiving(self._roster)
+        self._roster.other_bells.append(fallback.fileno())
+        return receiving
 
 
 class Outbox:
@@ -115,14 +147,24 @@ class Outbox:
     def __init__(self, address: Address, name: str, timeout_s: float) -> None:
         self._member = Member(address, name, timeout_s)
         try:
-            self.sending: Sending = _module(self._member.welcome["transport"]).Sending(self._member)
+            self.sending, fell_back = self._connect()
         except BaseException:
             self._member.close(cleanly=False)
             raise
         # The head and the body together hold at most LARGEST_MESSAGE bytes.
         self.post, self.route = self.sending.post, self.sending.route
-        self._member.channel.send("ready", route=self.route)
+        self._member.channel.send("ready", route=self.route, streams=self._member.streams, fell_back=fell_back)
 
     def close(self, cleanly: bool = True) -> None:
         self.sending.close()
         self._member.close(cleanly)
+
+    def _connect(self) -> tuple[Sending, str | None]:
+        """Return the way to the inbox, and why it is not the inbox's own transport, if it is not."""
+        member = self._member
+        try:
+            return _module(member.welcome["transport"]).Sending(member), None
+        except RewardError as error:
+            if not member.welcome["may_fall_back"]:
+                raise
+            return _module("tcp").Sending(member), str(error)

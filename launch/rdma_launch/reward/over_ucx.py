@@ -7,22 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import select
 import struct
 import time
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from rdma_launch.channel import Message
-from rdma_launch.fabric.choices import number
+from rdma_launch.reward import ucx_settings
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
 from rdma_launch.reward.roster import Member, RewardError, Roster
 from rdma_launch.reward.ucx import IN_PROGRESS, NO_OPTIONS, Worker
-
-DEVICES_VARIABLE = "RDMA_LAUNCH_UCX_DEVICES"
 
 # Where in the sender's stream of bytes the message begins, its size, and its checksum.
 _FRAME = struct.Struct("=QII")
@@ -37,47 +35,40 @@ _STRAGGLE_S = 10.0
 # A notification is only a tag: the sender's index, and where the message begins.
 _INDEX_SHIFT = 48
 _SENDER_SPIN_S = 50e-6
-_WITHOUT_RDMA = "tcp,self,sm"
-# UCX makes its System V segments writable by the user's whole group. Its POSIX ones are the user's alone.
-_PRIVATE_MEMORY = "md:posix,thp,mmap,heap"
-# So that rewards travel in the fabric's lossless class too.
-_AS_NCCL = {"UCX_IB_TRAFFIC_CLASS": "NCCL_IB_TC", "UCX_IB_SL": "NCCL_IB_SL", "UCX_IB_GID_INDEX": "NCCL_IB_GID_INDEX"}
+# Senders that could not connect. They are never closed: UCX aborts the process if a connection is still being set up.
+_ABANDONED: list[Sending] = []
 
 
-def _settings(rdma: bool, shared_memory: bool) -> dict[str, str]:
-    os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")  # Or shared memory is passed over where peers may fail.
-    os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "64k")  # As it receives. With its default of 8 KiB, it is slow.
-    for ucx_name, nccl_name in _AS_NCCL.items():
-        if (value := number(os.environ.get(nccl_name, ""))) is not None and value >= 0:
-            os.environ.setdefault(ucx_name, str(value))
-    settings = {"ALLOC_PRIO": _PRIVATE_MEMORY}
-    devices, stated = os.environ.get(DEVICES_VARIABLE), os.environ.get("UCX_TLS", "")
-    if devices == "lo" and shared_memory and (not stated or stated.startswith(_WITHOUT_RDMA)):
-        # A job on one node needs no port, and UCX's would take any caller.
-        return {**settings, "TLS": "self,posix", "NET_DEVICES": "all"}
-    if devices and "UCX_NET_DEVICES" not in os.environ:
-        settings["NET_DEVICES"] = devices
-    if not rdma or stated.startswith(_WITHOUT_RDMA):
-        settings["TLS"] = "tcp,self,posix" if shared_memory else "tcp"
-    elif not stated or not shared_memory:
-        # UCX would start CUDA in every scorer, and set connections up over datagrams, which fails on Soft-RoCE.
-        present = {
-            "cuda": os.path.exists("/dev/nvidiactl"),
-            "ud": os.path.exists("/dev/infiniband"),
-            "sysv" if shared_memory else "sm": True,
-        }
-        settings["TLS"] = "^" + ",".join(name for name, there in present.items() if there)
-    return settings
+def _start_worker(options: Mapping[str, Any]) -> Worker:
+    rdma, shared_memory = options["rdma"], options["shared_memory"]
+    if options["may_listen"]:
+        return Worker(ucx_settings.with_tcp(rdma, shared_memory), ucx_settings.variables())
+    settings = ucx_settings.without_tcp(options["one_node"], rdma, shared_memory)
+    return Worker(settings, ucx_settings.variables(), needs_verbs=not (options["one_node"] and shared_memory))
 
 
 class Receiving:
-    def __init__(self, roster: Roster, rdma: bool = True, shared_memory: bool = True, spin_s: float = 300e-6) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        rdma: bool = True,
+        shared_memory: bool = True,
+        spin_s: float = 300e-6,
+        may_listen: bool = True,
+    ) -> None:
+        """Without `may_listen`, UCX keeps to verbs and shared memory, or the error says why it cannot."""
         self._roster, self._spin_s = roster, spin_s
-        self._worker = Worker(_settings(rdma, shared_memory))
-        self._memory, access = self._worker.share(roster.size * _AREA)
+        one_node = ucx_settings.is_one_node(roster.address.host)
+        options = {"rdma": rdma, "shared_memory": shared_memory, "may_listen": may_listen, "one_node": one_node}
+        self._worker = _start_worker(options)
+        try:
+            self._memory, access = self._worker.share(roster.size * _AREA)
+        except RewardError:
+            self._worker.close()
+            raise
         for index in range(roster.size):
             _TAKEN.pack_into(self._memory, index * _AREA, 0)
-        self.welcome: dict[str, Any] = {"access": access, "rdma": rdma, "shared_memory": shared_memory}
+        self.welcome: dict[str, Any] = {"access": access, "verbs": self._worker.has_verbs, **options}
         self.collective_seconds: list[float] = []
         self._notice = (ctypes.c_uint64 * 2)()
 
@@ -130,16 +121,22 @@ class Receiving:
 class Sending:
     def __init__(self, member: Member) -> None:
         welcome, self._member = member.welcome, member
-        self._worker = Worker(_settings(welcome["rdma"], welcome["shared_memory"]))
+        self._worker = _start_worker(welcome)
         self._ucp = self._worker.ucp
-        self._endpoint, self._key = self._worker.connect(welcome["access"])
         self._area = welcome["access"]["base"] + welcome["index"] * _AREA
         self._tag = welcome["index"] << _INDEX_SHIFT
         self._position = self._taken = _ALIGNMENT
         self._events = select.poll()
         for descriptor in (self._worker.descriptor, member.fileno()):
             self._events.register(descriptor, select.POLLIN)
-        self.round_trip()  # This also makes the connection, which the first reward should not wait for.
+        # The count of bytes taken is read into this, which must outlive a read that has been given up.
+        self._count = ctypes.c_uint64()
+        try:
+            self._endpoint, self._key = self._worker.connect(welcome["access"])
+            self.round_trip()  # This also makes the connection, which the first reward should not wait for.
+        except RewardError:
+            _ABANDONED.append(self)
+            raise
         self.route = self._worker.route(self._endpoint)
 
     def post(self, head: bytes, body: Buffer) -> None:
@@ -177,7 +174,7 @@ class Sending:
         while position + size - self._taken > _RING:
             if deadline:
                 if time.monotonic() > deadline:
-                    raise self._too_long()
+                    raise self._member.waited_too_long()
                 time.sleep(pause := min(2 * pause, 0.01))
             deadline = deadline or time.monotonic() + self._member.timeout_s
             self.round_trip()
@@ -186,10 +183,9 @@ class Sending:
 
     def round_trip(self) -> None:
         """Reads how much of the ring the receiver has taken."""
-        count = ctypes.c_uint64()
-        address = ctypes.addressof(count)
+        address = ctypes.addressof(self._count)
         self._finish(self._ucp.get_nbx(self._endpoint, address, _TAKEN.size, self._area, self._key, NO_OPTIONS))
-        self._taken = max(self._taken, count.value)
+        self._taken = max(self._taken, self._count.value)
 
     def _finish(self, request: int) -> None:
         if not request:
@@ -201,16 +197,13 @@ class Sending:
                 if ucp.worker_progress(self._worker.handle) or (waited := time.monotonic() - started) < _SENDER_SPIN_S:
                     continue
                 if waited > self._member.timeout_s:
-                    raise self._too_long()
+                    raise self._member.waited_too_long()
                 # Not every completion wakes us: a card's own acknowledgement of a write does not.
                 woken = self._events.poll(1 + 1000 * min(waited, 0.1)) if self._worker.may_sleep() else []
                 if any(descriptor == self._member.fileno() for descriptor, _ in woken):
                     raise RewardError(f"{self._member.name} has lost the aggregator")
             ucp.request_free(request)
         ucp.check(status, f"send from {self._member.name}")
-
-    def _too_long(self) -> RewardError:
-        return RewardError(f"the aggregator took nothing from {self._member.name} for {self._member.timeout_s:g} s")
 
 
 def _padded(size: int) -> int:

@@ -16,6 +16,8 @@ from rdma_launch.processes import in_background
 
 # The kernel watches the link, since a busy reward function could hold up a heartbeat: 25 s for a dead node.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3, socket.TCP_USER_TIMEOUT: 25_000}
+# A sender's goodbye, on a link that has gone over to the `tcp` transport.
+END_OF_STREAM = bytes(4)
 
 
 class RewardError(Exception):
@@ -43,6 +45,10 @@ class Roster:
         self.size = size
         self.names: list[str] = []
         self._channels: list[Channel] = []
+        # The links that have gone over to the `tcp` transport, which reads them from then on. By sender.
+        self.streams: dict[int, socket.socket] = {}
+        # Further descriptors that ring, by being readable.
+        self.other_bells: list[int] = []
         self._lock = threading.Lock()
         self._events: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         # Readable whenever there may be an event, so that one poll can wait for these and for a transport.
@@ -68,9 +74,9 @@ class Roster:
 
     def wait(self, timeout_s: float, *others: int) -> None:
         waiting = select.poll()
-        for descriptor in (self.bell, *others):
+        for descriptor in (self.bell, *self.other_bells, *others):
             waiting.register(descriptor, select.POLLIN)
-        if any(descriptor == self.bell for descriptor, _ in waiting.poll(max(timeout_s, 0) * 1000)):
+        if any(descriptor not in others for descriptor, _ in waiting.poll(max(timeout_s, 0) * 1000)):
             self.ringing = True
 
     def close(self) -> None:
@@ -80,6 +86,8 @@ class Roster:
             self._listener.close()
             for channel in self._channels:
                 channel.hang_up()
+            for connection in self.streams.values():
+                connection.close()
             os.close(self.bell)
             os.close(self._clapper)
 
@@ -89,30 +97,42 @@ class Roster:
                 in_background(self._serve, self._listener.accept()[0])
 
     def _serve(self, connection: socket.socket) -> None:
-        with connection:
-            try:
-                channel = _open_channel(connection, self.address.secret, listening=True)
-                name = channel.receive()["name"]
-            except (ChannelLost, OSError):
-                return
-            with self._lock:
-                index = len(self.names)
-                if index == self.size or name in self.names:
-                    why = f"it has a sender {name} already" if name in self.names else f"it has its {self.size} senders"
-                    channel.send("refused", why=why)
-                    return
-                self._channels.append(channel)
-                self.names.append(name)
-            channel.send("welcome", index=index, size=self.size, **self._welcome)
+        if joined := self._admit(connection):
+            index, channel = joined
             message: Message = {"kind": "joined"}
             while message["kind"] not in ("bye", "lost"):
                 try:
                     message = channel.receive()
                 except ChannelLost as error:
                     message = {"kind": "lost", "why": str(error)}
-                self._publish(index, message)
+                if message.get("streams"):
+                    with self._lock:
+                        self.streams[index] = connection
+                    self.publish(index, message)
+                    return
+                self.publish(index, message)
+        connection.close()
 
-    def _publish(self, index: int, message: Message) -> None:
+    def _admit(self, connection: socket.socket) -> tuple[int, Channel] | None:
+        """Return the new sender's index and channel, or None for a caller that is turned away."""
+        try:
+            channel = _open_channel(connection, self.address.secret, listening=True)
+            name = channel.receive()["name"]
+        except (ChannelLost, OSError):
+            return None
+        with self._lock:
+            index = len(self.names)
+            if index == self.size or name in self.names:
+                why = f"it has a sender {name} already" if name in self.names else f"it has its {self.size} senders"
+                channel.send("refused", why=why)
+                return None
+            self._channels.append(channel)
+            self.names.append(name)
+        channel.send("welcome", index=index, size=self.size, **self._welcome)
+        return index, channel
+
+    def publish(self, index: int, message: Message) -> None:
+        """Add an event of this sender's, and ring."""
         self._events.put((index, message))
         with self._lock, contextlib.suppress(BlockingIOError):
             self.ringing = True
@@ -125,22 +145,30 @@ class Member:
 
     def __init__(self, address: Address, name: str, timeout_s: float) -> None:
         self.address, self.name, self.timeout_s = address, name, timeout_s
+        # Whether the link goes over to the `tcp` transport, once this sender has said that it is ready.
+        self.streams = False
         try:
-            self._connection = socket.create_connection((address.host, address.port), timeout_s)
-            self.channel = _open_channel(self._connection, address.secret, listening=False)
+            self.connection = socket.create_connection((address.host, address.port), timeout_s)
+            self.channel = _open_channel(self.connection, address.secret, listening=False)
             self.channel.send("hello", name=name)
             self.welcome = self.channel.receive()
         except (OSError, ChannelLost) as error:
             raise RewardError(f"{name} cannot join the aggregator at {address.host}:{address.port}: {error}") from None
         if self.welcome["kind"] == "refused":
-            self._connection.close()
+            self.connection.close()
             raise RewardError(f"the aggregator refuses {name}: {self.welcome['why']}")
 
     def fileno(self) -> int:
-        return self._connection.fileno()
+        return self.connection.fileno()
+
+    def waited_too_long(self) -> RewardError:
+        return RewardError(f"the aggregator took nothing from {self.name} for {self.timeout_s:g} s")
 
     def close(self, cleanly: bool = True) -> None:
-        if cleanly:
+        if cleanly and self.streams:
+            with contextlib.suppress(OSError):
+                self.connection.sendall(END_OF_STREAM, socket.MSG_NOSIGNAL)
+        elif cleanly:
             self.channel.send("bye")
         self.channel.hang_up()
-        self._connection.close()
+        self.connection.close()

@@ -10,13 +10,18 @@ import ctypes
 import functools
 import importlib.util
 import os
+import queue
 import re
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from ctypes import POINTER, byref, c_char_p, c_int, c_int8, c_size_t, c_ssize_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
+from rdma_launch.fabric.queue_pairs import mark_thread_as_the_kits
+from rdma_launch.processes import in_background
 from rdma_launch.reward.roster import RewardError
+from rdma_launch.reward.ucx_settings import VERBS
 
 LIBRARY_VARIABLE = "RDMA_LAUNCH_UCX_LIB"
 IN_PROGRESS = 1
@@ -34,6 +39,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "config_release": (None, [_P]),
     "init_version": (_STATUS, [c_uint, c_uint, _P, _P, _OUT]),
     "cleanup": (None, [_P]),
+    "context_print_info": (None, [_P, _P]),
     "worker_create": (_STATUS, [_P, _P, _OUT]),
     "worker_destroy": (None, [_P]),
     "worker_get_address": (_STATUS, [_P, _OUT, POINTER(c_size_t)]),
@@ -61,6 +67,7 @@ _NO_OPTIONS = (c_uint64 * 32)()
 NO_OPTIONS = ctypes.addressof(_NO_OPTIONS)
 # A failed peer shows in the status of the requests.
 _IGNORE_FAILURE = ctypes.CFUNCTYPE(None, _P, _P, c_int)(lambda *_: None)
+_ENVIRONMENT_LOCK = threading.Lock()
 
 
 def _candidates() -> Iterator[str]:
@@ -111,21 +118,55 @@ def _words(*values: int) -> Any:
     return (c_uint64 * 32)(*values)
 
 
+@contextlib.contextmanager
+def _by_default(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set those that are unset, for a while: they must not steer the program's own UCX, or its children's."""
+    with _ENVIRONMENT_LOCK:
+        added = {name: value for name, value in variables.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            yield
+        finally:
+            for name in added:
+                os.environ.pop(name, None)
+
+
+def _printed(print_info: Callable[[Any, Any], None], subject: Any) -> str:
+    """Return what one of UCX's functions prints. Older releases tell of their transports in no other way."""
+    libc, text, size = ctypes.CDLL(None), c_char_p(), c_size_t()
+    libc.open_memstream.restype = c_void_p
+    stream = c_void_p(libc.open_memstream(byref(text), byref(size)))
+    print_info(subject, stream)
+    libc.fclose(stream)
+    return (text.value or b"").decode(errors="replace")
+
+
 class Worker:
-    def __init__(self, settings: Mapping[str, str]) -> None:
+    """A UCX context with one worker. With `needs_verbs`, it is an error if UCX can drive no card."""
+
+    def __init__(self, settings: Mapping[str, str], variables: Mapping[str, str], needs_verbs: bool = False) -> None:
         ucp = self.ucp = library()
-        config, self._context, self.handle = c_void_p(), c_void_p(), c_void_p()
-        ucp.check(ucp.config_read(None, None, byref(config)), "read its settings")
-        for name, value in settings.items():
-            ucp.config_modify(config, name.encode(), value.encode())
-        status = ucp.init_version(*_API_VERSION, _words(1, _TAG_RMA_WAKEUP), config, byref(self._context))
-        ucp.config_release(config)
-        ucp.check(status, f"start with {dict(settings)}")
-        ucp.check(ucp.worker_create(self._context, _words(1, _SERIALIZED), byref(self.handle)), "make a worker")
-        descriptor = c_int()
-        ucp.check(ucp.worker_get_efd(self.handle, byref(descriptor)), "wait for events")
+        self._context, self.handle, self._memory, self._key = c_void_p(), c_void_p(), c_void_p(), c_void_p()
+        self._closed = threading.Event()
+        config, descriptor = c_void_p(), c_int()
+        try:
+            with _by_default(variables):
+                ucp.check(ucp.config_read(None, None, byref(config)), "read its settings")
+                for name, value in settings.items():
+                    ucp.config_modify(config, name.encode(), value.encode())
+                features = _words(1, _TAG_RMA_WAKEUP)
+                status = self._as_the_kit(ucp.init_version, *_API_VERSION, features, config, byref(self._context))
+                ucp.config_release(config)
+                ucp.check(status, f"start with {dict(settings)}")
+                self.has_verbs = lists_verbs(_printed(ucp.context_print_info, self._context))
+                if needs_verbs and not self.has_verbs:
+                    raise RewardError("this UCX drives none of the node's RDMA cards")
+                ucp.check(ucp.worker_create(self._context, _words(1, _SERIALIZED), byref(self.handle)), "make a worker")
+            ucp.check(ucp.worker_get_efd(self.handle, byref(descriptor)), "wait for events")
+        except RewardError:
+            self.close()
+            raise
         self.descriptor = descriptor.value
-        self._memory, self._key = c_void_p(), c_void_p()
 
     def may_sleep(self) -> bool:
         """If so, `descriptor` becomes readable at the next event."""
@@ -156,26 +197,41 @@ class Worker:
         peer = ctypes.create_string_buffer(bytes.fromhex(access["worker"]))
         handler = ctypes.cast(_IGNORE_FAILURE, c_void_p).value or 0
         wanted = _words(1 | 2 | 4, ctypes.addressof(peer), _PEER_FAILURE_MODE, handler)
-        ucp.check(ucp.ep_create(self.handle, wanted, byref(endpoint)), "reach the aggregator")
+        ucp.check(self._as_the_kit(ucp.ep_create, self.handle, wanted, byref(endpoint)), "reach the aggregator")
         ucp.check(ucp.ep_rkey_unpack(endpoint, bytes.fromhex(access["key"]), byref(self._key)), "unpack a key")
         return endpoint.value, self._key.value
 
     def route(self, endpoint: int | None) -> str:
-        """The transports and devices of the endpoint's lanes. Older releases tell them only in print."""
-        libc, text, size = ctypes.CDLL(None), c_char_p(), c_size_t()
-        libc.open_memstream.restype = c_void_p
-        stream = c_void_p(libc.open_memstream(byref(text), byref(size)))
-        self.ucp.ep_print_info(endpoint, stream)
-        libc.fclose(stream)
-        return data_lanes((text.value or b"").decode(errors="replace"))
+        """Return the transports and devices of the endpoint's lanes."""
+        return data_lanes(_printed(self.ucp.ep_print_info, endpoint))
 
     def close(self) -> None:
         if self._key:
             self.ucp.rkey_destroy(self._key)
-        self.ucp.worker_destroy(self.handle)
+        if self.handle:
+            self.ucp.worker_destroy(self.handle)
         if self._memory:
             self.ucp.mem_unmap(self._context, self._memory)
-        self.ucp.cleanup(self._context)
+        if self._context:
+            self.ucp.cleanup(self._context)
+        self._closed.set()
+
+    def _as_the_kit(self, function: Callable[..., int], *arguments: Any) -> int:
+        """Call it in a thread that lasts, and whose mark keeps what it opens on a card out of the job's proof."""
+        statuses: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+        def call() -> None:
+            mark_thread_as_the_kits()
+            statuses.put(function(*arguments))
+            self._closed.wait()
+
+        in_background(call)
+        return statuses.get()
+
+
+def lists_verbs(printed: str) -> bool:
+    """Say whether a context has a line such as `resource 2 : md 1 dev 1 flags -- rc_verbs/mlx5_0:1`."""
+    return any(map(VERBS.match, re.findall(r"resource +[0-9]+ *:.* (\w+)/\S+", printed)))
 
 
 def data_lanes(printed: str) -> str:

@@ -24,7 +24,10 @@ def set_up_rewards(config: Any) -> None:
     from rdma_launch.verl_plugin.reward_trainer import TrainerRewards
 
     scorers, agent_workers = _count_senders(config)
-    inbox, reason = _open(requested, scorers + agent_workers)
+    # No spinning: this thread shares the trainer's interpreter.
+    options = {"spin_s": 0} if requested in ("auto", "ucx") else {}
+    inbox = Inbox(scorers + agent_workers, requested, os.environ["RDMA_LAUNCH_NODE_ADDRESS"], **options)
+    reason = inbox.reason if requested == "auto" else "the job names it"
     if not scorers:
         reason += "; it only wakes the trainer, which calls a colocated reward model itself"
     TrainerRewards(inbox, reason, bool(scorers), requested != "auto", config.rdma_launch.require_rdma).install()
@@ -58,16 +61,3 @@ def _obstacle_in_the_job(config: Any) -> str | None:
     if not private.runs_verls_task_runner():
         return "the program has a task runner of its own, which may start other workers"
     return None
-
-
-def _open(requested: str, senders: int) -> tuple[Inbox, str]:
-    host, reason = os.environ["RDMA_LAUNCH_NODE_ADDRESS"], "the job names it"
-    if requested != "collective":
-        try:
-            # No spinning: this thread shares the trainer's interpreter.
-            return Inbox(senders, "ucx", host, spin_s=0), reason if requested == "ucx" else "it is the fastest here"
-        except RewardError as error:
-            if requested == "ucx":
-                raise
-            reason = str(error)
-    return Inbox(senders, "collective", host), reason

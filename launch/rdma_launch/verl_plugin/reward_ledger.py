@@ -58,7 +58,7 @@ class Ledger:
             if self.newest:
                 figures["aggregation_time_s"] = self.newest[1]
             if times := self._inbox.collective_seconds:
-                figures["nccl_comm_time"] = statistics.fmean(times)
+                figures["gather_time_s"] = statistics.fmean(times)
                 times.clear()
             self._bytes, self.newest = 0, None
         return figures

@@ -28,7 +28,7 @@ class TrainerRewards:
     def __init__(self, inbox: Inbox, reason: str, carries_rewards: bool, named: bool, require_rdma: bool) -> None:
         self._inbox, self._reason, self._carries_rewards = inbox, reason, carries_rewards
         self._named, self._require_rdma = named, require_rdma
-        inbox.tolerates_failed_joins = not named and inbox.transport == "ucx"
+        inbox.tolerates_failed_joins = not named
         self._ledger = Ledger(inbox, self._report_routes)
         # By partition and key: the scorer and the response's length, for each sample whose reward is ours.
         self._samples: dict[str, dict[str, tuple[str, int]]] = {}
@@ -64,9 +64,14 @@ class TrainerRewards:
         inbox = self._inbox
         if len(inbox.routes) + len(inbox.failed_joins) < inbox.size:
             return
-        troubles = [f"{name_some(inbox.failed_joins)} could not connect, and so use VERL's own way"] * bool(
-            inbox.failed_joins
-        )
+        troubles = []
+        if inbox.failed_joins:
+            troubles.append(f"{name_some(inbox.failed_joins)} could not connect, and so use VERL's own way")
+        if inbox.fallbacks:
+            troubles.append(f"{name_some(list(inbox.fallbacks))} use `tcp`: {next(iter(inbox.fallbacks.values()))}")
+        one_node = os.environ.get("RDMA_LAUNCH_NUM_NODES") == "1"
+        if self._named and (inbox.transport == "collective" or (inbox.transport == "ucx" and not one_node)):
+            troubles.append("it opens ports that take any caller, which `auto` does not")
         remote = {
             name: route for name, route in inbox.routes.items() if not name.endswith(f" on {os.uname().nodename}")
         }
@@ -85,7 +90,7 @@ class TrainerRewards:
             plain = buffer.filter_groups_metric is None and buffer.train_batch_size
             ended = len(buffer.finished_keys[partition]) + len(buffer.failure_keys[partition])
             count = min(count, buffer.train_batch_size - ended if plain else 1)
-        unheard = not running or self._inbox.failed_joins
+        unheard = not running or len(self._inbox.routes) < self._inbox.size
         self._ledger.await_ends(running, max(count, 1), buffer.poll_interval if unheard else TIMEOUT_S)
 
     def _list_samples(self, partition_id: str | None = None) -> Any:

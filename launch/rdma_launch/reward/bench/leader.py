@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rdma_launch.channel import Message
@@ -24,6 +25,16 @@ _PERIOD_S_A_SENDER = 0.001
 _LONGEST_MEASUREMENT_S = 20
 
 
+@dataclass(frozen=True)
+class _Rounds:
+    """What some rounds took. Where senders share cores, only the time from the first holds all of their work."""
+
+    from_last_s: list[float]
+    from_first_s: list[float]
+    own_cpu_s: float
+    senders_cpu_s: float
+
+
 class Leader:
     def __init__(self, roster: Roster) -> None:
         self._roster, self._step = roster, 0
@@ -36,15 +47,21 @@ class Leader:
             for transport, rdma, options in _cases(plan):
                 print(f"{transport}, RDMA {'on' if rdma else 'off'}, {senders + 1} nodes", file=sys.stderr)
                 row: dict[str, Any] = {"transport": transport, "rdma": rdma, "nodes": senders + 1}
-                if transport == "ucx" and (missing := _why_no_ucx()):
+                if transport in ("ucx", "bare") and (missing := _why_no_ucx()):
                     rows.append({**row, "skipped": missing})
                     continue
                 with self._opened(senders, transport, options) as (way, routes):
                     row.update(routes=routes, over_tcp=any(map(over_tcp, routes)))
+                    if transport == "auto":
+                        row.update(way.choice)
                     row["scores"] = self._measure(way, senders, 0, plan["rounds"])
                     row["tokens"] = self._measure(way, senders, TOKENS, max(plan["rounds"] // 10, 3))
                 row["gb_per_s"] = SAMPLES * TOKENS * 4 / row["tokens"]["p50_s"] / 1e9
-                row["small_operation_s"] = self._small_operation(options) if transport == "ucx" else None
+                row["small_operation_s"] = None
+                if transport == "ucx":
+                    row["small_operation_s"] = self._small_operation("bare", options)
+                elif transport == "auto" and not row["over_tcp"]:
+                    row["small_operation_s"] = self._small_operation("bare-auto", options)
                 rows.append(row)
         self._roster.close()
         return rows
@@ -61,23 +78,23 @@ class Leader:
         self._answers(senders)
 
     def _measure(self, way: Any, senders: int, tokens: int, rounds: int) -> dict[str, float]:
-        """From the last sender's scores being ready until the whole tensor is in hand."""
-        warm, _, _ = self._rounds(way, senders, tokens, _WARM_UP_ROUNDS, _WARM_UP_PERIOD_S)
+        """Time each round until the whole tensor is in hand, from the last sender being ready and from the first."""
+        warm = self._rounds(way, senders, tokens, _WARM_UP_ROUNDS, _WARM_UP_PERIOD_S).from_last_s
         period_s = max(_PERIOD_S_A_SENDER * (senders + 1), 5 * min(warm[1:]))
         rounds = max(min(rounds, int(_LONGEST_MEASUREMENT_S / period_s)), 3)
-        seconds, own_cpu_s, sender_cpu_s = self._rounds(way, senders, tokens, rounds, period_s)
+        timed = self._rounds(way, senders, tokens, rounds, period_s)
         return {
             "rounds": rounds,
-            "p50_s": statistics.median(seconds),
-            "p99_s": sorted(seconds)[(99 * rounds - 1) // 100],
-            "jitter_s": statistics.pstdev(seconds),
-            "aggregator_cpu_s": own_cpu_s / rounds,
-            "sender_cpu_s": sender_cpu_s / rounds / senders,
+            "p50_s": statistics.median(timed.from_last_s),
+            "p99_s": _p99(timed.from_last_s),
+            "jitter_s": statistics.pstdev(timed.from_last_s),
+            "from_first_p50_s": statistics.median(timed.from_first_s),
+            "from_first_p99_s": _p99(timed.from_first_s),
+            "aggregator_cpu_s": timed.own_cpu_s / rounds,
+            "sender_cpu_s": timed.senders_cpu_s / rounds / senders,
         }
 
-    def _rounds(
-        self, way: Any, senders: int, tokens: int, rounds: int, period_s: float
-    ) -> tuple[list[float], float, float]:
+    def _rounds(self, way: Any, senders: int, tokens: int, rounds: int, period_s: float) -> _Rounds:
         steps, self._step = range(self._step, self._step + rounds), self._step + rounds
         start, order = (
             time.monotonic() + 0.1,
@@ -91,12 +108,17 @@ class Leader:
         cpu_s = time.process_time() - before
         answers = self._answers(senders)
         ready = [[moment - offset for moment in it["ready"]] for it, offset in zip(answers, self._offsets)]
-        seconds = [max(end - max(moments), 1e-9) for end, moments in zip(done, zip(*ready))]
-        return seconds, cpu_s, sum(it["cpu_s"] for it in answers)
+        each_round = list(zip(done, zip(*ready)))
+        return _Rounds(
+            from_last_s=[max(end - max(moments), 1e-9) for end, moments in each_round],
+            from_first_s=[max(end - min(moments), 1e-9) for end, moments in each_round],
+            own_cpu_s=cpu_s,
+            senders_cpu_s=sum(it["cpu_s"] for it in answers),
+        )
 
-    def _small_operation(self, options: dict[str, Any]) -> float:
+    def _small_operation(self, bare: str, options: dict[str, Any]) -> float:
         """One sender's one-sided read of eight bytes, there and back, by its own clock."""
-        with self._opened(1, "bare", options) as (way, _):
+        with self._opened(1, bare, options) as (way, _):
             self._tell(1, "small")
             way.collect(range(1), 0)
             return float(statistics.median(self._answers(1)[0]["seconds"]))
@@ -141,9 +163,16 @@ def _cases(plan: dict[str, Any]) -> Iterator[tuple[str, bool, dict[str, Any]]]:
             for rdma in [True] * with_rdma + [False]:
                 yield transport, rdma, {"rdma": rdma, "shared_memory": False}
             continue
+        if transport == "auto":
+            yield transport, with_rdma, {"shared_memory": False}
+            continue
         if transport == "collective" and plan["gpus"]:
             yield transport, with_rdma, {"device": "cuda"}
         yield transport, False, {"poll_s": 0} if transport == "stock" else {}
+
+
+def _p99(seconds: Sequence[float]) -> float:
+    return sorted(seconds)[(99 * len(seconds) - 1) // 100]
 
 
 def _why_no_ucx() -> str | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import select
 import time
 from dataclasses import asdict
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 
 from rdma_launch.reward import Address, Aggregator, RewardError, Sender
 from rdma_launch.reward.link import Inbox, Outbox
+from rdma_launch.reward.roster import Member, Roster
 
 SAMPLES = 512
 _TIMEOUT_S = 120
@@ -32,6 +35,7 @@ class Aggregated:
         self._aggregator = Aggregator(senders, transport, **options)
         self.contact = asdict(self._aggregator.address)
         self.close = self._aggregator.close
+        self.choice = {"used": self._aggregator.transport, "reason": self._aggregator.reason}
 
     def await_senders(self) -> list[str]:
         self._aggregator.await_senders(_TIMEOUT_S)
@@ -57,7 +61,8 @@ class Bare:
     """The floor: the same bytes and notifications over UCX, with nothing checked or assembled."""
 
     def __init__(self, senders: int, transport: str, options: dict[str, Any]) -> None:
-        self._inbox, self._senders, self._count = Inbox(senders, "ucx", **options), senders, 0
+        self._inbox = Inbox(senders, "auto" if transport == "bare-auto" else "ucx", **options)
+        self._senders, self._count = senders, 0
         self.contact = asdict(self._inbox.address)
         self.close = self._inbox.close
 
@@ -86,6 +91,53 @@ class Bare:
             data, size = scores.reshape(-1).view(np.uint8).data, (1 << 20) - 64
             for start in range(0, len(data), size):
                 self.outbox.post(b"\1" if start + size >= len(data) else b"\0", data[start : start + size])
+
+
+class BareSocket:
+    """The floor of `tcp`: each sender writes its scores to a socket, and the first node only counts the bytes."""
+
+    def __init__(self, senders: int, transport: str, options: dict[str, Any]) -> None:
+        # The roster only makes the connections, so that no stranger can.
+        self._roster = Roster(senders, os.environ["RDMA_LAUNCH_NODE_ADDRESS"])
+        self._roster.open()
+        self.contact = asdict(self._roster.address)
+        self.close = self._roster.close
+
+    def await_senders(self) -> list[str]:
+        deadline = time.monotonic() + _TIMEOUT_S
+        while len(self._roster.streams) < self._roster.size:
+            if time.monotonic() > deadline:
+                raise RewardError(f"not every sender joined in {_TIMEOUT_S} s")
+            self._roster.wait(1)
+            self._roster.events()
+        return ["tcp"]
+
+    def collect(self, steps: range, tokens: int) -> list[float]:
+        connections = {connection.fileno(): connection for connection in self._roster.streams.values()}
+        buffer, done = memoryview(bytearray(4 * SAMPLES * max(tokens, 1))), []
+        with select.epoll() as readable:
+            for descriptor in connections:
+                readable.register(descriptor, select.EPOLLIN)
+            for step in steps:
+                room = buffer
+                while room:
+                    events = readable.poll(_TIMEOUT_S, len(connections))
+                    before = len(room)
+                    for descriptor, _ in events:
+                        room = room[connections[descriptor].recv_into(room) :]
+                    if len(room) == before:
+                        raise RewardError(f"a sender left the benchmark in step {step}")
+                done.append(time.monotonic())
+        return done
+
+    class Sending:
+        def __init__(self, contact: dict[str, Any], name: str) -> None:
+            member = Member(Address(**contact), name, _TIMEOUT_S)
+            member.channel.send("ready", streams=True)
+            self._write, self.close = member.connection.sendall, member.connection.close
+
+        def send(self, step: int, first: int, scores: Any) -> None:
+            self._write(scores)
 
 
 class _Collector:
@@ -146,5 +198,6 @@ class RayPut:
 
 
 def way_of(transport: str) -> Any:
-    """`ray-call` passes the scores inside the actor's call, with no put."""
-    return {"bare": Bare, "ray": RayPut, "ray-call": RayPut}.get(transport, Aggregated)
+    """`ray-call` passes the scores inside the actor's call, with no put. `bare-auto` is UCX as `auto` sets it up."""
+    others = {"bare": Bare, "bare-auto": Bare, "socket": BareSocket, "ray": RayPut, "ray-call": RayPut}
+    return others.get(transport, Aggregated)
