@@ -65,6 +65,44 @@ def test_where_nccls_log_is_hidden_nccl_itself_must_refuse_sockets(cluster):
     assert {"NCCL_DEBUG": "WARN", "NCCL_NET": "IB"}.items() <= cluster.submit("--wait").printed("n1").items()
 
 
+@pytest.mark.shared_lab
+def test_where_no_queue_pair_could_prove_rdma_nccls_log_cannot_be_hidden(cluster):
+    env = {"NCCL_NET": "AWS Libfabric", "NCCL_DEBUG": "WARN"}
+    cluster.job(nodes=2, runner="none", command=SHOW, rdma="require", env=env)
+    run = cluster.submit("--wait")
+    assert {**env, "NCCL_DEBUG": "INFO"}.items() <= run.printed("n1").items() and "writes it at INFO" in run.job_log
+
+
+TWO_STEPS = """
+import json
+if os.environ["RDMA_LAUNCH_NODE_RANK"] == "0":
+    steps = [json.dumps({"step": step, "data": {"critic/score/mean": 0.5}}) for step in (1, 2)]
+    print(*steps, sep="\\n", file=open(os.environ["VERL_FILE_LOGGER_PATH"], "a"), flush=True)
+"""
+
+
+@pytest.mark.shared_lab
+@pytest.mark.parametrize("then", ["", "time.sleep(600)"], ids=["ends", "goes-on"])
+def test_require_fails_a_job_that_trains_with_no_evidence(cluster, then):
+    program = logging_program(rank_log("IB", nodes=1), TWO_STEPS + then)
+    cluster.job(nodes=2, runner="none", rdma="require", retries=1, command=program)
+    record = cluster.submit("--wait", expect=1).record
+    assert [attempt["cause"] for attempt in record["attempts"]] == ["rdma-unproven"]
+    assert "no NCCL log shows a communicator that spans nodes" in record["reason"] and "prefer" in record["fix"]
+    assert cluster.json("diagnose", "run")["findings"][0]["cause"] == "rdma-unproven"
+
+
+@pytest.mark.shared_lab
+def test_require_waits_for_evidence_that_the_nodes_have_not_yet_read(cluster):
+    """A log of the user's own naming is searched for once a second, so the steps are heard of first."""
+    until_proven = "while 'transport rdma' not in open('run/job.log').read(): time.sleep(0.1)"
+    program = logging_program(rank_log("IB"), TWO_STEPS + until_proven)
+    program[2] = f"import time; time.sleep(0.3)\n{program[2]}"
+    cluster.job(nodes=2, runner="none", rdma="require", command=program, env={"NCCL_DEBUG_FILE": "%p.log"})
+    run = cluster.submit("--wait")
+    assert run.record["transport"]["used"] == "rdma" and len(run.metrics) == 2
+
+
 def test_a_fabric_fault_leads_to_a_new_job_without_that_node(cluster_of_three):
     cluster = cluster_of_three
     cluster.break_card("n2", "deaf")

@@ -101,13 +101,15 @@ def test_a_job_moves_data_over_verbs(site):
 def test_rewards_travel_over_verbs(site):
     for host in ("m1", "m2"):
         site.on(host, "apt-get install -y -qq --no-install-recommends libucx0 python3-numpy")
-    options = (
-        "--transports ucx --nodes 2 --rounds 3 --set rdma=require --set memory=1G --run-dir /shared/rewards --json"
-    )
-    report = json.loads(site.on("m1", f"cd /shared; rdma-launch bench reward {options}", user="research"))
-    with_rdma, without = report["results"]
+    options = "--transports auto,ucx --nodes 2 --rounds 3 --set rdma=require --set memory=1G"
+    command = f"cd /shared; rdma-launch bench reward {options} --run-dir /shared/rewards --json"
+    report = json.loads(site.on("m1", command, user="research"))
+    by_default, with_rdma, without = report["results"]
+    assert by_default["used"] == "ucx" and "needs no TCP port" in by_default["reason"]
+    assert "rc_verbs/rxe_" in by_default["routes"][0] and "tcp" not in by_default["routes"][0]
     assert "rc_verbs/rxe_" in with_rdma["routes"][0] and without["routes"] == ["tcp/eth0"]
-    assert report["transport"]["used"] == "rdma"
+    # These connections are the kit's own, and prove nothing of a program.
+    assert report["transport"]["used"] == "unknown"
     ports = json.loads(site.on("m1", "cat /shared/rewards/logs/*/m2/proof.json", user="research"))["ports"]
     # At least three steps of 512 x 4096 floats, in packets of 4 KiB.
     assert sum(port["counters"]["sent_packets"] for port in ports.values()) >= 3 * 512 * 4096 * 4 // 4096

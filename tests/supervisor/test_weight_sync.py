@@ -89,3 +89,4 @@ def test_the_hooks_word_alone_does_not_make_the_job_rdma():
     for report in CASES["both on RDMA"][2]:
         proof.weight_sync.add(*report)
     assert proof.summary("n2")["weight_sync"] == {"Mooncake": "rdma"} and proof.transport(PLANNED) == PLANNED
+    assert proof.shows_a_fast_path()  # So `require` does not end it.

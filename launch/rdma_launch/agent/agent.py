@@ -118,6 +118,9 @@ class Agent:
             self._scratch.stop_request.touch()
         elif kind == "stacks":
             self._send_stacks()
+        elif kind == "look" and self._evidence:
+            self._forward()
+            self._evidence.look()
         elif kind == "stop":
             self._run_is_over = event.get("run_is_over", False)
         return kind not in ("stop", "lost")
@@ -223,6 +226,8 @@ class Agent:
 
     def _take_down(self) -> None:
         self._forward()
+        if self._evidence and self._plan.rdma == "require":
+            self._evidence.look()
         # What the fabric does from here on follows from our own killing.
         self._channel.send("stopping", ports=self._evidence.ports() if self._evidence else {})
         if self._evidence:

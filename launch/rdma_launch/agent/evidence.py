@@ -14,7 +14,7 @@ from rdma_launch.agent.traffic import TrafficMeter, watch_traffic
 from rdma_launch.channel import Channel
 from rdma_launch.fabric.adapters import read_label
 from rdma_launch.fabric.counters import port_folder, read_counters
-from rdma_launch.fabric.queue_pairs import QueuePair, read_queue_pairs
+from rdma_launch.fabric.queue_pairs import QueuePair, is_the_kits, read_queue_pairs
 from rdma_launch.processes import descends_from, in_background
 
 _ROOT = Path("/")
@@ -28,6 +28,8 @@ class Evidence:
         self.nccl, self._channel = nccl, channel
         self._counters = {rail: read_counters(_ROOT, rail) for rail in rails}
         self.finished = False
+        self._seen: set[QueuePair] = set()
+        self._reporting = threading.Lock()
         self._program_ended = threading.Event()
         self._traffic = None
         if rails or interface:
@@ -37,21 +39,32 @@ class Evidence:
     def watch_queue_pairs(self) -> None:
         """Often at first, for short programs, and never for more than a tenth of the time.
 
-        NCCL's word is enough once it crosses nodes. Until then, the weight sync may be all that does.
+        NCCL's word is enough once it names its way to other nodes. Until then, the weight sync may be all that crosses.
         """
-        seen: set[QueuePair] = set()
         started = time.monotonic()
-        while not (self.finished or self.nccl.crosses_nodes or len(seen) >= _ENOUGH_QUEUE_PAIRS):
+        while not (self.finished or self.nccl.crosses_nodes or len(self._seen) >= _ENOUGH_QUEUE_PAIRS):
             before = time.monotonic()
-            pairs = read_queue_pairs()
-            if pairs is None:
+            if not self._report_queue_pairs():
                 return
-            ours = {owner for owner in {pair.owner for pair in pairs} if descends_from(owner, os.getpid())}
-            if new := set(leaving_the_node([pair for pair in pairs if pair.owner in ours], pairs)) - seen:
-                seen |= new
-                self._channel.send("queue-pairs", pairs=[[it.port, it.number, it.peer_number] for it in new])
             now = time.monotonic()
             time.sleep(max(_SHORTEST_PAUSE_S, min((now - started) / 200, _LONGEST_PAUSE_S), 9 * (now - before)))
+
+    def look(self) -> None:
+        """Report all the evidence that there is now, and then say which kinds of it this node can see."""
+        self.nccl.poll(thoroughly=True)
+        sees_queue_pairs = self.nccl.crosses_nodes or self._report_queue_pairs()
+        self._channel.send("looked", sees_nccl=self.nccl.visible, sees_queue_pairs=sees_queue_pairs)
+
+    def _report_queue_pairs(self) -> bool:
+        """Send the program's queue pairs that are new. Return False if the kernel will not list any."""
+        with self._reporting:
+            pairs = read_queue_pairs()
+            if pairs is None:
+                return False
+            if new := set(leaving_the_node(the_programs(pairs), pairs)) - self._seen:
+                self._seen |= new
+                self._channel.send("queue-pairs", pairs=[[it.port, it.number, it.peer_number] for it in new])
+        return True
 
     def end_traffic(self) -> None:
         """Sends the last report."""
@@ -66,6 +79,14 @@ class Evidence:
             moved = {name: count - before[name] for name, count in read_counters(_ROOT, rail).items() if name in before}
             report[rail] = {"state": read_label(port_folder(_ROOT, rail) / "state") or "gone", "counters": moved}
         return report
+
+
+def the_programs(pairs: Sequence[QueuePair]) -> list[QueuePair]:
+    """Keep those of the job's processes, less the kit's own: its preflight's, and those that carry rewards."""
+    kits = set(filter(is_the_kits, {thread for pair in pairs for thread in (pair.owner, pair.domain_owner)}))
+    # Asked second, so that a thread of the kit's which ends meanwhile is in neither set.
+    jobs = {owner for owner in {pair.owner for pair in pairs} if descends_from(owner, os.getpid())}
+    return [pair for pair in pairs if pair.owner in jobs and kits.isdisjoint((pair.owner, pair.domain_owner))]
 
 
 def leaving_the_node(ours: Sequence[QueuePair], everyones: Sequence[QueuePair]) -> list[QueuePair]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rdma_launch.channel import Channel, Message
 from rdma_launch.files import entries, tail
-from rdma_launch.nccl.log import RankLog
+from rdma_launch.nccl.log import RankLog, shows_network
 from rdma_launch.processes import descendants
 from rdma_launch.run.folder import OUTPUT_LOG
 from rdma_launch.run.follow import LineFollower
@@ -25,12 +25,17 @@ class NcclLogs:
     ) -> None:
         self._own_folder, self._echo_all, self._channel = own_folder, echo_all, channel
         self._pattern = os.path.join(workdir, env.get("NCCL_DEBUG_FILE", ""))
+        # Whether these settings let NCCL tell us of its network.
+        self.visible = shows_network(env)
         self._started, self._next_scan = time.time(), 0.0
         self._logs: dict[Path, tuple[LineFollower, RankLog]] = {}
         self._sent: dict[Path, Message | None] = {}
         self._errors: set[str] = set()
 
-    def poll(self) -> None:
+    def poll(self, thoroughly: bool = False) -> None:
+        """Pass on what is new. Files that the user named are searched for once a second, or now if `thoroughly`."""
+        if thoroughly:
+            self._next_scan = 0.0
         for path in self._files():
             self._logs.setdefault(path, (LineFollower(path), RankLog()))
         for path, (follower, log) in self._logs.items():
@@ -55,7 +60,8 @@ class NcclLogs:
 
     @property
     def crosses_nodes(self) -> bool:
-        return any(summary and summary["transport"] != "none" for summary in list(self._sent.values()))
+        """Whether a log has shown that NCCL reaches other nodes over RDMA, or over TCP."""
+        return any(summary and summary["transport"] in ("rdma", "tcp") for summary in list(self._sent.values()))
 
     def kept(self) -> Iterator[tuple[str, bytes]]:
         """Each log's start, which names the network, and its end. A file that the user named stays where it is."""

@@ -189,6 +189,16 @@ class Node:
         self.env = {**env, **exempt_from_proxy(env, self._own_hosts)}
         if plan.rdma == "require" and plan.nodes > 1 and not shows_network(env):
             self.insist_on_verbs()  # We could not see a fall back to sockets.
+            if not self._verbs and "NCCL_DEBUG_FILE" not in self._stated:
+                self._uncover_nccls_log()
+
+    def _uncover_nccls_log(self) -> None:
+        """Raise NCCL's level in the kit's own file: on EFA and its like, no queue pair can stand in for that log."""
+        settings = logging_settings(self._scratch.nccl, self.env)
+        self.env.update({name: setting.value for name, setting in settings.items()})
+        message = f"`rdma: require` has no evidence on {self._found.fabric} but NCCL's log, so NCCL writes it at INFO."
+        fix = "The console still gets only its warnings. `rdma: prefer` leaves NCCL_DEBUG as you set it."
+        self._found.findings.append(Finding(REPLACED, "info", message, fix))
 
     def _refuse_bad_variables(self) -> None:
         """`setup` and the node's own files are out of `check`'s sight."""

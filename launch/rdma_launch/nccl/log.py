@@ -81,6 +81,7 @@ class RankLog:
         self._channels: set[tuple[str, int, bool]] = set()
         self._ports: dict[int, list[str]] = {}
         self._provider: str | None = None
+        self._multi_node_nvlink = False
 
     def read(self, line: str) -> None:
         thread = found[1] if (found := _THREAD.search(line)) else ""
@@ -89,6 +90,8 @@ class RankLog:
         elif found := _COMMUNICATOR.search(line):
             self._rank = int(found[1]) if self._rank is None else self._rank
             self._nodes = max(int(found[2]), self._nodes or 0)
+            # NCCL counts the hosts of one NVLink domain as a single node.
+            self._multi_node_nvlink |= " MNNVL 1" in line
             if int(found[2]) > 1 and (network := self._network_of_thread.get(thread, self._network)):
                 self._spanning.add(network)
         elif found := _CHANNEL.search(line):
@@ -118,6 +121,7 @@ class RankLog:
             "transport": next((kind for kind in ("tcp", "unknown", "rdma") if kind in kinds), "none"),
             "hcas": sorted({_DIRECT.sub("", it) for index, _ in over_rdma for it in self._ports.get(index, [])}),
             "gpudirect": any(direct for _, direct in over_rdma) if over_rdma else None,
+            **({"nvlink_between_nodes": True} if self._multi_node_nvlink else {}),
         }
 
     def _kind(self, network: str) -> str:

@@ -21,6 +21,7 @@ from typing import Any
 
 from rdma_launch.fabric.findings import MEMLOCK_FIX
 from rdma_launch.fabric.firewall import ROCE_PORT
+from rdma_launch.fabric.queue_pairs import mark_thread_as_the_kits
 from rdma_launch.helper_protocol import answer, orders
 from rdma_launch.preflight.fault import Fault
 from rdma_launch.preflight.verbs import Connection, Library, OpenPort, Route, VerbsError
@@ -102,6 +103,7 @@ class End:
 
 
 def main() -> None:
+    mark_thread_as_the_kits()  # This process may still be dying when the program starts.
     pending = orders()
     order = next(pending)
     try:

@@ -36,6 +36,8 @@ class Proof:
         self._note(summary["transport"], node)
         if summary["transport"] == "tcp":
             self._socket_networks.update(summary["networks"])
+        if summary.get("nvlink_between_nodes"):
+            self._note("nvlink", node)
 
     def add_queue_pairs(self, node: str, pairs: list[tuple[str, int, int]]) -> None:
         """One counts when the job also owns its other end, on another node. Storage clients' ends are elsewhere."""
@@ -64,13 +66,25 @@ class Proof:
             return planned
         if fault := self.over_sockets():
             return Transport("tcp", fault.message, fault=fault)
-        if nodes := self._nodes_with["unknown"]:
-            return Transport("unknown", f"NCCL on {name_some(nodes)} uses a network that this release cannot judge")
-        if nodes := self._nodes_with["rdma"]:
+        unknown = self._nodes_with["unknown"]
+        if (nodes := self._nodes_with["rdma"]) and not unknown:
             return Transport("rdma", f"NCCL's logs show RDMA between nodes, on {name_some(nodes)}")
         if nodes := self._nodes_with["queue-pairs"]:
             return Transport("rdma", f"the job's processes own connected queue pairs on {name_some(nodes)}")
+        if unknown:
+            return Transport("unknown", f"NCCL on {name_some(unknown)} uses a network that this release cannot judge")
+        if nodes := self._nodes_with["nvlink"]:
+            return Transport("none", f"NCCL on {name_some(nodes)} reaches other nodes over NVLink, and needs no fabric")
         return planned
+
+    def shows_a_fast_path(self) -> bool:
+        """Say whether any of the program's traffic was seen to cross nodes over RDMA, or over NVLink in its place."""
+        return any(self._nodes_with[it] for it in ("rdma", "queue-pairs", "nvlink")) or self.weight_sync.over_rdma()
+
+    def unknown_networks(self) -> list[str]:
+        """List the networks of NCCL's that cross nodes, and are known neither as RDMA nor as TCP."""
+        ranks = [rank for node in self._nodes_with["unknown"] for rank in self._ranks[node].values()]
+        return sorted({network for rank in ranks if rank["transport"] == "unknown" for network in rank["networks"]})
 
     def summary(self, node: str) -> dict[str, Any]:
         ranks = self._ranks[node].values()

@@ -22,6 +22,7 @@ from rdma_launch.supervisor.interruption import PAUSED_EXIT_CODE, Interruption
 from rdma_launch.supervisor.journal import Journal
 from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, OUT_OF_TIME, PREEMPTED, Ended, Outcome
 from rdma_launch.supervisor.pace import Pace
+from rdma_launch.supervisor.requirement import Requirement
 from rdma_launch.supervisor.stop_signal import StopSignal
 
 _TICK_S = 0.5
@@ -39,7 +40,8 @@ class Supervisor:
         self._diagnosis = diagnosis or Diagnosis(plan, journal, stop)
         self._pace = Pace(plan)
         self.findings = Findings(journal, self._pace, plan)
-        self._crew = crew = Crew(plan, journal, self.findings.take_in)
+        self._crew = crew = Crew(plan, journal, self._take_in)
+        self._requirement = Requirement(plan.rdma, crew.nodes, self.findings.proof, lambda: crew.broadcast("look"))
         self._interruption = Interruption(plan, journal, crew, clock, stop)
         self._next_tick = self._exited_at = 0.0
         self._last_event: Message = {"kind": "tick"}
@@ -69,6 +71,10 @@ class Supervisor:
         self._diagnosis.transport = vars(self.findings.proof.transport(planned)) if planned else {}
         self._diagnosis.weight_sync = self.findings.proof.weight_sync.summary()
         return self.findings.last_step.judge(self._explained(self._in_hindsight(outcome)))
+
+    def _take_in(self, event: Message) -> None:
+        self.findings.take_in(event)
+        self._requirement.take_in(event)
 
     def _run_program(self, nodes: list[str]) -> None:
         for node in nodes:
@@ -116,9 +122,11 @@ class Supervisor:
         if kind in ("signal", "signalled"):
             return self._interruption.on_signal(event)
         if kind == "rank" or "weight_sync" in event:
-            return self._broken_requirement()
+            return self._requirement.over_tcp()
         if kind == "news" and "fitted" in event:
             return self.findings.checkpoints.refusal
+        if kind == "looked":
+            return self._requirement.unproven()
         if kind == "exited" and event["code"] == PAUSED_EXIT_CODE and self._interruption.outcome:
             self.findings.paused = True
             return None
@@ -139,11 +147,6 @@ class Supervisor:
             return None
         return Outcome.failed(reason, fix, cause=_WORKERS_DIE)
 
-    def _broken_requirement(self) -> Outcome | None:
-        if self._plan.rdma == "require" and (fault := self.findings.proof.over_sockets()):
-            return Outcome.failed(f"the job requires RDMA, but {fault.message}", fault.fix, cause=fault.cause)
-        return None
-
     def _keep_stacks(self) -> None:
         crew, deadline = self._crew, time.monotonic() + _STACKS_TIMEOUT_S
         self._journal.say("the program has stalled: keeping its stacks")
@@ -160,14 +163,16 @@ class Supervisor:
         if outcome is COMPLETED and (cut_short := self._interruption.behind_a_clean_exit(self._exited_at)):
             return cut_short
         if outcome is COMPLETED and not findings.paused:
-            return self._broken_requirement() or outcome
+            if doubt := self._requirement.doubt():
+                self._journal.warn(doubt)
+            return self._requirement.over_tcp() or self._requirement.unproven() or outcome
         dead = crew.dead_nodes()
         if self._stop.received_at or (self._could_be_slurms_doing() and not findings.paused and self._stop.arrives()):
             ended = self._stop.outcome()
             if ended.cause == NODE_FAILURE and dead:
                 return replace(ended, reason=f"Slurm lost {name_some(dead)}", blamed=tuple(dead), fix=RESUME)
             return ended
-        if broken := self._broken_requirement():
+        if broken := self._requirement.over_tcp():
             return broken
         if self._journal.disk.is_full():
             return endings.disk_full(outcome.exit_code or 1)

@@ -49,6 +49,10 @@ class WeightSync:
     def over_tcp(self) -> Fault | None:
         return next(filter(None, (library.over_tcp() for library in self._libraries.values())), None)
 
+    def over_rdma(self) -> bool:
+        """Say whether a library was seen to move weights between the job's nodes over RDMA."""
+        return any(library.used_rdma() for library in self._libraries.values())
+
     def on(self, node: str) -> dict[str, str]:
         """Return what each library was seen to use from this node."""
         return {name: used for name, library in self._libraries.items() if (used := library.on(node))}
@@ -93,6 +97,9 @@ class _Library:
         why, fix = self._tcp[min(self._tcp)]
         message = f"{self._name} on {name_some(sorted(self._tcp))} reaches other nodes over TCP: {why}"
         return Fault("socket-fallback", message, fix)
+
+    def used_rdma(self) -> bool:
+        return bool(self._rdma)
 
     def on(self, node: str) -> str | None:
         return "tcp" if node in self._tcp else "rdma" if node in self._rdma else None
