@@ -15,21 +15,23 @@ from typing import Any
 import numpy as np
 
 from rdma_launch.errors import name_some
-from rdma_launch.reward.link import LARGEST_MESSAGE, Inbox, Outbox
+from rdma_launch.reward.link import LARGEST_MESSAGE, Deliver, Inbox, Outbox
 from rdma_launch.reward.roster import Address, RewardError
 
 # The step; the first sample; the count of samples; tokens a sample (-1 for one score); bytes of JSON at the end.
 _HEAD = struct.Struct("=qqqqq")
 _ROOM = LARGEST_MESSAGE - _HEAD.size
 _FLOAT = np.dtype(np.float32)
-# In a process that has just woken, a call into NumPy takes longer than copying and searching this many bytes.
-_SMALL = 8192
+# In a process that has just woken, a call into NumPy takes longer than copying and searching this many scores.
+_SMALL_SCORES = 2048
 # Of each float, the byte with the sign and the top of the exponent.
 _TOP_BYTES = slice(3 if sys.byteorder == "little" else 0, None, _FLOAT.itemsize)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
+    """One step's rewards."""
+
     # float32, of the shape that was asked for.
     scores: Any
     # For each sample that has any.
@@ -56,6 +58,11 @@ class Sender:
 
     def send(self, step: int, first: int, scores: Any, extras: Sequence[Mapping[str, Any]] | None = None) -> None:
         """The rewards of the samples from `first` on: one score each, or one for each token."""
+        if type(scores) is np.ndarray and scores.dtype is _FLOAT and scores.ndim == 1 and extras is None:
+            count = len(scores)
+            if count <= _SMALL_SCORES:  # The usual case takes the fewest calls.
+                self._outbox.post(_HEAD.pack(step, first, count, -1, 0), scores.tobytes())
+                return
         data = np.asarray(scores.detach().float().cpu() if hasattr(scores, "detach") else scores, _FLOAT, order="C")
         if data.ndim not in (1, 2) or (extras is not None and len(extras) != len(data)):
             given = f"scores of shape {data.shape}" + (f" and {len(extras)} extras" if extras is not None else "")
@@ -75,8 +82,8 @@ class Sender:
         text = json.dumps(list(extras), default=_plain).encode() if extras and data.nbytes <= _ROOM else b""
         if data.nbytes + len(text) <= _ROOM:
             head = _HEAD.pack(step, first, len(data), data.shape[1] if data.ndim == 2 else -1, len(text))
-            copied = text or data.nbytes <= _SMALL
-            self._outbox.post(head, data.tobytes() + text if copied else data.reshape(-1).view(np.uint8).data)
+            body = data.reshape(-1).view(np.uint8).data
+            self._outbox.post(head, body.tobytes() + text if text else body)
         elif len(data) > 1:
             rows = min(max(_ROOM // max(data[0].nbytes, 1), 1), (len(data) + 1) // 2)
             for start in range(0, len(data), rows):
@@ -100,33 +107,31 @@ class Aggregator:
         self.address, self.routes = self._inbox.address, self._inbox.routes
         # The transport that is used, and why.
         self.transport, self.reason = self._inbox.transport, self._inbox.reason
+        # The newest step that has been asked for.
         self._step: _Step | None = None
-        self._finished: int | None = None
         self._early: list[tuple[int, bytes]] = []
 
     def await_senders(self, timeout_s: float = 60) -> None:
         """`collect` does this too. A `ucx` sender's start waits for one of the two."""
-        self._inbox.await_senders(self._deliver, timeout_s)
+        self._inbox.await_senders(self._set_aside, timeout_s)
 
     def collect(self, step: int, shape: int | Sequence[int], timeout_s: float = 60) -> Batch:
         """Returns as soon as every sample of `step` is there. Steps must rise."""
-        if self._finished is not None and step <= self._finished:
-            raise ValueError(f"step {step} does not follow step {self._finished}")
+        if self._step and step <= self._step.number:
+            raise ValueError(f"step {step} does not follow step {self._step.number}")
         deadline = time.monotonic() + timeout_s
-        inbox, current = self._inbox, _Step(step, shape, self._inbox.names)
+        inbox, current = self._inbox, _Step(step, shape, self._inbox.names, self._set_aside)
         self._step, early, self._early = current, self._early, []
-        try:
-            for index, message in early:
-                self._deliver(index, memoryview(message))
-            while current.missing:
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise current.incomplete(timeout_s, self._senders)
-                inbox.receive(self._deliver, left)
-        finally:
-            self._step, self._finished = None, step
-        collectives = inbox.collective_seconds[:]
-        inbox.collective_seconds.clear()
-        return Batch(current.scores, current.extras, current.bytes, collectives)
+        for index, message in early:
+            current.add(index, memoryview(message))
+        while not current.is_whole():
+            if (left := deadline - time.monotonic()) <= 0:
+                raise current.incomplete(timeout_s, self._senders)
+            inbox.receive(current.add, left)
+        if inbox.collective_seconds:
+            current.batch.collective_seconds += inbox.collective_seconds
+            inbox.collective_seconds.clear()
+        return current.batch
 
     def close(self) -> None:
         self._inbox.close()
@@ -137,55 +142,70 @@ class Aggregator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _deliver(self, index: int, message: memoryview) -> None:
-        head = _HEAD.unpack_from(message)
-        step, current = head[0], self._step
-        if current and step == current.number:
-            current.add(index, message, *head[1:])
-        elif step > (current.number if current else -math.inf if self._finished is None else self._finished):
+    def _set_aside(self, index: int, message: memoryview) -> None:
+        """Keep a message that is not of the step being collected."""
+        step, _, count, *_ = _HEAD.unpack_from(message)
+        if self._step is None or step > self._step.number:
             self._early.append((index, bytes(message)))
-        elif head[2]:  # No step waits for an empty shard, which may therefore be late.
+        elif count:  # No step waits for an empty shard, which may therefore be late.
             raise RewardError(f"sender {self._inbox.names[index]} sent rewards for step {step}, which is over")
 
 
 class _Step:
-    def __init__(self, number: int, shape: int | Sequence[int], names: Sequence[str]) -> None:
-        self.number, self._names = number, names
+    """One step's tensor, while it fills. `set_aside` gets the messages of other steps."""
+
+    def __init__(self, number: int, shape: int | Sequence[int], names: Sequence[str], set_aside: Deliver) -> None:
+        self.number, self._names, self._set_aside = number, names, set_aside
         self.scores = np.empty(shape, _FLOAT)
         if self.scores.ndim not in (1, 2):
             raise ValueError("the shape is a count of samples, or (samples, tokens)")
         self._tokens = self.scores.shape[1] if self.scores.ndim == 2 else -1
+        self._row_bytes = abs(self._tokens) * _FLOAT.itemsize
         self._flat = self.scores.reshape(-1)
-        self._flat[:: mmap.PAGESIZE // _FLOAT.itemsize] = 0  # The page faults come now, while we would only wait.
         self._raw = self._flat.view(np.uint8).data
-        self.missing = len(self.scores)
+        # A small tensor is searched whole for bad values, once for all the messages that came together.
+        self._small = self.scores.size <= _SMALL_SCORES
+        # The page faults come now, while we would only wait.
+        self._flat[:: 1 if self._small else mmap.PAGESIZE // _FLOAT.itemsize] = 0
+        self.missing = self._samples = len(self.scores)
         self._there = bytearray(self.missing)
         self._shards: list[tuple[int, int, int]] = []
-        self.extras: dict[int, dict[str, Any]] = {}
-        self.bytes = 0
+        self.batch = Batch(self.scores, {}, 0, [])
 
-    def add(self, index: int, message: memoryview, first: int, count: int, tokens: int, text_size: int) -> None:
+    def add(self, index: int, message: memoryview) -> None:
+        step, first, count, tokens, text_size = _HEAD.unpack_from(message)
+        if step != self.number:
+            self._set_aside(index, message)
+            return
         end = first + count
-        if count and (tokens != self._tokens or first < 0 or end > len(self._there)):
+        if count and (tokens != self._tokens or first < 0 or end > self._samples):
             shape = (count,) if tokens < 0 else (count, tokens)
             raise self._fault(index, f"the shape {shape} at sample {first}, which does not fit {self.scores.shape}")
-        if count and (again := self._there.find(1, first, end)) >= 0:
+        if count and 1 in self._there[first:end]:
+            again = self._there.find(1, first)
             earlier = next(self._names[sender] for sender, start, stop in self._shards if start <= again < stop)
             raise self._fault(index, f"sample {again}, which {earlier} had sent")
         self._shards.append((index, first, end))
-        self.bytes += len(message)
+        size = len(message)
+        self.batch.bytes += size
         if not count:
             return
-        width = abs(tokens)
-        start, size = 4 * first * width, 4 * count * width
-        data = self._raw[start : start + size] = message[_HEAD.size : _HEAD.size + size]
-        # Only NaN, the infinities and numbers from 1.7e38 up have these bytes.
-        if size > _SMALL or 0x7F in (tops := data.tobytes()[_TOP_BYTES]) or 0xFF in tops:
-            self._require_finite(index, first, end, width)
+        self._raw[first * self._row_bytes : end * self._row_bytes] = message[_HEAD.size : size - text_size]
+        if not self._small:
+            self._require_finite(index, first, end)
         if text_size:
-            self.extras.update(enumerate(json.loads(bytes(message[-text_size:])), first))
+            self.batch.extras.update(enumerate(json.loads(bytes(message[-text_size:])), first))
         self._there[first:end] = b"\1" * count
         self.missing -= count
+
+    def is_whole(self) -> bool:
+        """Say whether every sample is there. It is an error if one that is there is not finite."""
+        if self._small:
+            tops = self._raw.tobytes()[_TOP_BYTES]
+            if 0x7F in tops or 0xFF in tops:  # Only NaN, the infinities and numbers from 1.7e38 up have these.
+                for shard in self._shards:
+                    self._require_finite(*shard)
+        return not self.missing
 
     def incomplete(self, timeout_s: float, senders: int) -> RewardError:
         heard = {index for index, _, _ in self._shards}
@@ -196,10 +216,11 @@ class _Step:
         lack = f"{self.missing} sample(s), from sample {self._there.find(0)},"
         return RewardError(f"step {self.number} lacks {lack} after {timeout_s:g} s: {who}")
 
-    def _require_finite(self, index: int, first: int, end: int, width: int) -> None:
+    def _require_finite(self, index: int, first: int, end: int) -> None:
+        width = abs(self._tokens)
         values = self._flat[first * width : end * width]
         # A NaN spoils both extremes, and two passes are quicker than a mask.
-        if not (math.isfinite(values.max()) and math.isfinite(values.min())):
+        if values.size and not (math.isfinite(values.max()) and math.isfinite(values.min())):
             place = int(np.isfinite(values).argmin())
             raise self._fault(index, f"{values[place]} for sample {first + place // width}")
 

@@ -44,6 +44,9 @@ class Receiving:
         self._streams: dict[int, _Stream] = {}
         self._readable = select.epoll()
         self._readable.register(roster.bell, select.EPOLLIN)
+        # A read usually brings one whole message. One buffer takes those of all senders, and so stays in the cache.
+        self._shared = memoryview(bytearray(_SMALL))
+        self._shared_size = self._shared[: _SIZE.size].cast("I")
         # The stream whose message was last refused. It may hold more, of which its link would not tell.
         self._interrupted: _Stream | None = None
 
@@ -55,21 +58,26 @@ class Receiving:
         if self._interrupted:
             self._deliver_all(self._interrupted, deliver)
             return
-        for descriptor, _ in self._readable.poll(timeout_s if timeout_s > 0 else 0, len(self._streams) + 1):
-            stream = self._streams.get(descriptor)
+        streams, shared = self._streams, self._shared
+        for descriptor, _ in self._readable.poll(timeout_s if timeout_s > 0 else 0, len(streams) + 1):
+            stream = streams.get(descriptor)
             if stream is None:
                 self._roster.ringing = True
                 continue
             try:
-                count = stream.connection.recv_into(stream.buffer[stream.end :])
+                count = stream.connection.recv_into(stream.buffer[stream.end :] if stream.end else shared)
             except OSError as error:
                 self._drop(stream, {"kind": "lost", "why": error.strerror})
                 continue
-            if count:
+            if not count:
+                self._drop(stream, {"kind": "lost", "why": "the connection closed"})
+            elif not stream.end and 0 < self._shared_size[0] == count - _SIZE.size:
+                deliver(stream.index, shared[_SIZE.size : count])
+            else:
+                if not stream.end:
+                    stream.buffer[:count] = shared[:count]
                 stream.end += count
                 self._deliver_all(stream, deliver)
-            else:
-                self._drop(stream, {"kind": "lost", "why": "the connection closed"})
 
     def on_event(self, index: int, event: Message) -> None:
         if event.get("streams"):

@@ -79,8 +79,10 @@ class Leader:
 
     def _measure(self, way: Any, senders: int, tokens: int, rounds: int) -> dict[str, float]:
         """Time each round until the whole tensor is in hand, from the last sender being ready and from the first."""
-        warm = self._rounds(way, senders, tokens, _WARM_UP_ROUNDS, _WARM_UP_PERIOD_S).from_last_s
-        period_s = max(_PERIOD_S_A_SENDER * (senders + 1), 5 * min(warm[1:]))
+        warm = self._rounds(way, senders, tokens, _WARM_UP_ROUNDS, _WARM_UP_PERIOD_S)
+        # Between rounds, the aggregator also frees a tensor and prepares the next.
+        busy_s = max(min(warm.from_last_s[1:]), warm.own_cpu_s / _WARM_UP_ROUNDS)
+        period_s = max(_PERIOD_S_A_SENDER * (senders + 1), 5 * busy_s)
         rounds = max(min(rounds, int(_LONGEST_MEASUREMENT_S / period_s)), 3)
         timed = self._rounds(way, senders, tokens, rounds, period_s)
         return {
