@@ -157,7 +157,7 @@ def test_by_default_the_only_listener_is_the_one_that_asks_for_the_secret(monkey
         assert (group.aggregator.transport, group.aggregator.routes) == ("ucx", {"s0": "posix/memory"})
         assert listening_ports() - before == {group.aggregator.address.port}
         assert "/SYSV" not in Path("/proc/self/maps").read_text()
-        assert os.environ.get("UCX_UD_TIMEOUT") == environment.get("UCX_UD_TIMEOUT")
+        assert dict(os.environ) == environment
     with no_route_out(), group_of(1, "ucx", shared_memory=False) as group:
         assert listening_ports() - before > {group.aggregator.address.port}
 

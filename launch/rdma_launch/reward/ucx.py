@@ -67,6 +67,8 @@ _NO_OPTIONS = (c_uint64 * 32)()
 NO_OPTIONS = ctypes.addressof(_NO_OPTIONS)
 # A failed peer shows in the status of the requests.
 _IGNORE_FAILURE = ctypes.CFUNCTYPE(None, _P, _P, c_int)(lambda *_: None)
+# Unasked, UCX takes over the process's handlers for crashes and for SIGHUP.
+_WHILE_LOADING = {"UCX_ERROR_SIGNALS": "", "UCX_DEBUG_SIGNO": "0", "UCX_WARN_UNUSED_ENV_VARS": "n"}
 _ENVIRONMENT_LOCK = threading.Lock()
 
 
@@ -101,14 +103,11 @@ class Library:
 
 @functools.cache
 def library() -> Library:
-    # Unasked, UCX takes over the process's handlers for crashes and for SIGHUP.
-    for name, value in {"ERROR_SIGNALS": "", "DEBUG_SIGNO": "0", "WARN_UNUSED_ENV_VARS": "n"}.items():
-        os.environ.setdefault(f"UCX_{name}", value)
     with contextlib.suppress(OSError):
         # NIXL's wheel also loads the node's own, which must not bind to the wheel's libnl: that crashes at exit.
         ctypes.CDLL("libibverbs.so.1", os.RTLD_NOW)
     for path in _candidates():
-        with contextlib.suppress(OSError, AttributeError):
+        with contextlib.suppress(OSError, AttributeError), _by_default(_WHILE_LOADING):
             return Library(path)
     raise RewardError("there is no UCX here: install the system's (libucx0, 1.10 or later), or `pip install nixl-cu12`")
 
