@@ -106,7 +106,7 @@ def named_words(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def secrets_among(named: Iterable[tuple[str, str]]) -> set[str]:
     """Return the secrets in these names and values. `Bearer abc` gives `abc` too, which a program may print alone."""
-    found = set()
+    found: set[str] = set()
     for name, text in named:
         found.update(text[span.start : span.end] for span in find_secrets(text))
         if is_secret(name, text):

@@ -106,7 +106,8 @@ def test_render_and_check_show_none(launcher, job):
     export = f"--set=sbatch.export=ALL,MY_TOKEN={OF_THE_SHELL}"
     rendered = launcher("render", job, "--json", export)
     assert json.loads(rendered.stdout)["sbatch"]["export"] == "ALL,MY_TOKEN"
-    for_ray = launcher("render", "ray.yaml", "--ray-up", "--hosts=a")
+    for_ray = launcher("render", "ray.yaml", "--ray-up", "--hosts=a", "--set=retries=1")
+    assert "whatever it gives as `retries`" in for_ray.stderr
     assert "Export JUDGE_API_KEY, https_proxy, DB_PASSWORD, COMMAND_API_KEY in" in for_ray.stderr
     refused = launcher("check", job, "--json", f"--set=nodes=PASSWORD={OF_ENV}", expect=2)
     assert "PASSWORD=(hidden)" in refused.stderr

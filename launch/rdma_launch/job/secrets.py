@@ -66,7 +66,8 @@ def with_secrets_withheld(job: Value, except_in: str | None = None) -> Value:
 def site_env_withheld(env: Mapping[str, str], job: Value, place: Place) -> Value:
     """Treat the site file's variables as the job's own are. A secret that the job's `env` replaces is left out."""
     own = job.find("env").content if isinstance(job.content, dict) and "env" in job.content else {}
-    moot = {name for name in own if name in env and (find_secrets(env[name], name) or MARK.search(env[name]))}
+    replaced = env.keys() & own if isinstance(own, dict) else set()
+    moot = {name for name in replaced if find_secrets(env[name], name) or MARK.search(env[name])}
     section = Value({name: Value(text, place) for name, text in env.items() if name not in moot}, place)
     filled = with_marks_filled(Value({"env": section}, place), os.environ)
     return _changed(filled, SecretNames({**secrets_of(job), **secrets_of(filled)}).withheld).find("env")
