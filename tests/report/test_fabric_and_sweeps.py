@@ -1,3 +1,4 @@
+import math
 import re
 
 import pytest
@@ -47,6 +48,13 @@ def test_soft_roce_and_tcp_figures_are_labelled(tmp_path, report):
     assert "say nothing about RDMA hardware" in page.text()
 
 
+def test_a_fabric_with_dead_links_wins_no_comparison(tmp_path, report, edit):
+    broken, whole = (made_up_fabric_test(tmp_path / name, 2, rails=2, shifts=[1]) for name in ("broken", "whole"))
+    dead = {"gbps": None, "problem": "link-down"}
+    edit(broken.path / "fabric-test.json", lambda test: [link.update(dead) for link in test["links"][1:]])
+    assert report(broken.path, "--compare", whole.path).verdict["headline"] == "A has 3 failed transfers"
+
+
 def test_fabric_tests_with_nothing_to_show(tmp_path, report):
     hung = {"nodes": 2, "tool": "any", "bus_gbps": float("nan"), "problem": "it hung"}
     empty = made_up_fabric_test(tmp_path / "empty", 2, links=[], all_reduce=[hung])
@@ -70,6 +78,31 @@ def test_a_sweep_ranks_its_points(tmp_path, report, edit):
     page = report(tmp_path)
     assert page.verdict["headline"] == "2 of 4 points completed; 1 failed, 1 pending"
     assert page.verdict["detail"].endswith("at lr=1e-6.")
-    assert [it["values"]["verl.optim.lr"] for it in page.json["runs"]] == ["1e-6", "2e-6", "0e-6", "3e-6"]
+    assert [it["values"]["verl.optim.lr"] for it in page.json["runs"]] == ["1e-6", "0e-6", "2e-6", "3e-6"]
     assert "failed it broke" in page.text("points")
     assert page.path == tmp_path / "report.html"
+
+
+@pytest.mark.parametrize(
+    ("state", "losses", "order"),
+    [
+        ("failed", [0.5, 0.1, math.nan, math.nan], [1, 2, 0]),
+        ("completed", [0.5, 0.1, math.nan, math.nan], [1, 2, 0]),
+        ("failed", [0.5, 0.1], [1, 2, 0]),
+        ("cancelled", [0.5, 0.1], [1, 2, 0]),
+        ("completed", [0.5, 0.1], [0, 1, 2]),
+    ],
+)
+def test_a_point_that_ended_early_or_diverged_is_not_the_best(tmp_path, report, edit, state, losses, order):
+    points = [Point(index, {"verl.optim.lr": str(index)}, point_folder(tmp_path, index)) for index in range(3)]
+    for point, own in zip(points, (losses, [1.0] * 4, [2.0] * 4), strict=True):
+        write_steps(made_up_run(point.folder.path, steps=0), [{"train/loss": it} for it in own])
+    edit(points[0].folder.record, lambda record: record.update(state=state))
+    Sweep(tmp_path, "rates", at(0), points).write()
+    page = report(tmp_path)
+    assert [int(it["values"]["verl.optim.lr"]) for it in page.json["runs"]] == order
+    assert page.verdict["detail"] == f"The best final loss is {'1, at lr=1' if order[0] else '0.1, at lr=0'}."
+    assert ("1 point diverged." in page.verdict["remarks"]) == math.isnan(losses[-1])
+
+    Sweep(tmp_path, "rates", at(0), points[:1]).write()
+    assert report(tmp_path).verdict["detail"].startswith("No point is the best") == bool(order[0])

@@ -3,12 +3,14 @@
 import json
 import math
 import os
+import re
 
 import pytest
 
 from benchmarks.made_up import at, logged_steps, made_up_run, write_steps
 from rdma_launch.errors import InputError
-from rdma_launch.run.folder import FABRIC_REPORT, OUTPUT_LOG, PROOF_REPORT, TRAFFIC_LOG
+from rdma_launch.run.folder import FABRIC_REPORT, OUTPUT_LOG, PROOF_REPORT, TRAFFIC_LOG, VERL_METRICS
+from rdma_launch.run.metrics import NCCL_TIME
 from rdma_launch.run.record import new_record
 from rdma_launch.run.writing import append, write_json
 from support.launcher import python, wait_for
@@ -167,7 +169,7 @@ def test_damaged_files_and_figures_that_are_no_numbers(run, report):
     run.plan.write_text("[]")
     page = report(run.path)
     assert page.run["steps"] == 21
-    assert page.verdict["remarks"] == ["The reward is NaN or missing in 3 steps, first in step 5."]
+    assert page.verdict["remarks"][1:] == ["The reward is NaN or missing in 3 steps, first in step 5."]
     assert "red \ufffd\ufffd 100% https://me:(hidden)@host/" in page.text("attempts")
 
 
@@ -193,6 +195,104 @@ def test_supervised_training_shows_its_loss(run, report):
     page = report(run.path)
     assert (page.verdict["tone"], page.verdict["detail"]) == ("good", "The loss fell from 2.85 to 1.05 in 20 steps.")
     assert page.plots[0] == "Loss"
+
+
+def log_in_attempt(run, lines):
+    """Release 0.1.0 left its validations only there, and wrote no validation.jsonl."""
+    text = "".join(json.dumps({"step": step, "data": data}) + "\n" for step, data in lines)
+    append(run.attempt(1) / VERL_METRICS, text.encode())
+
+
+@pytest.mark.parametrize("derived", [True, False])
+def test_validation_starts_before_training(run, report, derived):
+    key, steps = "val-core/gsm8k/acc/mean@1", list(logged_steps(10))
+    steps[4][key], steps[9][key] = 0.001, 0.003
+    write_steps(run, steps)
+    if derived:
+        rows = [{"step": step, "scores": {key: it}} for step, it in [(0, 0.164), (5, 0.001), (10, 0.003)]]
+        run.validation.write_text("".join(f"{json.dumps(row)}\n" for row in rows) + '{"step": 3, "scores": 1}\n{"st')
+    else:
+        log_in_attempt(run, [(0, {key: 0.164, "val-aux/num_turns/min": 2}), *enumerate(steps, 1)])
+    page = report(run.path)
+    assert page.run["validation"] == {"gsm8k/acc/mean@1": [[0, 0.164], [5, 0.001], [10, 0.003]]}
+    assert "Validation: gsm8k/acc/mean@1" in page.plots and "step 0 run: 0.164" in page.text("training")
+    worse = "Validation has got worse: gsm8k/acc/mean@1 went from 0.164 before training to 0.003."
+    assert (page.verdict["tone"], page.verdict["remarks"]) == ("warning", [worse])
+
+
+def test_supervised_training_shows_its_validation_loss(run, report):
+    write_steps(run, [{"train/loss": 3.0}, {"train/loss": 2.0}])
+    log_in_attempt(
+        run, [(1, {"train/loss": 3.0}), (1, {"val/loss": 3.5}), (2, {"train/loss": 2.0}), (2, {"val/loss": 2.5})]
+    )
+    page = report(run.path)
+    assert page.run["validation"] == {"loss": [[1, 3.5], [2, 2.5]]}
+    assert "Validation: loss" in page.plots and page.verdict["remarks"] == []
+
+
+@pytest.mark.parametrize(
+    ("goal", "broken", "steps", "diverged"),
+    [
+        ("train/loss", "train/loss", range(12, 20), "the loss is NaN"),
+        ("train/loss", "train/loss", range(20), "the loss is NaN"),
+        ("critic/score/mean", "critic/score/mean", [19], "the reward is NaN"),
+        ("critic/score/mean", "actor/grad_norm", range(15, 20), "the gradient is NaN"),
+        ("critic/score/mean", "actor/grad_norm", [19], None),
+        ("critic/score/mean", "critic/score/mean", [7], None),
+    ],
+)
+def test_a_run_that_diverged_has_no_final_figure_and_wins_no_comparison(
+    run, tmp_path, report, goal, broken, steps, diverged
+):
+    logged = [{goal: 1.0, "timing_s/step": 1.0} for _ in range(20)]
+    for index in steps:
+        logged[index][broken] = math.nan
+    write_steps(run, logged)
+    page, both = report(run.path), report(run.path, "--compare", made_up_run(tmp_path / "slower").path)
+    if diverged:
+        assert (page.run["diverged"], page.run["final_reward"], page.run["final_loss"]) == (True, None, None)
+        assert (page.verdict["tone"], page.verdict["detail"]) == ("warning", "")
+        assert page.verdict["remarks"][0].startswith(f"The run has diverged: {diverged}")
+        assert both.verdict["headline"] == "A diverged" and re.search("Final (reward|loss) diverged", both.text())
+    else:
+        assert (page.run["diverged"], page.run["final_reward"]) == (False, 1)
+        assert "times as fast as B" in both.verdict["headline"]
+
+
+def test_a_run_that_failed_wins_no_comparison(run, tmp_path, report, edit):
+    edit(run.record, lambda record: record.update(state="failed"))
+    page = report(made_up_run(tmp_path / "tcp", used="tcp").path, "--compare", run.path)
+    assert (page.verdict["tone"], page.verdict["headline"]) == ("warning", "B failed")
+    assert "The median step takes" in page.verdict["detail"] and re.search(
+        r"Final reward \S+ \S+ \(failed\)", page.text()
+    )
+
+
+def test_a_run_that_was_retried_is_not_compared_by_its_run_time(tmp_path, report, edit):
+    once, twice = (made_up_run(tmp_path / name, steps=0) for name in ("once", "twice"))
+    assert report(once.path, "--compare", twice.path).verdict["headline"].endswith("about as fast")
+    edit(twice.record, lambda record: record["attempts"].append({**record["attempts"][0], "number": 2}))
+    assert report(once.path, "--compare", twice.path).verdict["headline"] == "The runs have no times to compare"
+
+
+def test_steps_that_ran_over_tcp_are_not_put_down_to_rdma(run, tmp_path, report, edit):
+    def resume(record):
+        record["attempts"].append({**record["attempts"][0], "number": 2})
+        record["attempts"][0]["transport"] = {"used": "tcp", "reason": "because"}
+
+    edit(run.record, resume)
+    write_steps(run, logged_steps(50, slowness=2), second_attempt_from=49)
+    assert report(run.path).verdict["remarks"] == ["The steps of attempt 1 ran over TCP."]
+    headline = report(run.path, "--compare", made_up_run(tmp_path / "rdma").path).verdict["headline"]
+    assert headline.endswith("as fast as A (RDMA and TCP)")
+
+
+def test_the_gather_time_of_an_earlier_release_is_not_shown_as_nccls(run, report):
+    lines = [{"step": step, "reward": 0.5, "nccl_comm_time": 0.01, "verl": {}} for step in (1, 2)]
+    run.metrics.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    assert "NCCL communication (s)" not in report(run.path).plots
+    write_steps(run, [{"critic/score/mean": 0.5, NCCL_TIME: 0.01}])
+    assert "NCCL communication (s)" in report(run.path).plots
 
 
 def test_soft_roce_is_named_and_has_no_utilisation(run, report, edit):

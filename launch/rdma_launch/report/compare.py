@@ -11,10 +11,13 @@ from rdma_launch.report import words
 from rdma_launch.report.run import Run
 from rdma_launch.report.steps import OTHER_STAGE, STAGES
 from rdma_launch.report.verdict import Verdict
+from rdma_launch.run.metrics import NCCL_TIME
 
 # Within this, two medians are called the same.
 _SAME = 1.03
-_NETWORKS = ("RDMA", "Soft-RoCE", "TCP")
+# With fewer, the first step, which warms up, moves the median.
+_LEAST_STEPS = 3
+_NETWORKS = ("RDMA", "Soft-RoCE", "TCP", "RDMA and TCP")
 # These only repeat the run's name, its folder or `rdma`.
 _ECHOES = ("trainer.experiment_name", "trainer.default_local_dir", "hydra.run.dir", "rdma_launch.require_rdma")
 
@@ -45,21 +48,35 @@ def race(networks: tuple[str, str], first_s: float, second_s: float) -> str:
     return f"{faster} is {words.number(ratio)} times as fast as {slower}"
 
 
+def setbacks(first: str | None, second: str | None) -> str:
+    """Say what went wrong on either side. That takes the place of the race, which a broken run can win."""
+    return " and ".join(f"{side} {what}" for side, what in zip("AB", (first, second), strict=True) if what)
+
+
 def comparison(first: Run, second: Run) -> Verdict:
-    medians = [run.steps.median("step_time_s") for run in (first, second)]
+    runs = (first, second)
+    medians = [run.steps.median("step_time_s") for run in runs]
     remarks = []
     if changed := [row.name for row in differing_settings(first, second) if not _of_the_network(row.name)]:
         remarks.append(f"Beside the network, they differ in {words.count(len(changed), 'setting')}; see below.")
+    for side, run in zip("AB", runs, strict=True):
+        if run.attempts_on_another_network:
+            remarks.append(f"{side} trained partly over RDMA and partly over TCP.")
+        if all(medians) and len(run.steps.numbers) < _LEAST_STEPS:
+            remarks.append(f"{side} has only {words.count(len(run.steps.numbers), 'step')}, and the first warms up.")
     if all(medians):
         what, times = "The median step", medians
-    elif first.status["state"] == second.status["state"] == "completed":
+    elif _ran_through(first) and _ran_through(second):
         what, times = "The run", [first.seconds, second.seconds]
     else:
         what, times = "", [None, None]
-    if not times[0] or not times[1]:
-        return Verdict("neutral", "The runs have no times to compare", remarks=remarks)
-    detail = f"{what} takes {words.duration(times[0])} in A and {words.duration(times[1])} in B."
-    return Verdict("neutral", race((first.network, second.network), times[0], times[1]), detail, remarks=remarks)
+    headline, detail = "The runs have no times to compare", ""
+    if times[0] and times[1]:
+        headline = race((_network(first), _network(second)), times[0], times[1])
+        detail = f"{what} takes {words.duration(times[0])} in A and {words.duration(times[1])} in B."
+    if broken := setbacks(first.setback, second.setback):
+        return Verdict("warning", broken, detail, remarks=remarks)
+    return Verdict("neutral", headline, detail, remarks=remarks)
 
 
 def figures(first: Run, second: Run) -> list[Row]:
@@ -67,24 +84,24 @@ def figures(first: Run, second: Run) -> list[Row]:
         return figure_row(name, of(first), of(second), text)
 
     def final(goal: str) -> Row:
-        values = (run.steps.final if run.steps.goal == goal else None for run in (first, second))
-        return Row(f"Final {goal}", *map(words.number, values))
+        return Row(f"Final {goal}", _final(first, goal), _final(second, goal))
 
     def link(run: Run) -> str:
         return words.rate(run.usage.peak, run.usage.unit) if run.usage else words.MISSING
 
+    run_time = row("Run time", lambda run: run.seconds)
     return known(
         [
-            Row("Network", first.network, second.network),
+            Row("Network", _network(first), _network(second)),
             row("Nodes", lambda run: run.node_count, words.number),
             row("Steps", lambda run: len(run.steps.numbers) or None, words.number),
             *map(final, ("reward", "loss")),
             row("Step time, median", lambda run: run.steps.median("step_time_s")),
             row("Gathering the rewards, median", lambda run: run.steps.median("aggregation_time_s")),
-            row("NCCL communication, median", lambda run: run.steps.median("nccl_comm_time")),
+            row("NCCL communication, median", lambda run: run.steps.median(NCCL_TIME)),
             Row("Link peak", link(first), link(second)),
             row("Start-up", lambda run: run.startup.total_s),
-            row("Run time", lambda run: run.seconds),
+            run_time if _ran_through(first) and _ran_through(second) else run_time._replace(ratio=""),
         ]
     )
 
@@ -99,6 +116,24 @@ def differing_settings(first: Run, second: Run) -> list[Row]:
     ours, theirs = _values(first), _values(second)
     rows = [Row(name, ours.get(name, words.MISSING), theirs.get(name, words.MISSING)) for name in {**ours, **theirs}]
     return [row for row in rows if row.first != row.second and row.name not in _ECHOES]
+
+
+def _final(run: Run, goal: str) -> str:
+    if run.steps.goal != goal or not run.steps.numbers:
+        return words.MISSING
+    if run.steps.divergence:
+        return "diverged"
+    state = run.status["state"]
+    return words.number(run.steps.final) + ("" if state == "completed" else f" ({state})")
+
+
+def _ran_through(run: Run) -> bool:
+    """Only then is its run time that of its work: a retry repeats some, and an early end leaves some out."""
+    return run.status["state"] == "completed" and len(run.status["attempts"]) == 1
+
+
+def _network(run: Run) -> str:
+    return "RDMA and TCP" if run.attempts_on_another_network else run.network
 
 
 def _of_the_network(name: str) -> bool:

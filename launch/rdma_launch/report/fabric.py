@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from rdma_launch.fabric_test.result import FILE_NAME, TCP, Result, read_result
 from rdma_launch.report import words
-from rdma_launch.report.compare import Row, figure_row, known, race
+from rdma_launch.report.compare import Row, figure_row, known, race, setbacks
 from rdma_launch.report.verdict import Tile, Verdict
 from rdma_launch.run.folder import RunFolder
 
@@ -93,8 +93,16 @@ def fabric_comparison(first: FabricTest, second: FabricTest) -> Verdict:
     if not ours or not theirs:
         return Verdict("neutral", "The tests have no rates to compare")
     detail = f"The median link carries {gbps(ours)} in A and {gbps(theirs)} in B."
-    remarks = ["They ran on different nodes."] * (set(first.nodes) != set(second.nodes))
+    remarks = [] if set(first.nodes) == set(second.nodes) else ["They ran on different nodes."]
+    # The median leaves out the links that carried nothing.
+    if broken := setbacks(_dead_links(first), _dead_links(second)):
+        return Verdict("warning", broken, detail, remarks=remarks)
     return Verdict("neutral", race((first.network, second.network), 1 / ours, 1 / theirs), detail, remarks=remarks)
+
+
+def _dead_links(test: FabricTest) -> str | None:
+    dead = sum(link.gbps is None for link in test.bad_links)
+    return f"has {words.count(dead, 'failed transfer')}" if dead else None
 
 
 def fabric_figures(first: FabricTest, second: FabricTest) -> list[Row]:

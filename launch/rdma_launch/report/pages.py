@@ -126,6 +126,8 @@ def _figures(run: Run) -> dict[str, Any]:
         "network": run.network,
         "steps": len(run.steps.numbers),
         **{f"final_{goal}": run.steps.final if run.steps.goal == goal else None for goal in ("reward", "loss")},
+        "diverged": bool(run.steps.divergence),
+        "validation": {name: list(scores.items()) for name, scores in run.steps.validations.items()},
         "median_step_time_s": run.steps.median("step_time_s"),
         "stages_s": run.steps.stage_means,
         "startup_s": run.startup.phases,

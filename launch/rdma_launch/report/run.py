@@ -52,6 +52,24 @@ class Run:
         return {**self.status["transport"], **self.attempt.get("transport", {})}
 
     @cached_property
+    def attempts_on_another_network(self) -> list[Record]:
+        """The attempts whose steps stand, and went over TCP while the last went over RDMA, or the other way round."""
+        trained = set(self.steps.known("attempt"))
+        return [
+            it
+            for it in self.status["attempts"]
+            if it["number"] in trained
+            and {it.get("transport", {}).get("used"), self.transport["used"]} == {"rdma", "tcp"}
+        ]
+
+    @property
+    def setback(self) -> str | None:
+        """Say `diverged` or `failed` of a run whose figures must not be held up as better than another's."""
+        if self.steps.divergence:
+            return "diverged"
+        return "failed" if self.status["state"] == "failed" else None
+
+    @cached_property
     def nodes(self) -> Nodes:
         return read_nodes(self.attempt, self._logs)
 

@@ -10,7 +10,7 @@ from rdma_launch.report.run import Run
 from rdma_launch.report.steps import OTHER_STAGE, STAGES, VERL_CURVES
 from rdma_launch.report.traffic import TARGET_PERCENT, Usage
 from rdma_launch.report.verdict import AGGREGATION_TARGET_S
-from rdma_launch.run.metrics import LOSS
+from rdma_launch.run.metrics import LOSS, NCCL_TIME
 
 # The two that take most of a step get the two clearest colours.
 _STAGE_ORDER = list(dict.fromkeys(["Generation", "Actor update", *STAGES.values()]))
@@ -43,7 +43,7 @@ def training_plots(runs: Sequence[Run], colours: Sequence[str] = COLOURS) -> tup
     rest = [
         *(_validation(name, runs, colours) for name in sorted({it for run in runs for it in run.steps.validations})),
         line_plot("Gathering the rewards (ms)", curves("aggregation_time_s", 1e3), from_zero=True, target=target),
-        line_plot("NCCL communication (s)", curves("nccl_comm_time"), text=words.duration, from_zero=True),
+        line_plot("NCCL communication (s)", curves(NCCL_TIME), text=words.duration, from_zero=True),
         *(line_plot(title, curves(key)) for key, title in VERL_CURVES.items()),
     ]
     return list(filter(None, main)), list(filter(None, rest))
@@ -82,7 +82,7 @@ def usage_plot(run: Run, usage: Usage) -> Plot | None:
 
 def _validation(name: str, runs: Sequence[Run], colours: Sequence[str]) -> Plot | None:
     curves = [
-        Curve(run.label, sorted(scores), [scores[step] for step in sorted(scores)], colour, one_of_many=len(runs) > 2)
+        Curve(run.label, list(scores), list(scores.values()), colour, one_of_many=len(runs) > 2)
         for run, colour in zip(runs, colours, strict=False)
         if (scores := run.steps.validations.get(name))
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ from typing_extensions import Required, TypedDict
 from rdma_launch.report.reading import Figure, lines
 from rdma_launch.report.trend import Trend, trend_of
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.metrics import LOSS
+from rdma_launch.run.metrics import LOSS, NCCL_TIME, read_validations
 
 Column = list[float | None]
 
@@ -38,9 +39,11 @@ VERL_CURVES = {
     "response_length/mean": "Response length (tokens)",
     "perf/throughput": "Tokens a second, for each GPU",
 }
-_OURS = ("reward", "step_time_s", "aggregation_time_s", "nccl_comm_time", "attempt")
-_THEIRS = (*STAGES, *VERL_CURVES, LOSS, "timing_s/testing")
-_VALIDATION = "val-core/"
+_OURS = ("reward", "step_time_s", "aggregation_time_s", "attempt")
+# NCCL's time is taken from VERL's line, since release 0.1.0 filled our own field with the rewards' gather time.
+_THEIRS = (*STAGES, *VERL_CURVES, LOSS, NCCL_TIME, "timing_s/testing")
+# The main scores. VERL has many more under `val-aux/`.
+_VALIDATION_PREFIXES = ("val-core/", "val/")
 _MOST_VALIDATIONS = 8
 
 
@@ -53,13 +56,18 @@ def _lines_with(verl: Any) -> TypeAdapter[Any]:
 # A line has some ninety figures. Building only those that we plot is ten times as fast as json.loads.
 _USUAL_LINE = _lines_with(TypedDict("Verl", dict.fromkeys(_THEIRS, Figure), total=False))  # type: ignore[operator]
 _WHOLE_LINE = _lines_with(dict[str, Figure])
+_SCORES = TypeAdapter(dict[str, Figure])
 
 
 @dataclass
 class Steps:
     numbers: list[int] = field(default_factory=list)
     columns: dict[str, Column] = field(default_factory=lambda: {name: [] for name in (*_OURS, *_THEIRS)})
-    validations: dict[str, dict[int, float]] = field(default_factory=dict)
+    # Each score by its step. None stands for NaN.
+    validations: dict[str, dict[int, float | None]] = field(default_factory=dict)
+    logs_loss: bool = False
+    # The steps whose gradient's norm is NaN or infinite.
+    bad_gradients: set[int] = field(default_factory=set)
 
     def known(self, name: str) -> list[float]:
         return [value for value in self.columns[name] if value is not None]
@@ -70,7 +78,7 @@ class Steps:
     @cached_property
     def goal(self) -> str:
         """What the run trains for: `reward`, or `loss`."""
-        return "loss" if self.known(LOSS) and not self.known("reward") else "reward"
+        return "loss" if self.logs_loss and not self.known("reward") else "reward"
 
     @cached_property
     def progress(self) -> Trend | None:
@@ -78,7 +86,21 @@ class Steps:
 
     @property
     def final(self) -> float | None:
-        return self.progress.last if self.progress else None
+        """The mean of the last tenth of the steps. What a run reached before it diverged is not its result."""
+        return self.progress.last if self.progress and not self.divergence else None
+
+    @cached_property
+    def divergence(self) -> str | None:
+        """Say what is no number at the end of the run, if anything is."""
+        ending, gaps = self.numbers[-max(2, len(self.numbers) // 10) :], set(self.gaps)
+        if not ending:
+            return None
+        if ending[-1] in gaps or 2 * len(gaps.intersection(ending)) > len(ending):
+            return f"the {self.goal} is NaN or missing in its last steps"
+        # Mixed precision overflows in a single step now and then, which is skipped and does no harm.
+        if len(ending) > 1 and self.bad_gradients.issuperset(ending):
+            return "the gradient is NaN or infinite in its last steps"
+        return None
 
     @cached_property
     def gaps(self) -> list[int]:
@@ -128,19 +150,34 @@ def read_steps(folder: RunFolder) -> Steps:
     """Lines that are cut short or damaged are left out."""
     rows: dict[int, tuple[float | None, ...]] = {}
     steps = Steps()
-    validation_mark = f'"{_VALIDATION}'.encode()
+    scores: dict[int, Mapping[str, float | None]] = {}
+    loss_mark = f'"{LOSS}"'.encode()
     for line in lines(folder.metrics):
-        validated = validation_mark in line
+        validated = b'"val-core/' in line
         with contextlib.suppress(ValidationError):
             step = (_WHOLE_LINE if validated else _USUAL_LINE).validate_json(line)
             verl = step.get("verl", {})
             rows[step["step"]] = (*map(step.get, _OURS), *map(verl.get, _THEIRS))
-            for key in verl if validated else ():
-                if key.startswith(_VALIDATION):
-                    steps.validations.setdefault(key.removeprefix(_VALIDATION), {})[step["step"]] = verl[key]
+            if validated:
+                scores[step["step"]] = _main_scores(verl)
+            if "reward" not in step and loss_mark in line:
+                steps.logs_loss = True
+            if "actor/grad_norm" not in verl and b'/grad_norm": null' in line:
+                steps.bad_gradients.add(step["step"])
+    # Only here are the validations that VERL logs in lines of their own: before training, and SFT's.
+    with contextlib.suppress(OSError):
+        for row in read_validations(folder):
+            with contextlib.suppress(ValidationError):
+                numbers = _SCORES.validate_python(row.get("scores"))
+                scores[row["step"]] = _main_scores({key: numbers.get(key) for key in row["scores"]})
+    for name in sorted({name for it in scores.values() for name in it})[:_MOST_VALIDATIONS]:
+        steps.validations[name] = {step: it[name] for step, it in sorted(scores.items()) if name in it}
     if rows:
         steps.numbers = sorted(rows)
         columns = zip(*(rows[number] for number in steps.numbers), strict=True)
         steps.columns = dict(zip(steps.columns, map(list, columns), strict=True))
-        steps.validations = dict(sorted(steps.validations.items())[:_MOST_VALIDATIONS])
     return steps
+
+
+def _main_scores(figures: Mapping[str, float | None]) -> dict[str, float | None]:
+    return {key.partition("/")[2]: value for key, value in figures.items() if key.startswith(_VALIDATION_PREFIXES)}

@@ -14,6 +14,8 @@ from rdma_launch.report.trend import Trend
 AGGREGATION_TARGET_S = 1e-3
 SOFT_ROCE = "Soft-RoCE is RDMA in software. Its figures say nothing about RDMA hardware."
 _SLOWED = 1.25
+# A validation has no error bar, so only a change of this share is pointed out.
+_WORSE_VALIDATION = 0.25
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ def verdict_of(run: Run) -> Verdict:
 def tiles_of(run: Run) -> list[Tile]:
     steps, usage, attempts = run.steps, run.usage, len(run.status["attempts"])
     tiles = [Tile("Network", run.network, f"asked for: {run.transport['requested']}")]
-    if trend := steps.progress:
+    if steps.divergence:
+        tiles.append(Tile(steps.goal.title(), words.MISSING, "diverged"))
+    elif trend := steps.progress:
         tiles.append(Tile(steps.goal.title(), words.number(trend.last), f"from {words.number(trend.first)}"))
     if (median := steps.median("step_time_s")) is not None:
         tiles.append(Tile("Step time", words.duration(median), f"median of {words.count(len(steps.numbers), 'step')}"))
@@ -89,7 +93,7 @@ def _how(run: Run) -> tuple[str, bool]:
 
 def _learning(run: Run) -> str:
     trend = run.steps.progress
-    if not trend:
+    if not trend or run.steps.divergence:
         return ""
     steps = words.count(len(run.steps.numbers), "step")
     if trend.direction in ("rose", "fell"):
@@ -103,14 +107,32 @@ def _from_to(trend: Trend) -> str:
     return f"from {words.number(trend.first)} to {words.number(trend.last)}"
 
 
+def _worse_validations(run: Run) -> Iterator[str]:
+    for name, scores in run.steps.validations.items():
+        (first_step, first), last = next(iter(scores.items())), scores[max(scores)]
+        if first is None:
+            continue
+        if last is None or (last - first if name == "loss" else first - last) > _WORSE_VALIDATION * abs(first):
+            when = f"at step {first_step:,}" if first_step else "before training"
+            now = "NaN" if last is None else words.number(last)
+            yield f"Validation has got worse: {name} went from {words.number(first)} {when} to {now}."
+
+
 def _remarks(run: Run) -> Iterator[str]:
     status, steps, nodes = run.status, run.steps, run.nodes
     if status["warning"]:
         yield f"Note that {status['warning']}."
+    if late := run.attempt.get("late") if status["state"] == "running" else None:
+        yield words.sentence(f"It is late: {late}")
+    if steps.divergence:
+        yield f"The run has diverged: {steps.divergence}."
     if gaps := steps.gaps:
         yield f"The {steps.goal} is NaN or missing in {words.count(len(gaps), 'step')}, first in step {gaps[0]:,}."
-    if steps.progress and (best := steps.progress.lost_best(steps.goal == "reward")) is not None:
-        yield f"The {steps.goal} has got worse, from {words.number(best)} at its best to {words.number(steps.final)}."
+    if (trend := steps.progress) and (best := trend.lost_best(steps.goal == "reward")) is not None:
+        yield f"The {steps.goal} has got worse, from {words.number(best)} at its best to {words.number(trend.last)}."
+    yield from _worse_validations(run)
+    for other in run.attempts_on_another_network:
+        yield f"The steps of attempt {other['number']} ran over {other['transport']['used'].upper()}."
     if (pace := steps.pace) and pace.direction == "rose" and pace.last > _SLOWED * pace.first:
         yield f"Steps slowed from {words.duration(pace.first)} to {words.duration(pace.last)}."
     # A job on TCP has that in its headline.
