@@ -180,7 +180,7 @@ def test_printed_steps_start_the_watchdog_only_for_a_verl_job(tmp_path, monkeypa
     findings = Findings(Journal(new_folder(tmp_path), None, nodes=1), watchdog, plan)
     findings.take_in({"kind": "metrics", "node": "n1", "line": line(1).decode(), "printed": True})
     now[0] = 100_000
-    assert watchdog.stalled_for(last_output) == stalled
+    assert watchdog.overdue(last_output) == stalled
 
 
 def test_a_command_gets_its_steps_live_and_to_the_last(launcher):

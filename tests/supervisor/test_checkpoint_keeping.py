@@ -135,4 +135,4 @@ def test_a_program_that_may_show_no_step_is_not_ended_for_that(monkeypatch, chan
     Findings(Mock(), pace, plan).take_in({"kind": "news", "fitted": fitted})
     later = time.monotonic() + 8000
     monkeypatch.setattr("rdma_launch.supervisor.pace.time", Mock(monotonic=lambda: later))
-    assert pace.stalled_for(last_output=later) == stalled_for
+    assert pace.overdue(last_output=later) == stalled_for

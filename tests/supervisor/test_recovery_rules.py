@@ -70,13 +70,13 @@ def test_the_watchdogs_patience_follows_the_longest_step(monkeypatch):
     monkeypatch.setattr(pace.time, "monotonic", lambda: now[0])
     trainer, quiet_program = pace.Pace(replace(PLAN, verl=True)), pace.Pace(PLAN)
     now[0] = 7201
-    assert (trainer.stalled_for(last_output=7200), quiet_program.stalled_for(last_output=0)) == (7200, None)
+    assert (trainer.overdue(last_output=7200), quiet_program.overdue(last_output=0)) == (7200, None)
     for now[0] in (8000, 9000):
         trainer.note_step()
     now[0] = 13999
-    assert (trainer.stalled_for(0), trainer.time_to_save()) == (None, 2120)
+    assert (trainer.overdue(0), trainer.time_to_save()) == (None, 2120)
     now[0] = 14001
-    assert trainer.stalled_for(last_output=14000) == 5000
+    assert trainer.overdue(last_output=14000) == 5000
 
 
 @pytest.mark.parametrize(

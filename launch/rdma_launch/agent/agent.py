@@ -9,8 +9,10 @@ import shutil
 import signal
 import socket
 import sys
+import threading
 import time
 
+from rdma_launch.agent.activity import ActivityMeter
 from rdma_launch.agent.children import Child, Children
 from rdma_launch.agent.evidence import Evidence
 from rdma_launch.agent.link import connect
@@ -34,6 +36,8 @@ from rdma_launch.run.plan import Briefing
 
 _TICK_S = 0.25
 _PROGRAM_GRACE_S = 5.0
+# Ray has the driver print this when a task's or an actor's process ends without being asked to.
+_RAY_WORKER_DIED = b"A worker died or was killed while executing a task"
 
 
 class Agent:
@@ -52,6 +56,8 @@ class Agent:
         self._preloading: Preloading | None = None
         self._program: Child | None = None
         self._evidence: Evidence | None = None
+        self._activity = ActivityMeter(self._plan.uses_gpus)
+        self._looking: threading.Thread | None = None
         self._signalled = False
         self._run_is_over = False
         self._earlier_kills = out_of_memory_kills()
@@ -116,8 +122,14 @@ class Agent:
             self._run(event["here"])
         elif kind == "pause":
             self._scratch.stop_request.touch()
+        elif kind == "look" and not (self._looking and self._looking.is_alive()):
+            # A sick GPU or file system can hold this up for good.
+            self._looking = in_background(self._send_activity, event["first"])
+        elif kind == "stacks" and event["may_abort"]:
+            self._send_stacks(may_abort=True)
+            self._channel.send("stacks-kept")
         elif kind == "stacks":
-            self._send_stacks()
+            in_background(self._send_stacks, False)
         elif kind == "look" and self._evidence:
             self._forward()
             self._evidence.look()
@@ -195,6 +207,8 @@ class Agent:
     def _on_output(self, data: bytes) -> None:
         self._console.add(data)
         self._channel.send_log(OUTPUT_LOG, data)
+        if _RAY_WORKER_DIED in data:
+            self._channel.send("worker-died")
 
     def _report_exit(self, program: Child, code: int) -> None:
         if code and self._evidence:
@@ -204,13 +218,19 @@ class Agent:
         out_of_memory = killed and out_of_memory_kills() > self._earlier_kills
         self._channel.send("exited", code=code, why=f"the program {describe_exit(code)}", out_of_memory=out_of_memory)
 
-    def _send_stacks(self) -> None:
+    def _recent_output(self) -> bytes:
+        return self._program.recent_output if self._program else b""
+
+    def _send_activity(self, first: bool) -> None:
+        if first:
+            self._activity.start(self._recent_output())
+        else:
+            self._channel.send("activity", report=self._activity.report(self._recent_output()))
+
+    def _send_stacks(self, may_abort: bool) -> None:
         from rdma_launch.agent.stacks import collect_stacks  # Seldom needed, and the agent should stay small.
 
-        self._channel.send_log(
-            STACKS_LOG, collect_stacks(lambda: self._program.recent_output if self._program else b"")
-        )
-        self._channel.send("stacks-kept")
+        self._channel.send_log(STACKS_LOG, collect_stacks(self._recent_output, may_abort))
 
     def _forward(self, at_once: bool = False) -> None:
         # Read first and sent last, so that no step overtakes the news from before it.

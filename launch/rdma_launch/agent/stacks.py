@@ -1,4 +1,4 @@
-"""Where each of the job's processes is stuck. The last resort ends them, so this is for a job that is over."""
+"""Where each of the job's processes stands."""
 
 from __future__ import annotations
 
@@ -22,21 +22,24 @@ from rdma_launch.processes import Process, descendants
 _DUMP_TIMEOUT_S = 10
 _ABORT_WAIT_S = 1.0
 _LONGEST_DUMP = 1 << 16
+_UNREAD = b"py-spy is not installed, or may not read this process.\n"
 
 
-def collect_stacks(recent_output: Callable[[], bytes]) -> bytes:
+def collect_stacks(recent_output: Callable[[], bytes], may_abort: bool) -> bytes:
+    """Reading stacks with py-spy harms no process. `may_abort` is for a job that is over: it ends those that remain."""
     # These only wait, and a relay that is aborted takes its process along before that has printed anything.
     processes = [it for it in descendants(os.getpid()) if it.name not in (RELAY_NAME, SERVER_NAME)]
     titles = {it: f"=== {it.name} (pid {it.pid}), waiting in {read(_proc(it) / 'wchan') or '?'}\n" for it in processes}
     pythons = [it for it in processes if _is_python(it)]
     with ThreadPoolExecutor(8) as pool:
         dumps = dict(zip(pythons, pool.map(_py_spy, pythons)))
-    output_before = recent_output()
-    dumps.update(_abort([it for it, dump in dumps.items() if not dump]))
-    parts = [titles[it].encode() + dumps.get(it, b"") for it in processes]
-    if (output := recent_output()) != output_before:
+    output_before, unread = recent_output(), [it for it, dump in dumps.items() if not dump]
+    dumps.update(_abort(unread) if may_abort else dict.fromkeys(unread, _UNREAD))
+    parts = [f"##### {time.strftime('%Y-%m-%d %H:%M:%S')}\n".encode()]
+    parts += [titles[it].encode() + dumps.get(it, b"") for it in processes]
+    if may_abort and (output := recent_output()) != output_before:
         parts.append(b"=== what the program printed as it was aborted\n" + output.removeprefix(output_before))
-    return b"\n".join(parts)
+    return b"\n".join([*parts, b""])
 
 
 def _py_spy(process: Process) -> bytes:

@@ -23,7 +23,7 @@ def show_runs(runs: Iterable[Record]) -> None:
             _time_left(run),
             run["transport"]["used"],
             local_time(run["submitted_at"]),
-            _waiting(run) or run["cause"] or "",
+            _waiting(run) or _late(run) or run["cause"] or "",
         )
         for run in runs
     ]
@@ -40,6 +40,7 @@ def show_run(run: Record) -> None:
         "State": state,
         "Reason": run["reason"],
         "Waiting": _waiting(run),
+        "Late": _late(run),
         "Time left": _time_left(run),
         "Cause": run["cause"],
         "Fix": run["fix"] or None,
@@ -93,6 +94,11 @@ def _state(run: Record) -> Coloured:
 def _waiting(run: Record) -> str | None:
     start = run.get("starts_at") and f"may start {local_time(run['starts_at'])}"
     return "; ".join(filter(None, [run.get("why_pending"), start])) or None
+
+
+def _late(run: Record) -> str | None:
+    """Return what the watchdog last saw of a program whose step is overdue."""
+    return run["attempts"][-1].get("late") if run["state"] == "running" and run["attempts"] else None
 
 
 def _time_left(run: Record) -> str | None:

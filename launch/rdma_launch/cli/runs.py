@@ -104,7 +104,7 @@ def _checked(folders: list[RunFolder], records: dict[RunFolder, Record] | None =
 @click.option("--job", is_flag=True, help="The job's own log: set-up, Slurm and the supervisor.")
 @click.option("--ray", is_flag=True, help="Ray's start and its daemons.")
 @click.option("--nccl", is_flag=True, help="NCCL's own log of each process, once the attempt has ended.")
-@click.option("--stacks", is_flag=True, help="Where each process stood when the watchdog ended the attempt.")
+@click.option("--stacks", is_flag=True, help="Where each process stood when the watchdog found the program late.")
 @options.as_json
 def logs(run: str | None, follow: bool, node: str | None, attempt: int | None, as_json: bool, **kinds: bool) -> None:
     """Print the program's output. Without RUN, the newest run's."""

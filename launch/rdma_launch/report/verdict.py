@@ -122,8 +122,8 @@ def _remarks(run: Run) -> Iterator[str]:
     status, steps, nodes = run.status, run.steps, run.nodes
     if status["warning"]:
         yield f"Note that {status['warning']}."
-    if late := run.attempt.get("late") if status["state"] == "running" else None:
-        yield words.sentence(f"It is late: {late}")
+    if status["state"] == "running" and status["attempts"] and (late := status["attempts"][-1].get("late")):
+        yield f"The run is late: {words.sentence(late)}"
     if steps.divergence:
         yield f"The run has diverged: {steps.divergence}."
     if gaps := steps.gaps:

@@ -1,4 +1,4 @@
-"""How fast the program goes: whether it has stalled, and how early it must be asked to save."""
+"""How fast the program goes: whether a step is overdue, and how early it must be asked to save."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _PATIENCE_IN_STEPS = 5
 
 
 class Pace:
+    """The times of the program's steps, and of its other signs of progress."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._progressed = time.monotonic()
@@ -35,8 +37,11 @@ class Pace:
         if self._stepped is not None:
             self._stepped += seconds
 
-    def stalled_for(self, last_output: float) -> float | None:
-        """Output is progress only for a program that logs no steps: a VERL that is stuck goes on printing."""
+    def overdue(self, last_output: float) -> float | None:
+        """Return the seconds that were allowed, once they have passed without progress.
+
+        Output is progress only for a program that logs no steps: a VERL that is stuck goes on printing.
+        """
         logs_steps = self.expects_steps or self._stepped is not None
         patience = self._plan.stall_timeout_s
         if patience is None and logs_steps:
@@ -45,6 +50,13 @@ class Pace:
             )
         since = self._progressed if logs_steps else max(self._progressed, last_output)
         return patience if patience and time.monotonic() - since > patience else None
+
+    def seconds_since_progress(self) -> float:
+        return time.monotonic() - self._progressed
+
+    def may_hold_up(self, moment: float) -> bool:
+        """Say whether a fault at this moment may be why no step comes. The step under way can still have ended."""
+        return self._stepped is None or moment >= self._stepped - self._longest_step_s
 
     def still_steps(self, trouble_s: float) -> bool:
         """Says whether a step has come since some trouble began, or the next is not yet overdue."""

@@ -24,10 +24,10 @@ from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, OUT_OF_TIME, PR
 from rdma_launch.supervisor.pace import Pace
 from rdma_launch.supervisor.requirement import Requirement
 from rdma_launch.supervisor.stop_signal import StopSignal
+from rdma_launch.supervisor.watchdog import STALLED, StallWatchdog
 
 _TICK_S = 0.5
 _STACKS_TIMEOUT_S = 120.0
-_STALLED = "stalled"
 _WORKERS_DIE = "ray-workers-die"
 _MORE_ROOM = "Ask for more with `cpus_per_node` or `gpus_per_node`"
 
@@ -43,6 +43,7 @@ class Supervisor:
         self._crew = crew = Crew(plan, journal, self._take_in)
         self._requirement = Requirement(plan.rdma, crew.nodes, self.findings.proof, lambda: crew.broadcast("look"))
         self._interruption = Interruption(plan, journal, crew, clock, stop)
+        self._watchdog = StallWatchdog(plan, self._pace, journal, crew.nodes, crew.broadcast)
         self._next_tick = self._exited_at = 0.0
         self._last_event: Message = {"kind": "tick"}
         stop.on_arrival = lambda: crew.events.put({"kind": "signal"})
@@ -59,7 +60,7 @@ class Supervisor:
             outcome = COMPLETED
         except Ended as ended:
             outcome = ended.outcome
-        if outcome.cause == _STALLED:
+        if outcome.cause == STALLED:
             self._keep_stacks()
         run_is_over = outcome is CANCELLED or (outcome is COMPLETED and not self.findings.paused)
         crew.take_down(self._interruption.teardown_deadline, run_is_over)
@@ -111,14 +112,14 @@ class Supervisor:
             disk.flush()
         if disk.full_since and time.monotonic() - disk.full_since > self._plan.silence_timeout_s:
             return endings.disk_full()
-        if self._interruption.running and (seconds := self._pace.stalled_for(self._crew.hub.last_output)):
-            fix = "`logs --stacks` shows where each process stood. If it is only slow, raise `timeouts.stall`."
-            return Outcome.failed(f"no progress for {seconds:g} s", fix, cause=_STALLED, transient=True)
+        if self._interruption.running and (stalled := self._watchdog.check(self._crew.hub.last_output)):
+            return stalled
         return self._interruption.check(self._pace.time_to_save())
 
     def _judge(self, event: Message) -> Outcome | None:
         """The outcome, if this event ends the attempt."""
         kind = event["kind"]
+        self._watchdog.take_in(event)
         if kind in ("signal", "signalled"):
             return self._interruption.on_signal(event)
         if kind == "rank" or "weight_sync" in event:
@@ -150,7 +151,7 @@ class Supervisor:
     def _keep_stacks(self) -> None:
         crew, deadline = self._crew, time.monotonic() + _STACKS_TIMEOUT_S
         self._journal.say("the program has stalled: keeping its stacks")
-        crew.broadcast("stacks")
+        crew.broadcast("stacks", may_abort=True)
         answers = ("stacks-kept", "lost", "done")
         missing = set(crew.nodes).difference(*(crew.heard[kind] for kind in answers))
         while missing and not self._stop.received_at and (event := crew.next_event(deadline)):
@@ -192,9 +193,9 @@ class Supervisor:
         """Where all that we saw is that something ended, or stood still, the logs may say why."""
         findings = self.findings
         stuck = outcome is OUT_OF_TIME and self._plan.verl and not (findings.checkpoints.saved or findings.paused)
-        if not stuck and outcome.cause not in (PROGRAM_ERROR, START_FAILED, _STALLED, RAY_DIED):
+        if not stuck and outcome.cause not in (PROGRAM_ERROR, START_FAILED, STALLED, RAY_DIED):
             return outcome
-        heard = (findings.rdma_errors, findings.ports) if outcome.cause in (PROGRAM_ERROR, _STALLED) else ({}, {})
+        heard = (findings.rdma_errors, findings.ports) if outcome.cause in (PROGRAM_ERROR, STALLED) else ({}, {})
         return endings.explained(outcome, self._diagnosis.of_logs(outcome), *heard, self._crew.nodes)
 
     def _could_be_slurms_doing(self) -> bool:

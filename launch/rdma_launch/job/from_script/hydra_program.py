@@ -20,7 +20,7 @@ _VERLS_KEY = re.compile(
     r"[+~]*(actor_rollout_ref\.|algorithm\.adv_estimator=|data\.train_files="
     r"|trainer\.(nnodes|n_gpus_per_node|total_epochs|total_training_steps)=)"
 )
-# They take VERL's keys and log no steps, so the watchdog of a `verl` job would end them.
+# They take VERL's keys and log no steps, so the watchdog of a `verl` job would call them late.
 _DOES_NOT_TRAIN = re.compile(r"(^|_)(generat|eval(uat[a-z]+)?(_|$)|infer|merge|convert|print)")
 
 

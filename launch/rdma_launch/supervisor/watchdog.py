@@ -1,0 +1,111 @@
+"""Decides what becomes of a program whose next step is overdue."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rdma_launch.channel import Message
+from rdma_launch.errors import name_some
+from rdma_launch.run.plan import Plan
+from rdma_launch.supervisor.journal import Journal
+from rdma_launch.supervisor.outcome import Outcome
+from rdma_launch.supervisor.pace import Pace
+
+STALLED = "stalled"
+WORKING, IN_DOUBT, DEAD = "working", "in doubt", "dead"
+
+_LOOK_EVERY_S = 60.0
+# A job is ended only once this many looks in a row have found it dead.
+_LOOKS_UNTIL_DEAD = 10
+_SEE_STACKS = "`logs --stacks` shows where each process stood."
+
+
+@dataclass(frozen=True)
+class Assessment:
+    state: str
+    evidence: str
+
+
+def assess(nodes: Sequence[str], activity: Mapping[str, Message], lost_worker: bool) -> Assessment:
+    """Judge a job by each node's report of its activity.
+
+    Idleness alone proves nothing, since a program may sleep or wait for a file. A job is dead when it is idle, waits
+    for nobody outside, and has lost a part of itself.
+    """
+    for node, report in activity.items():
+        if report["work"]:
+            return Assessment(WORKING, f"on {node}, {report['work']}")
+    if silent := [node for node in nodes if node not in activity]:
+        return Assessment(IN_DOUBT, f"{name_some(silent)} did not say what the job is doing there")
+    inside = {address for report in activity.values() for address in report["addresses"]}
+    for node, report in activity.items():
+        if outside := [peer for peer in report["peers"] if peer not in inside]:
+            return Assessment(IN_DOUBT, f"no process is working, but {node} may be waiting for {name_some(outside)}")
+    for node, report in activity.items():
+        if report["stopped"]:
+            return Assessment(DEAD, f"no process is working, and on {node}, {report['stopped'][0]} is stopped")
+    if lost_worker:
+        return Assessment(DEAD, "no process is working, and one of Ray's workers has died")
+    return Assessment(IN_DOUBT, "no process is working, but none has failed")
+
+
+class StallWatchdog:
+    """With `timeouts.stall`, the timer alone ends a job. Without it, the timer only starts the agents looking."""
+
+    def __init__(
+        self, plan: Plan, pace: Pace, journal: Journal, nodes: Sequence[str], broadcast: Callable[..., None]
+    ) -> None:
+        self._plan, self._pace, self._journal, self._nodes, self._broadcast = plan, pace, journal, nodes, broadcast
+        self._worker_died_at: float | None = None
+        self._begin_afresh()
+
+    def take_in(self, event: Message) -> None:
+        if event["kind"] == "worker-died":
+            self._worker_died_at = time.monotonic()
+        elif event["kind"] == "activity":
+            self._activity[event["node"]] = event["report"]
+
+    def check(self, last_output: float) -> Outcome | None:
+        """Return the outcome if the attempt must end. It is called at every tick."""
+        patience_s = self._pace.overdue(last_output)
+        if patience_s is None:
+            if self._told:
+                self._journal.say("the program makes progress again")
+                self._journal.note(late=None)
+            self._begin_afresh()
+            return None
+        if self._plan.stall_timeout_s:
+            fix = f"{_SEE_STACKS} If it is only slow, raise `timeouts.stall`."
+            return Outcome.failed(f"no progress for {patience_s:g} s", fix, cause=STALLED, transient=True)
+        if time.monotonic() < self._next_look:
+            return None
+        # The first look only starts the count, so the first reports are in by the third.
+        outcome = self._judge() if self._looks >= 2 else None
+        self._broadcast("look", first=not self._looks)
+        self._looks += 1
+        self._activity, self._next_look = {}, time.monotonic() + _LOOK_EVERY_S
+        return outcome
+
+    def _begin_afresh(self) -> None:
+        self._next_look, self._looks, self._found_dead = 0.0, 0, 0
+        self._activity: dict[str, Message] = {}
+        self._told: set[str] = set()
+
+    def _judge(self) -> Outcome | None:
+        lost_worker = self._worker_died_at is not None and self._pace.may_hold_up(self._worker_died_at)
+        found = assess(self._nodes, self._activity, lost_worker)
+        late = f"no progress for {self._pace.seconds_since_progress() / 60:.0f} min"
+        self._found_dead = self._found_dead + 1 if found.state == DEAD else 0
+        if self._found_dead >= _LOOKS_UNTIL_DEAD:
+            return Outcome.failed(f"{late}: {found.evidence}", _SEE_STACKS, cause=STALLED, transient=True)
+        text = f"{late}; {found.evidence}"
+        self._journal.note(late=text)
+        if found.state not in self._told:
+            self._told.add(found.state)
+            # Also of a job that seems to work: a rank that waits in a collective keeps its CPU and its GPU busy.
+            self._broadcast("stacks", may_abort=False)
+            following = "It is ended if that lasts" if found.state == DEAD else "It is left running"
+            self._journal.warn(f"{text}. {following}. {_SEE_STACKS}")
+        return None
