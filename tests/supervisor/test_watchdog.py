@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -122,6 +123,15 @@ kept = socket.create_connection(own.getsockname()), own.accept(), socket.create_
         assert measured(tmp_path, before)["peers"] == [f"127.0.0.1:{service.getsockname()[1]}"]
 
 
+def wait_until_late(process, run, evidence):
+    def found():
+        assert process.poll() is None, run.job_log
+        attempts = run.record["attempts"] if (run.path / "run.json").exists() else []
+        return attempts and evidence in (attempts[0].get("late") or "")
+
+    wait_for(found, timeout=600)
+
+
 STEP = """
 import json, os, signal, time
 def log(step):
@@ -149,14 +159,9 @@ def test_a_job_that_works_and_then_waits_is_looked_at_and_left_running(launcher,
     launcher.job(command=[interpreter, "-c", STEP + VALIDATES], runner="none", python=interpreter)
     process, run = launcher.start_local()
 
-    def late():
-        assert process.poll() is None, run.job_log
-        attempts = run.record["attempts"] if (run.path / "run.json").exists() else []
-        return (attempts and attempts[0].get("late")) or ""
-
-    wait_for(lambda: "of a CPU" in late())
+    wait_until_late(process, run, "of a CPU")
     (launcher.folder / "computed").touch()
-    wait_for(lambda: "no process is working" in late())
+    wait_until_late(process, run, "no process is working")
     assert "Late:       no progress for 0 min; " in launcher("status", "run").stdout
     wait_for(lambda: ("validating" if py_spy else "py-spy is not installed") in launcher("logs", "--stacks").stdout)
     (launcher.folder / "answer").write_text("")
@@ -179,3 +184,49 @@ def test_a_job_that_is_dead_is_ended(launcher, fault, reason):
     run = launcher.submit("--local", expect=1)
     assert run.record["cause"] == "stalled" and run.record["reason"].endswith(reason)
     assert not processes_of(launcher)
+
+
+# A step scores 32 answers, and a validation 8.
+SLOW_REWARD = """
+import itertools, os, pathlib, time
+calls = itertools.count(1)
+
+def compute_score(**_):
+    call = next(calls)
+    if call == 2 * 32 + 1:
+        pathlib.Path("validating").touch()
+        while not os.path.exists("computed"):
+            sum(range(100_000))
+        while not os.path.exists("answered"):
+            time.sleep(0.5)
+    if call == 2 * 32 + 8 + 1:
+        pathlib.Path("generating").touch()
+        while not os.path.exists("killed"):
+            time.sleep(0.5)
+    return 0.5
+"""
+
+
+@pytest.mark.verl
+@pytest.mark.soak
+@pytest.mark.timeout(1500)
+def test_verl_outlasts_a_slow_validation_and_is_ended_once_it_has_lost_a_worker(offline):
+    impatient_kit(offline, patience_s=3, look_every_s=3, looks_until_dead=2)
+    offline("init")
+    (offline.folder / "reward.py").write_text(SLOW_REWARD)
+    with open(offline.folder / "job.yaml", "a") as job:
+        job.write("    test_freq: 2\n")
+    process, run = offline.start_local()
+    wait_for((offline.folder / "validating").exists, timeout=600)
+    wait_until_late(process, run, "of a CPU")
+    (offline.folder / "computed").touch()
+    wait_until_late(process, run, "no process is working, but none has failed")
+    wait_for(lambda: "compute_score" in offline("logs", "--stacks").stdout)
+    (offline.folder / "answered").touch()
+
+    wait_for((offline.folder / "generating").exists, timeout=600)
+    (worker,) = (pid for pid, command in processes_of(offline).items() if "ray::AgentLoopWorker" in command)
+    os.kill(worker, signal.SIGKILL)
+    (offline.folder / "killed").touch()
+    assert process.wait(600) == 1 and "Ray's workers has died" in run.record["attempts"][0]["reason"], run.job_log
+    assert [(it["step"], it["scores"]["val-core/toy/reward/mean@1"]) for it in run.validations] == [(2, 0.5)]

@@ -73,8 +73,10 @@ class ActivityMeter:
             cores, label = (now.cpu_s - then.cpu_s) / seconds, f"{process.name} (pid {process.pid})"
             if cores >= _BUSY_CORES:
                 work.append((cores, f"{label} uses {cores:.0%} of a CPU"))
-            elif (now.io_bytes - then.io_bytes) / seconds >= _BUSY_BYTES_PER_S or now.state == "D":
+            elif (now.io_bytes - then.io_bytes) / seconds >= _BUSY_BYTES_PER_S:
                 work.append((0, f"{label} reads or writes"))
+            elif now.state == "D":
+                work.append((0, f"{label} waits for a disk or a driver"))
             elif now.state == then.state == "T":
                 stopped.append(label)
         if not work and self._has_gpus and (percent := _gpu_use()):
