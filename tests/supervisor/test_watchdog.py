@@ -126,8 +126,7 @@ kept = socket.create_connection(own.getsockname()), own.accept(), socket.create_
 def wait_until_late(process, run, evidence):
     def found():
         assert process.poll() is None, run.job_log
-        attempts = run.record["attempts"] if (run.path / "run.json").exists() else []
-        return attempts and evidence in (attempts[0].get("late") or "")
+        return (run.path / "metrics.jsonl").exists() and evidence in (run.record["attempts"][0].get("late") or "")
 
     wait_for(found, timeout=600)
 
@@ -174,13 +173,15 @@ def test_a_job_that_works_and_then_waits_is_looked_at_and_left_running(launcher,
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ("os.kill(os.getpid(), signal.SIGSTOP)", "is stopped"),
+        ("os.wait() if os.fork() else os.kill(os.getpid(), signal.SIGSTOP)", "is stopped"),
         ("print('A worker died or was killed while executing a task'); time.sleep(600)", "Ray's workers has died"),
     ],
 )
 def test_a_job_that_is_dead_is_ended(launcher, fault, reason):
     impatient_kit(launcher, patience_s=0.5, look_every_s=0.3, looks_until_dead=2)
-    launcher.job(command=python(f"{STEP}time.sleep(1)\n{fault}"), runner="none")
+    launcher.job(
+        command=python(f"{STEP}while not os.path.exists('run/metrics.jsonl'): time.sleep(0.05)\n{fault}"), runner="none"
+    )
     run = launcher.submit("--local", expect=1)
     assert run.record["cause"] == "stalled" and run.record["reason"].endswith(reason)
     assert not processes_of(launcher)
@@ -211,11 +212,12 @@ def compute_score(**_):
 @pytest.mark.soak
 @pytest.mark.timeout(1500)
 def test_verl_outlasts_a_slow_validation_and_is_ended_once_it_has_lost_a_worker(offline):
-    impatient_kit(offline, patience_s=3, look_every_s=3, looks_until_dead=2)
     offline("init")
+    impatient_kit(offline, patience_s=3, look_every_s=3, looks_until_dead=2)
     (offline.folder / "reward.py").write_text(SLOW_REWARD)
     with open(offline.folder / "job.yaml", "a") as job:
-        job.write("    test_freq: 2\n")
+        # The kit's own transports notice a lost worker at once. VERL's polls on for ever.
+        job.write("    test_freq: 2\nreward_transport: stock\n")
     process, run = offline.start_local()
     wait_for((offline.folder / "validating").exists, timeout=600)
     wait_until_late(process, run, "of a CPU")
@@ -229,4 +231,4 @@ def test_verl_outlasts_a_slow_validation_and_is_ended_once_it_has_lost_a_worker(
     os.kill(worker, signal.SIGKILL)
     (offline.folder / "killed").touch()
     assert process.wait(600) == 1 and "Ray's workers has died" in run.record["attempts"][0]["reason"], run.job_log
-    assert [(it["step"], it["scores"]["val-core/toy/reward/mean@1"]) for it in run.validations] == [(2, 0.5)]
+    assert [(it["step"], it["scores"]["val-core/toy/acc/mean@1"]) for it in run.validations] == [(2, 0.5)]

@@ -111,7 +111,7 @@ def test_ppo_with_a_critic_a_reference_validation_a_checkpoint_and_awkward_text_
     trained = offline.submit("--local", *sets, *(f"--set=verl.{key}" for key in keys))
     assert [step["step"] for step in trained.metrics] == [1, 2]
     assert trained.metrics[0]["verl"]["critic/vf_loss"] > 0
-    assert [(it["step"], it["scores"]["val-core/toy/reward/mean@1"]) for it in trained.validations] == [(0, 0.5)]
+    assert [(it["step"], it["scores"]["val-core/toy/acc/mean@1"]) for it in trained.validations] == [(0, 0.5)]
     assert_texts_reached_the_reward_as_typed(trained, offline.folder)
     assert {"actor", "critic"} <= {path.name for path in (trained.path / "checkpoints/global_step_2").iterdir()}
     (trace,) = trained.path.glob("profile/attempt-1/*.json.gz")

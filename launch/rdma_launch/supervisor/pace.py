@@ -17,19 +17,19 @@ class Pace:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._progressed = time.monotonic()
+        self.progressed_at = time.monotonic()
         self._stepped: float | None = None
         self._longest_step_s = 0.0
         self.expects_steps = plan.verl
 
     def restart(self) -> None:
-        self._progressed = time.monotonic()
+        self.progressed_at = time.monotonic()
 
     def note_step(self) -> None:
         self.restart()
         if self._stepped is not None:
-            self._longest_step_s = max(self._longest_step_s, self._progressed - self._stepped)
-        self._stepped = self._progressed
+            self._longest_step_s = max(self._longest_step_s, self.progressed_at - self._stepped)
+        self._stepped = self.progressed_at
 
     def note_suspension(self, seconds: float) -> None:
         """It is neither a stall nor a long step."""
@@ -48,11 +48,8 @@ class Pace:
             patience = (
                 max(_LEAST_PATIENCE_S, _PATIENCE_IN_STEPS * self._longest_step_s) if self._stepped else _FIRST_STEP_S
             )
-        since = self._progressed if logs_steps else max(self._progressed, last_output)
+        since = self.progressed_at if logs_steps else max(self.progressed_at, last_output)
         return patience if patience and time.monotonic() - since > patience else None
-
-    def seconds_since_progress(self) -> float:
-        return time.monotonic() - self._progressed
 
     def may_hold_up(self, moment: float) -> bool:
         """Say whether a fault at this moment may be why no step comes. The step under way can still have ended."""

@@ -69,12 +69,12 @@ class StallWatchdog:
 
     def check(self, last_output: float) -> Outcome | None:
         """Return the outcome if the attempt must end. It is called at every tick."""
-        patience_s = self._pace.overdue(last_output)
-        if patience_s is None:
+        if self._pace.progressed_at != self._waiting_since:
             if self._told:
                 self._journal.say("the program makes progress again")
                 self._journal.note(late=None)
             self._begin_afresh()
+        if (patience_s := self._pace.overdue(last_output)) is None:
             return None
         if self._plan.stall_timeout_s:
             fix = f"{_SEE_STACKS} If it is only slow, raise `timeouts.stall`."
@@ -83,12 +83,13 @@ class StallWatchdog:
             return None
         # The first look only starts the count, so the first reports are in by the third.
         outcome = self._judge() if self._looks >= 2 else None
+        self._activity, self._next_look = {}, time.monotonic() + _LOOK_EVERY_S
         self._broadcast("look", first=not self._looks)
         self._looks += 1
-        self._activity, self._next_look = {}, time.monotonic() + _LOOK_EVERY_S
         return outcome
 
     def _begin_afresh(self) -> None:
+        self._waiting_since = self._pace.progressed_at
         self._next_look, self._looks, self._found_dead = 0.0, 0, 0
         self._activity: dict[str, Message] = {}
         self._told: set[str] = set()
@@ -96,7 +97,7 @@ class StallWatchdog:
     def _judge(self) -> Outcome | None:
         lost_worker = self._worker_died_at is not None and self._pace.may_hold_up(self._worker_died_at)
         found = assess(self._nodes, self._activity, lost_worker)
-        late = f"no progress for {self._pace.seconds_since_progress() / 60:.0f} min"
+        late = f"no progress for {(time.monotonic() - self._waiting_since) / 60:.0f} min"
         self._found_dead = self._found_dead + 1 if found.state == DEAD else 0
         if self._found_dead >= _LOOKS_UNTIL_DEAD:
             return Outcome.failed(f"{late}: {found.evidence}", _SEE_STACKS, cause=STALLED, transient=True)
