@@ -162,6 +162,7 @@ def test_a_job_that_works_and_then_waits_is_looked_at_and_left_running(launcher,
     (launcher.folder / "computed").touch()
     wait_until_late(process, run, "no process is working")
     assert "Late:       no progress for 0 min; " in launcher("status", "run").stdout
+    assert launcher.json("report", "run")["verdict"]["remarks"][0].startswith("The run is late: no progress")
     wait_for(lambda: ("validating" if py_spy else "py-spy is not installed") in launcher("logs", "--stacks").stdout)
     (launcher.folder / "answer").write_text("")
     wait_for(lambda: "makes progress again" in run.job_log)

@@ -35,6 +35,7 @@ def test_it_learns_saves_on_request_and_resumes_with_one_wandb_run_and_a_trace(o
     verl = {
         "model.path": "./data/toy/model",
         "data": {"train_files": "talks.parquet", "train_batch_size": 4, "ignore_input_ids_mismatch": True},
+        "data.val_files": "talks.parquet",
         "data.custom_cls": {"path": "watched.py", "name": "Watched"},
         "optim.lr": 1e-8,
         "engine.use_torch_compile": False,
@@ -55,6 +56,8 @@ def test_it_learns_saves_on_request_and_resumes_with_one_wandb_run_and_a_trace(o
     assert len(losses) == 6 and losses[-1] < 0.8 * losses[0] and run.record["attempts"][1]["resumed_step"] == 1
     assert losses[1] == pytest.approx(losses[0], abs=1e-3) and losses[2] < losses[1] - 0.05
     assert "the optimizer has the job's settings in place of the checkpoint's: lr 0.01 for 1e-08" in run.job_log
+    (validation,) = run.validations
+    assert validation["step"] == 6 and 0 < validation["scores"]["val/loss"] < losses[0]
     first, second = (path.name.rpartition("-")[2] for path in run.path.glob("wandb/offline-run-*"))
     assert first == second
     assert len(list(run.path.glob("profile/attempt-2/*.json.gz"))) == 1

@@ -24,7 +24,7 @@ _PROGRAM = """
 import json, os, re, sys, time
 if os.environ["RDMA_LAUNCH_ATTEMPT"] == "1":
     sys.exit(3)
-step, started = int(sys.argv[1]) - 5, time.monotonic()
+step = int(sys.argv[1]) - 5
 with open(os.environ["VERL_FILE_LOGGER_PATH"], "w") as file:
     print(json.dumps({"step": step, "data": {"val-core/acc": 0.5}}), file=file)
     print(json.dumps({"step": step + 1, "data": {"critic/score/mean": 0.5}}), file=file)
@@ -32,7 +32,8 @@ while f"step {step + 1:>3}  reward" not in open("run/job.log").read():
     time.sleep(0.05)
 supervisor = json.load(open("run/submission.json"))["pid"]
 peak_kib = int(re.search(r"VmHWM:\\s+([0-9]+)", open(f"/proc/{supervisor}/status").read())[1])
-json.dump([peak_kib / 1024, time.monotonic() - started], open("measured.json", "w"))
+ticks = open(f"/proc/{supervisor}/stat").read().rpartition(")")[2].split()[11:13]
+json.dump([peak_kib / 1024, sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")], open("measured.json", "w"))
 """
 
 
@@ -45,14 +46,12 @@ def run(repeats: int) -> dict[str, Any]:
         "ours": round(ours, 1),
         "baseline": round(baseline, 1),
         "ratio": round(baseline / ours, 2),
-        "until_the_first_step_is_written_s": {
-            side: round(statistics.median(it[side][1] for it in samples), 1) for side in _STEPS
-        },
+        "supervisor_cpu_s": {side: round(statistics.median(it[side][1] for it in samples), 1) for side in _STEPS},
     }
 
 
 def _resume(steps: int) -> list[float]:
-    """Return the supervisor's peak memory in MiB, and the seconds that it took over the first new step."""
+    """Return the supervisor's peak memory in MiB, and its CPU time until the first new step is written."""
     with tempfile.TemporaryDirectory() as name:
         home, folder = Path(name), RunFolder(Path(name, "run"))
         command = [sys.executable, "-c", _PROGRAM, str(steps)]

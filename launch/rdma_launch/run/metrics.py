@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rdma_launch import strict_json
 from rdma_launch.files import entries, read_count, tail
 from rdma_launch.run.folder import CONSOLE_METRICS, REWOUND, VERL_METRICS, RunFolder
 from rdma_launch.run.writing import append, open_private, replace
@@ -375,4 +376,4 @@ def _whole(text: str) -> int | None:
 
 
 def _encode(row: Row) -> bytes:
-    return json.dumps(row).encode() + b"\n"
+    return strict_json.dumps(row).encode() + b"\n"
