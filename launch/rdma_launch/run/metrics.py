@@ -97,7 +97,7 @@ def lost_before_logging(folder: RunFolder, step: int, attempts: Sequence[Mapping
     A run can go on from another run's checkpoint, whose step is not its own.
     """
     history = _History(folder)
-    newest = max(map(_step_of, history.steps()), default=None)
+    newest: int | None = max(map(_step_of, history.steps()), default=None)
     if newest is not None and step <= newest + 1:
         return step > newest
     for attempt in attempts:

@@ -61,6 +61,12 @@ class StallWatchdog:
         self._worker_died_at: float | None = None
         self._begin_afresh()
 
+    def _begin_afresh(self) -> None:
+        self._waiting_since = self._pace.progressed_at
+        self._next_look, self._looks, self._found_dead = 0.0, 0, 0
+        self._activity: dict[str, Message] = {}
+        self._told: set[str] = set()
+
     def take_in(self, event: Message) -> None:
         if event["kind"] == "worker-died":
             self._worker_died_at = time.monotonic()
@@ -87,12 +93,6 @@ class StallWatchdog:
         self._broadcast("look", first=not self._looks)
         self._looks += 1
         return outcome
-
-    def _begin_afresh(self) -> None:
-        self._waiting_since = self._pace.progressed_at
-        self._next_look, self._looks, self._found_dead = 0.0, 0, 0
-        self._activity: dict[str, Message] = {}
-        self._told: set[str] = set()
 
     def _judge(self) -> Outcome | None:
         lost_worker = self._worker_died_at is not None and self._pace.may_hold_up(self._worker_died_at)
