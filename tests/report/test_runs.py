@@ -48,7 +48,7 @@ def test_a_real_run_while_it_runs_after_it_failed_and_once_resumed(launcher, rep
     assert failed.run["startup_s"]["Script and setup"] > 0.29
     assert {"Agents and probe", "Program, until step 1"} < set(failed.run["startup_s"])
 
-    launcher("resume", run.path, env={"JUDGE_API_KEY": "0123-not-for-pages"})
+    launcher("resume", run.path, "--saved-elsewhere", env={"JUDGE_API_KEY": "0123-not-for-pages"})
     resumed = report(run.path)
     assert resumed.verdict["headline"] == "Completed on one node"
     assert resumed.verdict["detail"] == "The reward rose from 0.125 to 0.958 in 12 steps."

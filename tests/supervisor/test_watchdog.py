@@ -53,7 +53,7 @@ def test_a_day_without_a_step(monkeypatch, died_at, works_every, ended_at):
         looks.append(kind)
         work = "it computes" if works_every and now % works_every < 60 else None
         for node, idle in zip(NODES, (IDLE, IDLE_TOO), strict=True):
-            if kind == "look" and not fields["first"]:
+            if kind == "measure" and not fields["first"]:
                 dog.take_in({"kind": "activity", "node": node, "report": {**idle, "work": work}})
 
     dog, outcome = StallWatchdog(plan, steps, Mock(), NODES, broadcast), None

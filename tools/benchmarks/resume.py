@@ -70,8 +70,7 @@ def _resume(steps: int) -> list[float]:
                 for step, data in enumerate(logged_steps(steps), 1):
                     validation = {} if step % 10 else {"val-core/acc": step / steps}
                     file.write(json.dumps({"step": step, "data": {**data, **validation}}).encode() + b"\n")
-        (folder.checkpoints / "saved").mkdir(parents=True)
-        launcher("resume", "run", expect=0)
+        launcher("resume", "run", "--saved-elsewhere", expect=0)
         with open(folder.metrics, "rb") as file:
             if sum(1 for _ in file) != steps - 4:
                 raise RuntimeError("metrics.jsonl does not have each step once")

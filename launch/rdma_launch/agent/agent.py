@@ -122,7 +122,7 @@ class Agent:
             self._run(event["here"])
         elif kind == "pause":
             self._scratch.stop_request.touch()
-        elif kind == "look" and not (self._looking and self._looking.is_alive()):
+        elif kind == "measure" and not (self._looking and self._looking.is_alive()):
             # A sick GPU or file system can hold this up for good.
             self._looking = in_background(self._send_activity, event["first"])
         elif kind == "stacks" and event["may_abort"]:

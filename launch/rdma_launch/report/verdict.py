@@ -147,7 +147,8 @@ def _remarks(run: Run) -> Iterator[str]:
         yield f"{words.count(len(troubles), 'port')} counted errors or went down; see {worst} first."
     aggregation_s = steps.median("aggregation_time_s") or 0
     if aggregation_s > AGGREGATION_TARGET_S and run.network == "RDMA":
-        yield f"Gathering the rewards takes {words.duration(aggregation_s)}; the target is under 1 ms."
+        took = words.duration(aggregation_s)
+        yield f"Gathering the rewards takes {took}, unless the nodes' clocks differ; the target is under 1 ms."
     if faults := [it for it in status["attempts"][:-1] if it.get("cause")]:
         causes = ", ".join(dict.fromkeys(it["cause"] for it in faults))
         yield f"It was started again after {words.count(len(faults), 'attempt')} that ended early ({causes})."

@@ -90,7 +90,7 @@ class StallWatchdog:
         # The first look only starts the count, so the first reports are in by the third.
         outcome = self._judge() if self._looks >= 2 else None
         self._activity, self._next_look = {}, time.monotonic() + _LOOK_EVERY_S
-        self._broadcast("look", first=not self._looks)
+        self._broadcast("measure", first=not self._looks)
         self._looks += 1
         return outcome
 
