@@ -49,6 +49,8 @@ def test_from_scratch_sets_a_commands_own_checkpoint_aside(launcher):
     assert "no whole checkpoint of step 2" in launcher("resume", "run", "--from-step=2", expect=2).stderr
     launcher("resume", "run", "--set=env.LAST=1", "--from-scratch")
     assert trained_by(run) == [(1, 3)] and (run.path / "superseded/before-attempt-3/checkpoints").read_text() == "3"
+    first, resumed, afresh = (attempt["wandb_id"] for attempt in run.record["attempts"])
+    assert first == resumed != afresh
 
 
 def test_a_command_that_saves_elsewhere_goes_on_once_it_is_said(launcher):

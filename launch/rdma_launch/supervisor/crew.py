@@ -16,7 +16,6 @@ from typing import Any
 from rdma_launch.channel import Message
 from rdma_launch.errors import LaunchError
 from rdma_launch.run.plan import Briefing, Plan
-from rdma_launch.run.record import read_record
 from rdma_launch.run.secrets import with_secrets
 from rdma_launch.supervisor.hub import Hub
 from rdma_launch.supervisor.journal import Journal
@@ -114,8 +113,8 @@ def _require_limits(head: str, nodes: int) -> None:
 
 
 def _wandb_id(journal: Journal) -> str:
-    """The first attempt draws it, and the others find it on record."""
-    earlier = (attempt.get("wandb_id") for attempt in read_record(journal.folder)["attempts"])
+    """The first attempt draws it. So does one that goes back, since W&B drops the steps that a run already has."""
+    earlier = (attempt.get("wandb_id") for attempt in journal.record["attempts"][journal.record["began_with"] - 1 :])
     wandb_id = next(filter(None, earlier), os.urandom(6).hex())
     journal.note(wandb_id=wandb_id)
     return wandb_id
