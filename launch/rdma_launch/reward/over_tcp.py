@@ -20,6 +20,8 @@ _SIZE = struct.Struct("=I")
 _LARGEST_FRAME = _SIZE.size + LARGEST_MESSAGE
 # Up to here, a copy is quicker than a second system call.
 _SMALL = 16384
+# As plain numbers: Python's flags are slow to look up and to combine.
+_LAST_PART, _FIRST_PART = int(socket.MSG_NOSIGNAL), int(socket.MSG_NOSIGNAL | socket.MSG_MORE)
 
 
 class _Stream:
@@ -135,10 +137,10 @@ class Sending:
         size = len(head) + len(body)
         try:
             if size <= _SMALL:
-                self._connection.sendall(_SIZE.pack(size) + head + body, socket.MSG_NOSIGNAL)
+                self._connection.sendall(_SIZE.pack(size) + head + body, _LAST_PART)
             else:
-                self._connection.sendall(_SIZE.pack(size) + head, socket.MSG_NOSIGNAL | socket.MSG_MORE)
-                self._connection.sendall(body, socket.MSG_NOSIGNAL)
+                self._connection.sendall(_SIZE.pack(size) + head, _FIRST_PART)
+                self._connection.sendall(body, _LAST_PART)
         except BaseException as error:
             # Nothing may follow a part of a message: it would be taken for the rest.
             with contextlib.suppress(OSError):
