@@ -61,7 +61,7 @@ def test_vllm_learns_over_two_ranks_of_tensor_parallelism(offline):
     assert_every_sync_arrived(run)
 
 
-def test_megatron_learns(offline):
+def test_megatron_learns_and_goes_on_at_a_new_rate(offline):
     def use_megatron(verl):
         actor = verl["actor_rollout_ref"]["actor"]
         del actor["strategy"], actor["fsdp_config.use_torch_compile"]
@@ -78,7 +78,13 @@ def test_megatron_learns(offline):
 
     offline("init")
     rewrite_job(offline, use_megatron)
-    assert_learns(train(offline, vllm_python("megatron-core==0.16.1", "mbridge==0.15.1", no_deps=True), 8, *WITH_VLLM))
+    run = train(offline, vllm_python("megatron-core==0.16.1", "mbridge==0.15.1", no_deps=True), 8, *WITH_VLLM)
+    assert_learns(run)
+    optimizer = "--set=verl.actor_rollout_ref.actor.optim"
+    offline("resume", "run", "--set=verl.trainer.total_training_steps=10", f"{optimizer}.lr=1e-6")
+    # Megatron's logged rate is read from the optimizer's own group.
+    assert [step["verl"]["actor/lr"] for step in run.metrics[-3:]] == [0.01, 1e-6, 1e-6]
+    assert "lr 1e-06 for 0.01" in run.job_log
 
 
 def test_a_reward_model_that_vllm_serves_scores_the_steps(offline):

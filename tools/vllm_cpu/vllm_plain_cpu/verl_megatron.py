@@ -66,10 +66,12 @@ def _pretend_cuda() -> None:
 
 def _adapt_megatron() -> None:
     from megatron.core import tensor_parallel
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
     from megatron.core.transformer.dot_product_attention import DotProductAttention
     from verl.workers.engine.megatron import transformer_impl
 
     attend, set_seed = DotProductAttention.forward, transformer_impl.set_random_seed
+    state_of_optimizer = DistributedOptimizer.state_dict
 
     def attend_causally(layer: Any, query: Any, key: Any, value: Any, _mask: Any, **options: Any) -> Any:
         """Only Transformer Engine takes VERL's mask. VERL pads on the right, so the causal one is enough."""
@@ -79,6 +81,13 @@ def _adapt_megatron() -> None:
         set_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
+    def state_even_before_a_step(optimizer: Any) -> Any:
+        """A checkpoint is loaded into this. With torch's own Adam, Megatron asserts that it has stepped."""
+        if not optimizer.optimizer.state:
+            optimizer._init_optimizer_states_with_dummy_values()
+        return state_of_optimizer(optimizer)
+
+    DistributedOptimizer.state_dict = state_even_before_a_step
     tensor_parallel.random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     tensor_parallel.random._set_cuda_rng_state = lambda *_, **__: None
     DotProductAttention.forward = attend_causally
