@@ -1,12 +1,13 @@
 """What `resume` makes of a changed setting."""
 
 import json
+import os
 
 import pytest
 
 from rdma_launch.errors import LaunchError
 from rdma_launch.job.load import load_job
-from rdma_launch.job.resume_settings import advice_to_train_on, job_that_saved, settled
+from rdma_launch.job.resume_settings import advice_to_train_on, settled, settled_for, with_the_steps_deciding
 from rdma_launch.run.folder import RunFolder
 
 A = "actor_rollout_ref"
@@ -24,12 +25,12 @@ PPO = {
 def resume(tmp_path):
     def resume(*sets, verl=PPO, saved=("actor",), finished=False, **keys):
         (job := tmp_path / "job.yaml").write_text(json.dumps({"name": "x", "verl": verl, **keys}))
-        checkpoint = tmp_path / "global_step_8" if saved else None
+        checkpoint = tmp_path / "global_step_8"
         for role in saved:
             (checkpoint / role).mkdir(parents=True, exist_ok=True)
             (checkpoint / role / "model_world_size_1_rank_0.pt").touch()
         new = load_job(job, [it if it.startswith("nodes") else f"verl.{it}" for it in sets])
-        return settled(load_job(job), new, checkpoint, finished)
+        return settled(load_job(job).verl, with_the_steps_deciding(new), checkpoint, True, finished)
 
     return resume
 
@@ -54,12 +55,11 @@ def resume(tmp_path):
         (f"{STEPS}=7", "nothing is left to train"),
     ],
 )
-def test_what_a_checkpoint_overrides_is_refused_unless_none_is_loaded(resume, change, why):
+def test_what_a_checkpoint_overrides_is_refused(resume, change, why):
     with pytest.raises(LaunchError, match=why) as refusal:
         resume(change)
     (problem,) = refusal.value.problems
     assert problem.fix
-    assert resume(change, saved=()).changed_since_checkpoint == ()
 
 
 @pytest.mark.parametrize(
@@ -120,15 +120,48 @@ def test_more_epochs_train_on(resume):
     assert resume(f"{EPOCHS}=3", finished=True).verl[EPOCHS].text == "3"
 
 
-def test_a_change_is_held_against_the_job_that_saved_the_checkpoint(tmp_path):
+@pytest.fixture
+def changes(tmp_path):
+    """Returns what a resume changes in a run whose rate went from 1 to 2 with attempt 3, and to 3 with attempt 4."""
     folder = RunFolder(tmp_path)
-    spans = [(None, 2), (2, 4), (4, None), (4, 6), (2, 4)]
-    attempts = [{"number": n, "resumed_step": a, "checkpoint_step": b} for n, (a, b) in enumerate(spans, 1)]
-    for name, place in {"first": folder.attempt(2), "second": folder.attempt(3), "now": tmp_path}.items():
+    spans = [(None, 2), (2, 4), (4, None), (4, 6)]
+    attempts = [
+        {"number": number, "resumed_step": first, "checkpoint_step": last, "checkpoint_dir": None}
+        for number, (first, last) in enumerate(spans, 1)
+    ]
+    record = {"state": "failed", "attempts": attempts}
+    for rate, place in enumerate([folder.attempt(2), folder.attempt(3), tmp_path], 1):
         place.mkdir(parents=True, exist_ok=True)
-        (place / "job.yaml").write_text(f"name: {name}\nverl: {{}}")
+        (place / "job.yaml").write_text(f"name: x\nconfig: ./own.yaml\nverl: {{{A}.actor.optim.lr: {rate}}}")
 
-    def saver(step, count):
-        return job_that_saved(folder, {"attempts": attempts[:count]}, step, tmp_path).job.name
+    def changes(checkpoint, *sets):
+        loaded = load_job(folder.job, [f"verl.{it}" for it in sets])
+        return settled_for(folder, record, loaded, checkpoint and tmp_path / checkpoint).changed_since_checkpoint
 
-    assert [saver(2, 4), saver(4, 4), saver(6, 4), saver(4, 5), saver(9, 5)] == ["first", "first", "now", "now", "now"]
+    return changes
+
+
+def test_a_change_is_held_against_the_job_that_saved_the_checkpoint(changes):
+    rate = f"{A}.actor.optim.lr"
+    assert [changes(f"checkpoints/global_step_{it}") for it in (2, 4, 6)] == [(rate,), (rate,), ()]
+    assert changes("checkpoints/global_step_4", f"{rate}=1") == ()
+
+
+def test_a_start_from_another_runs_checkpoint_or_from_none_can_be_mended(changes):
+    mend = f"{A}.model.lora_rank=8"
+    with pytest.raises(LaunchError, match="cannot change"):
+        changes("checkpoints/global_step_6", mend)
+    assert changes("theirs/global_step_6", mend) == (f"{A}.model.lora_rank",) and changes(None, mend) == ()
+
+
+def test_an_edit_of_the_config_is_a_change_and_naming_a_default_is_none(changes, tmp_path):
+    (ran_with := tmp_path / "hydra/.hydra").mkdir(parents=True)
+    (ran_with / "config.yaml").write_text(f"{A}: {{model: {{path: a, lora_rank: 0}}, actor: {{strategy: fsdp2}}}}")
+    (ran_with / "overrides.yaml").write_text(f"- {A}.actor.strategy='fsdp2'")
+    (own := tmp_path / "own.yaml").write_text(f"{A}: {{model: {{path: b}}, actor: {{strategy: fsdp}}}}")
+    os.utime(own, (0, 0))
+    assert changes("checkpoints/global_step_6", f"{A}.model.lora_rank=0") == ()
+    os.utime(own, (2**32, 2**32))
+    with pytest.raises(LaunchError) as refusal:
+        changes("checkpoints/global_step_6")
+    assert [it.message.split()[0] for it in refusal.value.problems] == [f"`{A}.model.path`"]

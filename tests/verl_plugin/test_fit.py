@@ -59,8 +59,13 @@ def test_the_config_differs_from_a_plain_runs_only_as_the_docs_list(tmp_path, re
     python, rows = python_of(release), table("job-file.md", "What the kit sets")[1:]
     with_a_checkpoint(tmp_path)
     profile = {"profile": {"steps": [2]}} if release != "0.5.0" else {}
+    subset = {"data.train_max_samples": 2048} if release != "0.5.0" else {}
     jobs = {
-        "Always|With `trainer.total": {"nodes": 2, "gpus_per_node": 4, "verl": {"trainer.total_training_steps": 99}},
+        "Always|With `(trainer|data)": {
+            "nodes": 2,
+            "gpus_per_node": 4,
+            "verl": {"trainer.total_training_steps": 99, **subset},
+        },
         "Always|With `re|With `pr|Once": {**GPUS, "retries": 1, **profile, "verl": {"trainer.resume_mode": "disable"}},
         "Always|.*CPU": {"verl": {f"{A}.rollout.name": "vllm"}},
     }

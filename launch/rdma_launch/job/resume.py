@@ -67,7 +67,7 @@ def plan_resume(
     record = with_checkpoint_folders(folder, read_record(folder), before, loaded, target.site)
     point = choose_resume_point(folder, record, loaded, target.site, request, warn)
     loaded = job_with([*assignments, *point.assignments]) if point.assignments else loaded
-    loaded = settled_for(folder, loaded, None if request.from_scratch else point.checkpoint)
+    loaded = settled_for(folder, record, loaded, None if request.from_scratch else point.checkpoint)
     return Resumption(folder, loaded, target, record, point, submission)
 
 

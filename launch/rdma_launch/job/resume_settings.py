@@ -12,16 +12,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rdma_launch.errors import LaunchError, Problem
-from rdma_launch.job.entry import stated_keys
-from rdma_launch.job.hydra import Overrides, render
+from rdma_launch.errors import InputError, LaunchError, Problem
+from rdma_launch.job.entry import program_of, stated_keys
+from rdma_launch.job.hydra import Overrides, flatten, render
 from rdma_launch.job.load import LoadedJob, load_job
-from rdma_launch.job.source import Value
-from rdma_launch.job.verl import count_of, text_of, verl_launch
+from rdma_launch.job.source import Value, read_file
+from rdma_launch.job.verl import count_of, job_pools, text_of
 from rdma_launch.preflight.verl_fit import EPOCHS_KEY, STEPS_KEY
+from rdma_launch.run.checkpoints import step_of
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.metrics import last_step
-from rdma_launch.run.record import Record, read_record
+from rdma_launch.run.record import Record
+from rdma_launch.run.starting_point import users_folder
 
 # VERL's fully asynchronous program counts these in place of steps.
 _SAMPLES_KEY = "rollout.total_rollout_steps"
@@ -66,53 +68,48 @@ _HELD = (
 _SCHEDULED = rf"{_OPTIMIZER}(lr|min_lr|lr_warmup_steps(_ratio)?|lr_decay_(steps|style)|weight_decay(_incr_style)?)"
 
 
-def settled_for(folder: RunFolder, loaded: LoadedJob, checkpoint: Path | None) -> LoadedJob:
+def settled_for(folder: RunFolder, record: Record, loaded: LoadedJob, checkpoint: Path | None) -> LoadedJob:
     """Return what `settled` makes of the job for this run. `checkpoint` is the one that will be loaded, if any."""
-    if loaded.job.verl is None or checkpoint is None:
-        return settled(loaded, loaded, None, finished=False)
-    record, step, logged = read_record(folder), _step_of(checkpoint), last_step(folder)
-    finished = record["state"] == "completed" and (not logged or logged["step"] <= step)
-    return settled(job_that_saved(folder, record, step, loaded.folder), loaded, checkpoint, finished)
+    if loaded.job.verl is None:
+        return loaded
+    loaded = with_the_steps_deciding(loaded)
+    if checkpoint is None:
+        return loaded
+    step, logged = step_of(checkpoint) or 0, last_step(folder)
+    saver = _attempt_that_saved(folder, record, checkpoint)
+    # Each `resume` leaves the job so far with the last attempt.
+    kept = (folder.attempt(it["number"]) / folder.job.name for it in record["attempts"][saver - 1 :] if saver)
+    old = replace(load_job(next(filter(Path.exists, kept), folder.job), defaults=False), folder=loaded.folder)
+    is_own = bool(saver) or users_folder(folder, checkpoint.parent) is None
+    finished = is_own and record["state"] == "completed" and (not logged or logged["step"] <= step)
+    return settled(
+        {**stated_keys(old), **_last_config(folder, loaded), **old.verl}, loaded, checkpoint, is_own, finished
+    )
 
 
-def advice_for(folder: RunFolder) -> str:
-    """Return how to get more out of a run that has completed."""
-    logged = last_step(folder)
-    return advice_to_train_on(load_job(folder.job, defaults=False), logged["step"] if logged else None)
+def settled(before: Overrides, new: LoadedJob, checkpoint: Path, is_own: bool, finished: bool) -> LoadedJob:
+    """Return the job with its changes noted, or refuse one that would not take effect.
 
-
-def settled(old: LoadedJob, new: LoadedJob, checkpoint: Path | None, finished: bool) -> LoadedJob:
-    """Return the job to resume, or refuse a change that would not take effect.
-
-    `old` is the job that saved the checkpoint, and `finished` says that the run completed with this very checkpoint.
+    `before` has the keys with which the run saved the checkpoint, if that is its own. Another run's may have needed
+    just the change that is made now. `finished` says that the run completed with this very checkpoint.
     """
-    if new.job.verl is None:
-        return new
-    new = _with_the_steps_deciding(new)
-    if checkpoint is None or old.job.verl is None:
-        return new
-    before, after = stated_keys(old), stated_keys(new)
-    changed = [key for key in {**before, **after} if _meaning(key, before, old) != _meaning(key, after, new)]
+    after = stated_keys(new)
+    changed = [key for key in after if _meaning(key, before, new) != _meaning(key, after, new)]
     problems = [
-        *_overridden(changed, new, checkpoint),
+        *_overridden(changed if is_own else [], new, checkpoint),
         *_lacking_a_critic(changed, new, checkpoint),
         *_other_workers(new, checkpoint),
-        *_nothing_to_train(changed, old, new, checkpoint, finished),
+        *_nothing_to_train(changed, before, new, step_of(checkpoint) or 0, finished),
     ]
     if problems:
         raise LaunchError(*problems)
     return replace(new, changed_since_checkpoint=tuple(changed))
 
 
-def job_that_saved(folder: RunFolder, record: Record, step: int, workdir: Path) -> LoadedJob:
-    """Return the job of the attempt that saved this step. Each `resume` leaves the job so far with the last attempt."""
-    attempts = record["attempts"]
-    savers = [
-        it["number"] for it in attempts if (it.get("resumed_step") or 0) < step <= (it.get("checkpoint_step") or 0)
-    ]
-    since = range(savers[-1], len(attempts) + 1) if savers else ()
-    kept = (folder.attempt(number) / folder.job.name for number in since)
-    return replace(load_job(next(filter(Path.exists, kept), folder.job), defaults=False), folder=workdir)
+def advice_for(folder: RunFolder) -> str:
+    """Return how to get more out of a run that has completed."""
+    logged = last_step(folder)
+    return advice_to_train_on(load_job(folder.job, defaults=False), logged["step"] if logged else None)
 
 
 def advice_to_train_on(loaded: LoadedJob, reached: int | None) -> str:
@@ -124,7 +121,7 @@ def advice_to_train_on(loaded: LoadedJob, reached: int | None) -> str:
     return f"To train on, add --set verl.{STEPS_KEY}=N" + (f", with N above {reached}." if reached else ".")
 
 
-def _with_the_steps_deciding(loaded: LoadedJob) -> LoadedJob:
+def with_the_steps_deciding(loaded: LoadedJob) -> LoadedJob:
     """A last step that `--set` gives replaces the job's `total_epochs`, which could end the run before it."""
 
     def is_set_now(key: str) -> bool:
@@ -138,6 +135,30 @@ def _with_the_steps_deciding(loaded: LoadedJob) -> LoadedJob:
     rest = {key: value for key, value in section.content.items() if key.lstrip("+~") != EPOCHS_KEY}
     source = replace(loaded.source, content={**loaded.source.content, "verl": replace(section, content=rest)})
     return replace(loaded, source=source, verl={key: it for key, it in loaded.verl.items() if key != EPOCHS_KEY})
+
+
+def _attempt_that_saved(folder: RunFolder, record: Record, checkpoint: Path) -> int:
+    """Return its number, or 0 where none is known to have."""
+    step, place = step_of(checkpoint) or 0, users_folder(folder, checkpoint.parent)
+    for attempt in reversed(record["attempts"]):
+        in_its_span = (attempt.get("resumed_step") or 0) < step <= (attempt.get("checkpoint_step") or 0)
+        if in_its_span and attempt.get("checkpoint_dir") == place:
+            return int(attempt["number"])
+    return 0
+
+
+def _last_config(folder: RunFolder, loaded: LoadedJob) -> Overrides:
+    """Return what Hydra last composed, less its overrides: VERL's defaults, and a `config` file as that was then."""
+    composed, own = folder.path / "hydra/.hydra/config.yaml", program_of(loaded).config_file
+    with contextlib.suppress(InputError, OSError):
+        config, overrides = read_file(composed), read_file(composed.with_name("overrides.yaml"))
+        if isinstance(config.content, dict) and isinstance(overrides.content, list):
+            given = {str(it.content).lstrip("+~").partition("=")[0] for it in overrides.content}
+            # A file that was not edited speaks for itself, whatever Hydra made of it.
+            edited = own and os.path.getmtime(own) > os.path.getmtime(composed)
+            keys = flatten(config).items()
+            return {key: it for key, it in keys if key not in given and (edited or key in loaded.verl)}
+    return {}
 
 
 def _meaning(key: str, keys: Overrides, loaded: LoadedJob) -> object:
@@ -191,15 +212,15 @@ def _lacking_a_critic(changed: list[str], new: LoadedJob, checkpoint: Path) -> I
 def _other_workers(new: LoadedJob, checkpoint: Path) -> Iterator[Problem]:
     shards = (it.name for folder in (checkpoint / "actor", checkpoint) for it in folder.glob("model_world_size_*"))
     saved_for = next((int(found[1]) for it in shards if (found := re.match(r"model_world_size_([0-9]+)_", it))), None)
-    if saved_for is not None and (now := verl_launch(new, RunFolder(checkpoint)).world_size) != saved_for:
+    if saved_for is not None and (now := job_pools(new)[0].gpus) != saved_for:
         message = f"the checkpoint is sharded for {saved_for} worker(s), and the job would have {now}"
         yield Problem(message, "Keep `nodes` x `gpus_per_node` as it was.")
 
 
 def _nothing_to_train(
-    changed: list[str], old: LoadedJob, new: LoadedJob, checkpoint: Path, finished: bool
+    changed: list[str], before: Overrides, new: LoadedJob, step: int, finished: bool
 ) -> Iterator[Problem]:
-    keys, step = stated_keys(new), _step_of(checkpoint)
+    keys = stated_keys(new)
     if (text_of(keys, "trainer.val_only") or "").lower() == "true" or _SAMPLES_KEY in changed:
         return
     if text_of(keys, STEPS_KEY):
@@ -207,16 +228,12 @@ def _nothing_to_train(
         key, is_over = STEPS_KEY, last < step or (last == step and finished)
     else:
         # Only the trainer knows how long an epoch is, and a program of the user's own may count in other ways.
-        more_epochs = count_of(keys, EPOCHS_KEY, 1) > count_of(stated_keys(old), EPOCHS_KEY, 0)
+        more_epochs = count_of(keys, EPOCHS_KEY, 1) > count_of(before, EPOCHS_KEY, 0)
         asks_for_more = STEPS_KEY in changed or (EPOCHS_KEY in changed and more_epochs)
         key, is_over = EPOCHS_KEY, finished and not asks_for_more and not new.job.entry
     if is_over:
         message = f"nothing is left to train: the checkpoint is of step {step}, and `{key}` asks for no more"
         yield _problem(new, key, message, advice_to_train_on(new, step))
-
-
-def _step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.rpartition("_")[2])
 
 
 def _problem(loaded: LoadedJob, key: str, message: str, fix: str) -> Problem:

@@ -185,6 +185,8 @@ def _with_defaults(loaded: LoadedJob, folder: RunFolder, of_the_trainer: Keys) -
     sizes = {key: count for pool in job_pools(loaded) for key, count in pool.counts.items()}
     saving = {"trainer.save_freq": str(_STEPS_BETWEEN_CHECKPOINTS)} if job.retries else {}
     defaults: Keys = {**sizes, **of_the_trainer, **saving}
+    if "trainer.save_freq" in stated_keys(loaded):
+        defaults.pop("trainer.save_freq", None)  # The head node may be unable to read the job's `config`.
     values = {
         key: Value(it if isinstance(it, str) else [Value(str(number), _OURS) for number in it], _OURS)
         for key, it in defaults.items()

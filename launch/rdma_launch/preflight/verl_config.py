@@ -25,11 +25,13 @@ from rdma_launch.preflight.verl_fit import (
     enough_epochs,
     fit_blindly,
     fit_overrides,
+    one_subset,
 )
 from rdma_launch.preflight.verl_program import ProgramConfig, Refused, flatten, source_for
 from rdma_launch.preflight.verl_rules import KeyProblem, ignored_by_sft, ignored_keys, size_problems
 from rdma_launch.preflight.verl_source import Source
 from rdma_launch.preflight.verl_stack import Stack
+from rdma_launch.run.checkpoints import step_of
 from rdma_launch.run.plan import Plan
 
 _UNKNOWN_KEY = "unknown-config-key"
@@ -89,16 +91,17 @@ class _Check:
         self._apply_overrides()
         self._resolve_given()
         self._overrides.update(enough_epochs(self._plan, self._chosen, self._value))
+        self._overrides.update(one_subset(self._defaults, self._value))
         on_v1 = self._runs_the_v1_trainer()
         if not self._sft:  # These rules are the PPO trainer's.
             self._apply_rules(on_v1)
-        else:
-            self._problems += ignored_by_sft(self._plan.verl_given) if self._plan.verl_program.is_stock else ()
+        elif self._plan.verl_program.is_stock:
+            self._problems += ignored_by_sft(self._plan.verl_given)
         stack = Stack(self._plan, self._source, self._value, self._overrides, on_v1)
         self._problems += [*stack.problems(), *stack.changes_that_cannot_apply(self._program.is_verls_ppo)]
         fitted = fit_checkpoints(self._plan, self._overrides, self._value)
         self._overrides = fitted["overrides"]
-        steps = self._steps(Path(fitted["checkpoints"]["starts_from"] or "global_step_0"))
+        steps = self._steps(fitted["checkpoints"]["starts_from"])
         if steps and steps["after"] >= steps["last"]:
             # The older loops look at the step only after they have trained it, and VERL 0.5 loads no plug-in.
             self._overrides[EPOCHS_KEY] = f"{EPOCHS_KEY}=0"
@@ -119,13 +122,12 @@ class _Check:
         with contextlib.suppress(OmegaConfBaseException):
             return OmegaConf.select(self._config, key)
 
-    def _steps(self, checkpoint: Path | None) -> dict[str, int] | None:
+    def _steps(self, checkpoint: str | None) -> dict[str, int] | None:
         """Only VERL's own programs are sure to end with `total_training_steps`. For the others, the plug-in tells."""
         last, is_verls = self._value(STEPS_KEY), self._program.is_verls_ppo or self._plan.verl_program.is_stock
         if not is_verls or not isinstance(last, int) or self._value("trainer.val_only"):
             return None
-        found = checkpoint and re.search(r"global_step_([0-9]+)$", checkpoint.name)
-        return {"after": int(found[1]) if found else 0, "last": last}
+        return {"after": step_of(Path(checkpoint or "")) or 0, "last": last}
 
     def _compose(self) -> Any:
         from hydra.errors import HydraException

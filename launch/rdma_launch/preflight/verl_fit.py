@@ -55,6 +55,13 @@ def enough_epochs(plan: Plan, chosen: Flat, value: Lookup) -> dict[str, str]:
     return {EPOCHS_KEY: f"{EPOCHS_KEY}={steps}"} if steps > epochs else {}  # An epoch has a step at least.
 
 
+def one_subset(config: Flat, value: Lookup) -> dict[str, str]:
+    """Return a seed for a job that trains on a random part of its data. With none, each attempt would draw another."""
+    samples = value("data.train_max_samples")
+    is_random = isinstance(samples, int) and samples > 0 and value("data.shuffle") and value("data.seed") is None
+    return {"data.seed": "data.seed=1"} if is_random and "data.seed" in config else {}
+
+
 def fit_overrides(plan: Plan, source: Source, config: Flat, chosen: Flat) -> dict[str, str]:
     """What the user chose in the program's config beats our default."""
     overrides = {}

@@ -18,6 +18,7 @@ _VERL_REASONS = {
     r".*\.(nnodes|n_gpus_per_node)": "follows `nodes` and `gpus_per_node`",
     r"trainer\.logger": "with the logger that the kit reads",
     r".*\.save_freq": "so that the last step is saved, and with `retries` a retry has a checkpoint",
+    r"data\.seed": "so that every attempt trains on the same part of the data",
     r"trainer\.total_epochs": "so that `trainer.total_training_steps` ends the run",
     r"trainer\.resume_mode": "the run goes on from its own checkpoint",
     r"trainer\.default_local_dir|hydra\.run\.dir": "in the run folder, so that runs never share it",
