@@ -49,7 +49,8 @@ class Recovery(CheckpointCallback):
 
     def _tell_of_resuming(self, settings: Any) -> None:
         folder = os.path.abspath(self._checkpoints.path)
-        if checkpoint := checkpoint_to_load(settings.resume_mode, settings.resume_from_path, folder, sft=False):
+        mode, path = settings.get("resume_mode"), settings.get("resume_from_path")  # A fork may have neither.
+        if checkpoint := checkpoint_to_load(mode, path, folder, sft=False):
             tell(resumed=str(checkpoint), line=read(checkpoint / _STEP_METRICS))
 
     def _wrap_step(self) -> None:
