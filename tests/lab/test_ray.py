@@ -106,7 +106,9 @@ def test_verl_trains_on_two_nodes_through_a_killed_driver_and_the_time_limit(clu
     assert history == [("killed", None), ("slurm-ended-job", 2), (None, 5)] and run.record["recovery"]["used"] == 1
     assert [(it["step"], it["attempt"]) for it in run.metrics] == list(enumerate([1, 2, 2, 2, 2, 3, 3], 1))
     assert all(step["verl"]["actor/grad_norm"] > 0 for step in run.metrics[1:3])
-    assert sorted(path.name for path in run.path.glob("checkpoints/global_*")) == ["global_step_6", "global_step_7"]
+    # Those that `save_freq` asked for all stay. Step 5 was the kit's own choice, and has two newer ones.
+    assert sorted(int(path.name[-1]) for path in run.path.glob("checkpoints/global_step_?")) == [2, 4, 6, 7]
+    assert [path.name for path in run.path.glob("superseded/**/global_step_*")] == ["global_step_3"]
     assert len(list(run.path.glob("checkpoints/global_step_7/actor/model_world_size_2_rank_*.pt"))) == 2
     assert [path.name.rpartition("-")[2] for path in run.path.glob("wandb/offline-run-*")] == [
         attempts[0]["wandb_id"]
