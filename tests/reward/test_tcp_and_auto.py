@@ -69,6 +69,12 @@ def test_on_rdma_nodes_ucx_gets_the_rails_and_neither_tcp_nor_system_v(monkeypat
     assert (found["TLS"].removesuffix(",cuda"), found["NET_DEVICES"]) == (transports, "mlx5_0:1,mlx5_1:1")
 
 
+def test_a_named_ucx_keeps_the_datagrams_that_set_up_a_cards_connections(monkeypatch):
+    monkeypatch.setenv("RDMA_LAUNCH_UCX_DEVICES", RAILS)
+    monkeypatch.setattr(os.path, "exists", lambda path: path == "/dev/infiniband")
+    assert ucx_settings.with_tcp(rdma=True, shared_memory=True)["TLS"] == "^sysv"
+
+
 @pytest.mark.parametrize(
     ("resource", "verbs"),
     [("rc_verbs/rxe0:1", True), ("srd/efa_0:1", True), ("tcp/ib0", False), ("posix/memory", False)],

@@ -34,7 +34,7 @@ def variables() -> dict[str, str]:
         "UCX_MM_ERROR_HANDLING": "y",
         # As it receives. With its default of 8 KiB, it is slow.
         "UCX_TCP_TX_SEG_SIZE": "64k",
-        # Without TCP, connections are set up by datagrams. This check takes their IP version from a field that only
+        # Connections on a card are set up by datagrams. This check takes their IP version from a field that only
         # NVIDIA's cards fill, and so drops them all on other RoCE cards, and on Soft-RoCE.
         "UCX_UD_VERBS_ETH_DGID_CHECK": "n",
         # UCX may abort the process when a datagram stays unanswered. We keep the time, and the roster tells of deaths.
@@ -80,9 +80,8 @@ def with_tcp(rdma: bool, shared_memory: bool) -> dict[str, str]:
     if not rdma or stated.startswith(_WITHOUT_RDMA):
         settings["TLS"] = "tcp,self,posix" if shared_memory else "tcp"
     else:
-        # With TCP at hand, connections need not be set up by datagrams.
-        unneeded = ["ud"] if not stated and os.path.exists("/dev/infiniband") else []
-        settings["TLS"] = _transports(stated, unneeded, shared_memory)
+        # Datagrams must stay: UCX 1.13 can crash when it sets a card's connection up over TCP.
+        settings["TLS"] = _transports(stated, [], shared_memory)
     return settings
 
 
