@@ -1,6 +1,7 @@
 """Where `resume` goes on from, and what `check` says of a checkpoint folder of the user's own."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -87,6 +88,20 @@ def test_going_back_never_costs_a_checkpoint_in_a_folder_of_the_users(launcher, 
     assert f"From:       {mine.folder(2)}" in done.stdout
     assert str(mine.folder(2)) in (launcher.folder / "run/job.yaml").read_text()
     assert (mine.whole(), mine.named()) == ([2, 4], 4)
+
+
+@pytest.mark.parametrize(("older_than_the_run", "steps_kept"), [(False, 4), (True, 0)])
+def test_a_save_that_a_fault_left_unnoticed_is_still_the_runs_own(
+    launcher, in_a_folder_of_ones_own, older_than_the_run, steps_kept
+):
+    file = launcher.folder / "run/run.json"
+    record = json.loads(file.read_text())
+    del record["attempts"][0]["checkpoint_step"]
+    file.write_text(json.dumps(record))
+    if older_than_the_run:
+        os.utime(in_a_folder_of_ones_own.folder(4), (0, 0))
+    launcher("resume", "run", "--from-step=4", expect=4)
+    assert json.loads(file.read_text())["going_back"]["step"] == steps_kept
 
 
 def test_a_run_goes_on_from_its_checkpoints_when_it_or_they_get_another_folder(launcher, in_a_folder_of_ones_own):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ from rdma_launch.site_file import Site
 # VERL logs this with each step that it saves.
 _SIGN_OF_A_SAVE = b'"timing_s/save_checkpoint"'
 _SEARCHED_METRICS_BYTES = 32 << 20
+# A file's time is coarser than ours, and may be its server's.
+_CLOCK_SLACK_S = 2
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,8 @@ class _Chooser:
         if self._loaded.job.verl is None:
             raise LaunchError.of(f"the kit cannot make a `command` load {checkpoint}", "Tell it with --set command=...")
         # The steps so far led to this checkpoint only if the run itself saved it.
-        going_back = {"step": step if self._holds(checkpoint) else 0, "own_checkpoint": None}
+        is_its_own = self._holds(checkpoint) or self._saved_unnoticed(checkpoint)
+        going_back = {"step": step if is_its_own else 0, "own_checkpoint": None}
         keys = [f"verl.{MODE_KEY}=resume_path", f"verl.{PATH_KEY}={literal(str(checkpoint)).content!s}"]
         return ResumePoint(checkpoint, going_back, keys)
 
@@ -165,6 +169,14 @@ class _Chooser:
     def _holds(self, checkpoint: Path) -> bool:
         saving = [checkpoints_of(self._folder, it) for it in self._record["attempts"] if it.get("checkpoint_step")]
         return os.path.realpath(checkpoint.parent) in {os.path.realpath(it.path) for it in (self._own, *saving)}
+
+    def _saved_unnoticed(self, checkpoint: Path) -> bool:
+        """Say whether it was written after an attempt began to use its folder. A fault may have cut off the news."""
+        theirs = users_folder(self._folder, checkpoint.parent)
+        starts = [it.get("started_at") for it in self._record["attempts"] if it.get("checkpoint_dir") == theirs]
+        if not (starts and starts[0] and checkpoint.is_dir()):
+            return False
+        return checkpoint.stat().st_mtime > datetime.fromisoformat(starts[0]).timestamp() - _CLOCK_SLACK_S
 
     def _may_have_saved(self) -> bool:
         """Say whether there are signs of a checkpoint that cannot be judged from here."""
