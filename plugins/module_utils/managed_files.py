@@ -40,6 +40,12 @@ FILE_OPTIONS = {
 }
 
 
+def whole_file(path: str | Path, content: str | None, mode: str | None = None) -> Iterator[Change]:
+    """Give a file of ours this content, or take it away if there is none."""
+    given = {"path": path, "state": "absent" if content is None else "file", "content": content, "mode": mode}
+    return file_changes({**dict.fromkeys(FILE_OPTIONS), **given, "when": True})
+
+
 def with_block(text: str, block: str, disable_lines: str | None = None) -> str:
     ours = f"{BEGIN}\n{block.strip()}\n{END}\n" if block.strip() else ""
     before, *after = _BLOCK.split(text)

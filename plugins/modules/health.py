@@ -3,10 +3,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from ..module_utils.health_hooks import HOOK, PROGRAM, place_among_prologs, timer_units
-from ..module_utils.managed_files import FILE_OPTIONS, file_changes
+from ..module_utils.managed_files import whole_file
 from ..module_utils.outcome import Outcome, Params, run_module, state_changes
 from ..module_utils.rdma_launch.host.system import Change, attempt, load_state, run
 from ..module_utils.services import service_changes
@@ -39,11 +38,11 @@ def work(params: Params, outcome: Outcome) -> None:
         outcome.apply(_timer("stopped", False))
     if enabled:
         outcome.apply(state_changes("the health check's settings", "health", params["settings"]))
-        outcome.apply(_file(PROGRAM, params["program"], "0755"))
-    outcome.apply(_file(HOOK, params["hook"] if enabled else None, "0755"))
+        outcome.apply(whole_file(PROGRAM, params["program"], "0755"))
+    outcome.apply(whole_file(HOOK, params["hook"] if enabled else None, "0755"))
     outcome.apply(_prolog(params, outcome))
     units = timer_units(params["interval_s"])
-    changes = [change for path, text in units.items() for change in _file(path, text if timer else None, "0644")]
+    changes = [change for path, text in units.items() for change in whole_file(path, text if timer else None, "0644")]
     outcome.apply(changes)
     if changes and not outcome.check_mode:
         run("systemctl", "daemon-reload")
@@ -52,7 +51,7 @@ def work(params: Params, outcome: Outcome) -> None:
     if not enabled:
         if load_state("health") and os.path.exists(PROGRAM) and runs_slurmd():
             outcome.apply([Change("the check's drain and note", "kept", "", partial(run, PROGRAM, "--release"))])
-        outcome.apply([*state_changes("the health check's settings", "health", {}), *_file(PROGRAM, None, "")])
+        outcome.apply([*state_changes("the health check's settings", "health", {}), *whole_file(PROGRAM, None)])
 
 
 def _prolog(params: Params, outcome: Outcome) -> Iterator[Change]:
@@ -68,16 +67,10 @@ def _prolog(params: Params, outcome: Outcome) -> Iterator[Change]:
                 f"A timer runs the health check. To run it before each job too, call {HOOK} from your Prolog."
             )
     if earlier and earlier != place:
-        yield from _file(earlier, None, "")
+        yield from whole_file(earlier, None)
     yield from state_changes("the place among the site's prologs", _PROLOG, {"path": place} if place else {})
     if place:
-        yield from _file(place, params["hook"], "0755")
-
-
-def _file(path: str, content: str | None, mode: str) -> Iterator[Change]:
-    state = "absent" if content is None else "file"
-    given = {"path": Path(path), "state": state, "content": content, "mode": mode, "when": True}
-    return file_changes({**dict.fromkeys(FILE_OPTIONS), **given})
+        yield from whole_file(place, params["hook"], "0755")
 
 
 def _timer(state: str, changed: bool) -> Iterator[Change]:

@@ -29,10 +29,15 @@ _LEADERS = {
 
 @functools.cache
 def role_specs() -> dict[str, dict[str, Any]]:
+    """Read each role's spec.
+
+    None is named `main`: Ansible would then check it by itself, one role and one host at a time, at great length.
+    """
     files = sorted(COLLECTION.glob("roles/*/meta/argument_specs.yml"))
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     return {
-        file.parents[1].name: yaml.load(file.read_text("utf-8"), loader)["argument_specs"]["main"] for file in files
+        file.parents[1].name: yaml.load(file.read_text("utf-8"), loader)["argument_specs"]["inventory"]
+        for file in files
     }
 
 

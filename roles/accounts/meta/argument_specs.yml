@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: Accounts with the same ids on every host
     options:
       accounts_users:

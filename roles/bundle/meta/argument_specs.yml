@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: Packages for nodes with no network, from one file
     options:
       bundle_file:

@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: Apptainer, or pyxis with enroot
     options:
       container_runtime_kind:

@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: The cluster's ports, open to its own networks
     options:
       firewall_enabled:

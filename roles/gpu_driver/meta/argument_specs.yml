@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: NVIDIA's GPU driver, Fabric Manager and GPUDirect
     options:
       gpu_driver_version:

@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: Grafana, with the two dashboards
     options:
       grafana_enabled:

@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: The health check, which drains a node whose fabric has a lasting fault
     options:
       health_enabled:

@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: Every host's name, in /etc/hosts
     options:
       hosts_file_enabled:

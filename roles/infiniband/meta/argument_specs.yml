@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: IPoIB, and opensm on the hosts of the group `subnet_manager`
     options:
       infiniband_ipoib:

@@ -1,5 +1,5 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: The rdma_launch package, in /opt/rdma-launch
     options: {}

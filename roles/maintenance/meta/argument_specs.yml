@@ -1,5 +1,5 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: Drains a node for a disruptive change, and resumes it afterwards
     options: {}

@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: The collector of the fabric's and the jobs' metrics, and files for a site's own Prometheus
     options:
       monitoring_enabled:

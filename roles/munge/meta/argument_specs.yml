@@ -1,5 +1,5 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: munge, with the controller's key on every host
     options: {}

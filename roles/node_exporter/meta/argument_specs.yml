@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: The system's node_exporter, on each host's cluster address
     options:
       node_exporter_enabled:

@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: The system's Prometheus, with the cluster's targets and alerts
     options:
       prometheus_enabled:

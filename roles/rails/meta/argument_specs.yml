@@ -1,5 +1,5 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: Each rail's QoS, MTU and addressing, now and after every boot or driver restart
     options: {}

@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: The policy that all roles share, checked against each host before anything changes
     options:
       rdma_fabric:

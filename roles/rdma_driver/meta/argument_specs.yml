@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: The RDMA driver and tools, and the limits on locked memory
     options:
       rdma_driver_kind:

@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: RoCE's QoS policy, and the switch settings that match it
     options:
       roce_priority:

@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: The launcher, the site file, and a default environment for jobs
     options:
       runtime_env:

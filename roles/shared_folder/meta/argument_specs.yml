@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: A folder that all hosts share, over NFS
     options:
       shared_folder_path:

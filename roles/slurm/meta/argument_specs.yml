@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: Slurm's controller, nodes and partitions
     options:
       slurm_enabled:

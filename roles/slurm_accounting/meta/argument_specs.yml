@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: slurmdbd and MariaDB on the controller
     options:
       slurm_accounting_enabled:

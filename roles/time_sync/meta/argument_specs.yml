@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: chrony, with the controller as the cluster's clock
     options:
       time_sync_enabled:

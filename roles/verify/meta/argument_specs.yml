@@ -1,6 +1,6 @@
 ---
 argument_specs:
-  main:
+  inventory:
     short_description: Checks every node, and sends real traffic between neighbours
     options:
       verify_traffic:

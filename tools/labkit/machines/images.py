@@ -24,7 +24,7 @@ _MIRRORED = """
     rdma-core ibverbs-providers ibverbs-utils rdmacm-utils infiniband-diags perftest pciutils iputils-ping opensm
     libfabric-bin munge slurmctld slurmd slurm-client slurmdbd mariadb-server chrony nfs-kernel-server nfs-common
     python3-venv ufw firewalld apt-utils rpm dnf dnf-plugins-core libucx0 python3-numpy
-    prometheus prometheus-node-exporter
+    prometheus prometheus-node-exporter netplan.io network-manager dkms mokutil ipset iptables
 """
 _BOOT_MODULES = ("virtio_pci", "virtio_blk", "ext4", "crc32c_generic")
 _UNUSED_MODULES = ("sound", "drivers/gpu", "drivers/media", "drivers/net/wireless", "drivers/usb", "drivers/scsi")
