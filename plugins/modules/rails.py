@@ -8,7 +8,7 @@ from ..module_utils.outcome import Outcome, Params, run_module, state_changes
 from ..module_utils.rdma_launch.errors import LaunchError
 from ..module_utils.rdma_launch.fabric.adapters import read_ports
 from ..module_utils.rdma_launch.host.policy import Policy, label_of, port_of
-from ..module_utils.rdma_launch.host.rails import POLICY, converge, differences
+from ..module_utils.rdma_launch.host.rails import POLICY, converge, differences, link_differences
 from ..module_utils.rdma_launch.host.system import Change, load_state, locked
 
 DOCUMENTATION = """
@@ -37,6 +37,7 @@ def work(params: Params, outcome: Outcome) -> None:
     if params["rollback"]:
         if not stored:
             outcome.defer([])
+            outcome.result["links_pending"] = False
             return
         policy = replace(Policy.from_json(stored), qos=None)
     at_boot = state_changes("the rails' settings at boot", POLICY, asdict(policy))
@@ -44,6 +45,7 @@ def work(params: Params, outcome: Outcome) -> None:
         outcome.defer(
             [*_differences(policy, params["driver_pending"] or (outcome.check_mode and not stored)), *at_boot]
         )
+        outcome.result["links_pending"] = bool(link_differences(policy))
     else:
         # First, or a driver event in between would bring the old settings back.
         outcome.apply(at_boot)

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 from hypothesis import given
@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from rdma_launch.errors import LaunchError
 from rdma_launch.fabric.adapters import read_ports
 from rdma_launch.host import system
-from rdma_launch.host.policy import Policy, Qos, Rail
-from rdma_launch.host.qos import qos_changes
+from rdma_launch.host.policy import KEEPABLE, Policy, Qos, Rail
+from rdma_launch.host.qos import found_settings, qos_changes
 from rdma_launch.host.qos_tools import parse_mlnx_qos
+from rdma_launch.host.rails import differences
 from support.places import ROOT, shared
 from support.sysfs import Tree, roce_gids
 
@@ -96,6 +97,47 @@ def test_a_class_that_the_driver_forces_must_be_the_policys(card, shown, written
     for change in qos_changes("ens1", port, replace(POLICY, tool="none"), True, card.tree.root):
         change.apply()
     assert (card.tree.root / file).read_text().strip() == (written or shown)
+
+
+@pytest.mark.parametrize(
+    ("kept", "writes"),
+    [
+        ("trust", ["--dscp2prio set,26,3", "--pfc 0,0,0,1,0,0,0,0"]),
+        ("dscp", ["-d os", "--pfc 0,0,0,1,0,0,0,0"]),
+        ("pfc", ["-d os", "--dscp2prio set,26,3"]),
+        ("ecn", ["-d os", "--dscp2prio set,26,3", "--pfc 0,0,0,1,0,0,0,0"]),
+    ],
+)
+def test_what_is_kept_is_not_written(card, kept, writes):
+    card.tool("--trust=dscp")
+    card.tool("--dscp2prio", "set,26,5")
+    if kept != "trust":
+        card.tool("-d", "fw")
+    ecn = card.ecn()
+    assert card.converge(replace(POLICY, keep=(kept,))) == writes
+    assert (card.ecn() == ecn) == (kept == "ecn")
+
+
+def test_with_everything_kept_no_tool_is_needed(card, monkeypatch):
+    card.converge(POLICY)
+    card.tree.hca("mlx5_0", layer="Ethernet")
+    card.tree.write("sys/class/infiniband/mlx5_0/tc/1/traffic_class", "Global tclass=160")
+    monkeypatch.setattr(subprocess, "run", None)
+    policy = Policy.from_json({**asdict(POLICY), "qos": asdict(Qos(4, 32, 7, 56)), "keep": list(KEEPABLE)})
+    assert policy.mtu is None and differences(policy, card.tree.root) == []
+    assert list(qos_changes("ens1", read_ports(card.tree.root)[0], policy, True, card.tree.root)) == []
+
+
+def test_what_is_there_can_be_read_without_a_policy(card):
+    root = card.tree.root
+    assert found_settings("ens1", root=root) == {"trust": "pcp", "pfc": [], "dscp_map": {}, "tos": None}
+    card.converge(POLICY)
+    card.tree.hca("mlx5_0", layer="Ethernet")
+    card.tree.write("sys/class/infiniband/mlx5_0/ports/1/gid_attrs/ndevs/0", "ens1")
+    card.tree.write("sys/class/infiniband/mlx5_0/tc/1/traffic_class", "Global tclass=160")
+    found = found_settings("ens1", root=root)
+    assert (found["trust"], found["pfc"], found["dscp_map"][26], found["tos"]) == ("dscp", [3], 3, 160)
+    assert set(found_settings("absent0", "dcb", root).values()) == {None}
 
 
 def test_a_bonds_members_get_the_settings(card):

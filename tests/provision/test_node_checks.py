@@ -125,6 +125,16 @@ def test_the_tools_view_is_compared_with_the_kernels(tree, program, mtu, expecte
     assert ids(found) == [*expected, "rdma-userspace-missing", "tools-disagree"]
 
 
+@pytest.mark.parametrize(("mtu", "low"), [(9000, True), (1500, False)])
+def test_a_kept_mtu_is_the_interfaces_own(tree, program, mtu, low):
+    tree.hca("mlx5_0", layer="Ethernet", gids=roce_gids(1))
+    tree.write("sys/class/infiniband/mlx5_0/ports/1/gid_attrs/ndevs/0", "ens1")
+    tree.write("sys/class/net/ens1/mtu", mtu)
+    program("ibv_devinfo", "hca_id: mlx5_0\n port: 1\n active_mtu: 1024 (3)")
+    found = ports.tool_findings(read_node(tree.root, {}).ports, Policy("roce", keep=("mtu",)), tree.root)
+    assert ("mtu-low" in ids(found)) == low
+
+
 def test_gpus_and_fabric_manager(tree, program):
     assert ids(host.gpu_findings(7, 8, None, tree.root)) == ["gpu-count", "gpu-driver"]
     tree.write("sys/module/nvidia/version", "580.95.05")

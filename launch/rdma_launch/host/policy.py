@@ -15,6 +15,8 @@ from ..fabric.settings import traffic_class
 from ..files import entries, read, read_count
 from ..site_file import Site
 
+# What can be left as found. `trust` includes DCBX, `ecn` the CNP class, and `tos` both RDMA-CM and a forced class.
+KEEPABLE = ("mtu", "trust", "dscp", "pfc", "ecn", "tos")
 _LONGEST_INTERFACE_NAME = 15
 
 
@@ -54,11 +56,21 @@ class Policy:
     qos: Qos | None = None
     tool: str = "auto"
     soft: bool = False
+    keep: tuple[str, ...] = ()
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Policy:
         rails = tuple(Rail(**rail) for rail in data.get("rails") or ())
-        return cls(**{**data, "rails": rails, "qos": Qos(**data["qos"]) if data.get("qos") else None})
+        qos = Qos(**data["qos"]) if data.get("qos") else None
+        keep = tuple(data.get("keep") or ())
+        mtu = None if "mtu" in keep else data.get("mtu")
+        return cls(**{**data, "rails": rails, "mtu": mtu, "qos": qos, "keep": keep})
+
+    def leaves_link_alone(self, rail: Rail) -> bool:
+        """Say whether this rail's interface is wholly the site's affair, down to whether it is up."""
+        if rail.address:
+            return False
+        return self.fabric != "roce" or (not rail.vlan and set(self.keep) >= set(KEEPABLE))
 
     def resolved(self, management: Collection[str], root: Path = Path("/")) -> Policy:
         """With each rail's interface where it has one, and with the probe's choice where no rail is named."""

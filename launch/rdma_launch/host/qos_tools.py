@@ -17,6 +17,21 @@ from .system import attempt, has, run
 NONE = "none"
 Settings = dict[str, str]
 _NO_DCB = "Check that this is the RDMA card's interface. For a card with no DCB, set `roce_tool: none`."
+_GROUPS = {
+    "DCBX": "trust",
+    "trust": "trust",
+    "DSCP": "dscp",
+    "PFC": "pfc",
+    "ECN": "ecn",
+    "CNP": "ecn",
+    "forced": "tos",
+    "RDMA-CM": "tos",
+}
+
+
+def group_of(setting: str) -> str:
+    """Give the word of `KEEPABLE` that covers this setting."""
+    return _GROUPS[setting.split()[0]]
 
 
 class Store(Protocol):
@@ -47,6 +62,12 @@ def _nic_settings(qos: Qos) -> Settings:
 
 def _dscp_settings(priorities: dict[int, list[str]]) -> Settings:
     return {f"DSCP {dscp} priority": ",".join(sorted(priorities.get(dscp, []))) or NONE for dscp in range(64)}
+
+
+def dscp_map(settings: Settings) -> dict[int, int]:
+    """Give each mapped DSCP's priority. Of several, the kernel takes the highest."""
+    mapped = {dscp: settings.get(f"DSCP {dscp} priority", NONE) for dscp in range(64)}
+    return {dscp: max(map(int, text.split(","))) for dscp, text in mapped.items() if text != NONE}
 
 
 def parse_mlnx_qos(text: str) -> Settings:

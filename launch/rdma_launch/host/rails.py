@@ -21,6 +21,15 @@ def differences(policy: Policy, root: Path = Path("/")) -> list[Change]:
     return [change for changes in _by_rail(policy, False, root) for change in changes]
 
 
+def link_differences(policy: Policy, root: Path = Path("/")) -> list[Change]:
+    """List the differences in MTU, VLAN, address, route and link state, which need no QoS tool."""
+    changes = list(leftovers(policy))
+    for index, rail in enumerate(policy.rails):
+        if not policy.leaves_link_alone(rail) and _exists(rail, root):
+            changes += link_changes(rail, index, policy.mtu)
+    return changes
+
+
 def converge(policy: Policy, root: Path = Path("/")) -> list[Change]:
     """Returns what it changed."""
     made: list[Change] = []
@@ -52,15 +61,16 @@ def _by_rail(policy: Policy, applying: bool, root: Path) -> list[Iterator[Change
 
 
 def _rail_changes(rail: Rail, index: int, policy: Policy, applying: bool, root: Path) -> Iterator[Change]:
-    if policy.fabric != ROCE and not rail.address:
+    if policy.leaves_link_alone(rail) and not policy.soft:
         return
-    if not rail.interface or not (root / "sys/class/net" / rail.interface).exists():
+    if not rail.interface or not _exists(rail, root):
         name = rail.interface or f"the interface of {rail.hca}"
         # After a rollback, jobs do without it.
         if policy.qos or policy.fabric != ROCE:
             yield Change(name, "missing", "there", partial(_give_up, name))
         return
-    yield from link_changes(rail, index, policy.mtu)
+    if not policy.leaves_link_alone(rail):
+        yield from link_changes(rail, index, policy.mtu)
     if policy.fabric != ROCE:
         return
     port = port_of(rail, read_ports(root), root)
@@ -69,6 +79,10 @@ def _rail_changes(rail: Rail, index: int, policy: Policy, applying: bool, root: 
         yield Change(f"{rail.interface} Soft-RoCE device", "missing", "there", partial(run, "rdma", *add))
         port = port_of(rail, read_ports(root), root)
     yield from qos_changes(rail.interface, port, policy, applying, root)
+
+
+def _exists(rail: Rail, root: Path) -> bool:
+    return rail.interface is not None and (root / "sys/class/net" / rail.interface).exists()
 
 
 def _give_up(name: str) -> None:

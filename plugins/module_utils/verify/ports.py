@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..rdma_launch.fabric.facts import EFA, INFINIBAND, Finding, Gpu, Port
+from ..rdma_launch.fabric.facts import EFA, INFINIBAND, ROCE, Finding, Gpu, Port
 from ..rdma_launch.files import read, read_count
-from ..rdma_launch.host.policy import Policy
+from ..rdma_launch.host.policy import Policy, interface_of
 from ..rdma_launch.host.system import attempt
 from .outputs import bridges_with_acs, devinfo_mtus, ibstat_states, ibstatus_states
 
@@ -16,12 +16,12 @@ _ROCE_HEADER_BYTES = 96
 _LIBRARY_FOLDERS = ("opt/amazon/ofi-nccl/lib*", "opt/aws-ofi-nccl/lib*", "usr/local/lib*", "usr/lib*")
 
 
-def tool_findings(rails: list[Port], policy: Policy) -> Iterator[Finding]:
+def tool_findings(rails: list[Port], policy: Policy, root: Path = Path("/")) -> Iterator[Finding]:
     """sysfs is the kernel's view. The tools go through the libraries that jobs use."""
     result = attempt(["ibv_devinfo"], _TOOL_TIMEOUT_S)
     mtus = devinfo_mtus(result.stdout)
-    wanted = 4096 if not policy.mtu else min(4096, 1 << (policy.mtu - _ROCE_HEADER_BYTES).bit_length() - 1)
     for port in rails:
+        wanted = _rdma_mtu(port, policy, root)
         if port.name not in mtus:
             message = f"{port.name}: ibv_devinfo cannot open it. {result.stderr.strip()[-200:]}".strip()
             yield Finding("rdma-userspace-missing", "error", message, "Install the card's provider; run site.yml.")
@@ -46,6 +46,14 @@ def tool_findings(rails: list[Port], policy: Policy) -> Iterator[Finding]:
                     f"{port.name}: is active, but {tool} {said}",
                     "See dmesg: the link may flap.",
                 )
+
+
+def _rdma_mtu(port: Port, policy: Policy, root: Path) -> int:
+    """Give the largest RDMA MTU that fits the policy's MTU or, where that is left as found, the interface's own."""
+    if policy.fabric != ROCE:
+        return 4096
+    mtu = policy.mtu or read_count(root / f"sys/class/net/{interface_of(port, root)}/mtu") or 1500
+    return min(4096, 1 << (mtu - _ROCE_HEADER_BYTES).bit_length() - 1)
 
 
 def efa_findings(root: Path) -> Iterator[Finding]:
