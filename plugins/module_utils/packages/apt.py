@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
+import re
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -19,6 +21,10 @@ _OPTIONS = ["DPkg::Lock::Timeout=600", "APT::Get::List-Cleanup=false", "APT::Ins
 _OPTIONS += ["Dpkg::Options::=--force-confold", "Dpkg::Options::=--force-confdef", "Acquire::Retries=3"]
 _UPDATED = Path("/run/rdma-launch-apt-updated")
 _FRESH_S = 600
+_UCF = Path("/var/lib/ucf")
+# apt then knows only what is installed, so it can neither fetch nor replace anything.
+_OFFLINE = ["Dir::Etc::sourcelist=/dev/null", "Dir::Etc::sourceparts=/dev/null", "Dir::Cache::pkgcache="]
+_OFFLINE += ["Dir::Cache::srcpkgcache=", "APT::Get::AutomaticRemove=false"]
 _POLICY_FILE = Path("/usr/sbin/policy-rc.d")
 # It binds our own installs only, so it does no harm if a run that is cut off leaves it.
 _START_NOTHING = b'#!/bin/sh\n[ -z "$RDMA_LAUNCH_INSTALLING" ] || exit 101\n'
@@ -60,6 +66,49 @@ class Apt:
         (folder / "Packages").write_text(
             run("apt-ftparchive", "packages", ".", cwd=folder, timeout_s=INSTALL_TIMEOUT_S)
         )
+
+    def as_shipped(self, path: Path) -> bool:
+        """Whether an installed package owns the file, and it is byte for byte as that package shipped it."""
+        if path.is_symlink() or not path.is_file():
+            return False
+        digest = hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest()
+        # Since /usr was merged, dpkg may know a file by either of two names.
+        names = {str(path), str(path.resolve())}
+        names |= {it for name in names for it in (f"/usr{name}", name.removeprefix("/usr")) if _same_file(it, path)}
+        return any(digest in self._shipped_digests(name) for name in names)
+
+    def _shipped_digests(self, name: str) -> Iterator[str]:
+        installed, literal = self.installed(), re.escape(name)
+        search = attempt(["dpkg-query", "--search", re.sub(r"([][*?\\])", r"\\\1", name)]).stdout
+        for owners in re.findall(rf"^(\S+(?:, \S+)*): {literal}$", search, re.MULTILINE):
+            for owner in (it for it in owners.split(", ") if it.partition(":")[0] in installed):
+                conffiles = run("dpkg-query", "--show", "--showformat=${Conffiles}", owner)
+                yield from re.findall(rf"^ {literal} (\w+)", conffiles, re.MULTILINE)
+                sums = attempt(["dpkg-query", "--control-show", owner, "md5sums"]).stdout
+                yield from re.findall(rf"^(\w+)  {re.escape(name[1:])}$", sums, re.MULTILINE)
+        # Some packages hand their settings to ucf, which keeps the same record: chrony.conf and exports are two.
+        registered = re.findall(rf"^(\S+)\s+{literal}$", read(_UCF / "registry") or "", re.MULTILINE)
+        if any(owner in installed for owner in registered):
+            yield from re.findall(rf"^(\w+)\s+{literal}$", read(_UCF / "hashfile") or "", re.MULTILINE)
+
+    def remove(self, names: Sequence[str], purge: bool) -> list[str]:
+        """Removes the named packages that no other needs, and returns those that stay. A held one stays too."""
+        present = sorted(set(names) & set(self.installed()))
+        free = set(present) - self.held()
+        command = ["apt-get", "--yes", "--quiet", *(f"-o{option}" for option in [*_OPTIONS, *_OFFLINE])]
+
+        def removable(chosen: set[str]) -> set[str]:
+            trial = attempt([*command, "--simulate", "remove", "--", *sorted(chosen)])
+            removed = set(re.findall(r"^(?:Remv|Purg) ([^\s:]+)", trial.stdout, re.MULTILINE))
+            return removed if not trial.code and removed <= free else set()
+
+        going = removable(free) if free else set()
+        for name in sorted(free):
+            if name not in going:
+                going = removable({*going, name}) or going
+        if going:
+            run(*command, "purge" if purge else "remove", "--", *sorted(going), env=_QUIET, timeout_s=INSTALL_TIMEOUT_S)
+        return [name for name in present if name not in going]
 
     def held(self) -> set[str]:
         return set(run("apt-mark", "showhold").split())
@@ -140,6 +189,10 @@ class Apt:
         )
         for path in entries(Path("/etc/apt/preferences.d")):
             (folder / path.name).symlink_to(path)
+
+
+def _same_file(name: str, path: Path) -> bool:
+    return name.startswith("/") and os.path.exists(name) and path.samefile(name)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import tempfile
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from .sources import BUNDLE, INSTALL_TIMEOUT_S, Request, Sources
 
 _LOCKS = Path("/etc/dnf/plugins/versionlock.list")
 _REPOSITORIES = Path("/etc/yum.repos.d")
+# rpm's digests, by their length in hex.
+_DIGESTS = {32: "md5", 40: "sha1", 64: "sha256", 96: "sha384", 128: "sha512"}
 _NO_SOURCE = (
     "Check the repository's URL and key; Slurm and DKMS need EPEL. "
     "On a closed site, set `rdma_proxy`, `rdma_mirrors` or `bundle_file`."
@@ -50,6 +53,38 @@ class Dnf:
     def index(self, folder: Path) -> None:
         self.install(Request({"createrepo_c": None}))
         run("createrepo_c", str(folder), timeout_s=INSTALL_TIMEOUT_S)
+
+    def as_shipped(self, path: Path) -> bool:
+        """Whether an installed package owns the file, and it is byte for byte as that package shipped it."""
+        if path.is_symlink() or not path.is_file():
+            return False
+        listing = attempt(["rpm", "--query", "--file", "--qf", "[%{FILEDIGESTS} %{FILENAMES}\n]", "--", str(path)])
+        return any(
+            hashlib.new(_DIGESTS[len(digest)], path.read_bytes(), usedforsecurity=False).hexdigest() == digest
+            for digest, name in re.findall(r"^([0-9a-f]+) (/.*)$", listing.stdout, re.MULTILINE)
+            if len(digest) in _DIGESTS and Path(name).resolve() == path.resolve()
+        )
+
+    def remove(self, names: Sequence[str], purge: bool) -> list[str]:
+        """Removes the named packages that no other needs, and returns those that stay. A held one stays too."""
+        present = sorted(set(names) & set(self.installed()))
+        going = set(present) - self.held()
+        # Unlike dnf, rpm never takes anything else along.
+        while going and (trial := attempt(["rpm", "--erase", "--test", "--allmatches", "--", *going])).code:
+            needs = re.findall(r"^\s*(.+) is needed by ", trial.stderr, re.MULTILINE)
+            words = {word for need in needs for word in re.findall(r"[^\s()]+(?:\([^\s()]*\))*", need)}
+            needed = going & set(attempt(["rpm", "-q", "--whatprovides", "--qf", "%{NAME}\n", *words]).stdout.split())
+            if not needed:
+                raise LaunchError.of(f"cannot remove {', '.join(sorted(going))}:\n{trial.ending}")
+            going -= needed
+        if going:
+            settings = run("rpm", "--query", "--configfiles", "--", *going).splitlines() if purge else []
+            # rpm saves an edited file under this name. One that is there already is not of our making.
+            saved = [Path(f"{it}.rpmsave") for it in settings if it[:1] == "/" and not Path(f"{it}.rpmsave").exists()]
+            run("rpm", "--erase", "--allmatches", "--", *sorted(going), timeout_s=INSTALL_TIMEOUT_S)
+            for path in saved:
+                path.unlink(missing_ok=True)
+        return [name for name in present if name not in going]
 
     def held(self) -> set[str]:
         return set(re.findall(r"^([\w.+-]+)-[0-9]+:", read(_LOCKS) or "", re.MULTILINE))
