@@ -2,7 +2,7 @@
 - name: Check the inventory and the hosts
   ansible.builtin.import_playbook: survey.yml
   vars:
-    _rdma_installing: false
+    _rdma_playbook: rollback
 
 # First, so that no new job starts on a fabric that has lost its QoS.
 - name: Move the site's jobs to TCP
@@ -33,3 +33,6 @@
       ansible.builtin.import_role: {name: rdma_launch.cluster.rails, tasks_from: apply}
     - name: Put the node back in service
       ansible.builtin.import_role: {name: rdma_launch.cluster.maintenance, tasks_from: end}
+
+- name: Sum up a dry run
+  ansible.builtin.import_playbook: summary.yml

@@ -50,6 +50,8 @@
       ansible.builtin.import_role: {name: rdma_launch.cluster.infiniband, tasks_from: subnet_manager}
     - name: Set the rails
       ansible.builtin.import_role: {name: rdma_launch.cluster.rails, tasks_from: apply}
+    - name: Have its site file follow its rails
+      ansible.builtin.import_role: {name: rdma_launch.cluster.runtime, tasks_from: follow_rails}
     - name: Verify the batch
       ansible.builtin.import_role: {name: rdma_launch.cluster.verify, tasks_from: batch}
     - name: Put the node back in service
@@ -103,3 +105,6 @@
       vars:
         _verify_after_change: true
       when: not ansible_check_mode
+
+- name: Sum up a dry run
+  ansible.builtin.import_playbook: summary.yml

@@ -2,7 +2,7 @@
 - name: Check the inventory and the hosts
   ansible.builtin.import_playbook: survey.yml
   vars:
-    _rdma_installing: false
+    _rdma_playbook: verify
 
 - name: Verify the cluster
   hosts: compute:subnet_manager

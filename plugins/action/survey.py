@@ -12,9 +12,10 @@ from ansible.release import __version__ as ANSIBLE_VERSION
 
 from ..module_utils.operating_system import numbers
 from ..module_utils.rdma_launch.errors import Problem
+from ..plugin_utils.claims import claims_of
 from ..plugin_utils.host import Host, is_address
 from ..plugin_utils.host_rules import host_problems
-from ..plugin_utils.inventory_rules import bundle_problems, group_problems, variable_problems
+from ..plugin_utils.inventory_rules import inventory_problems
 from ..plugin_utils.variables import misspellings, options, read_settings, without_secrets
 
 # Before it, templates turn numbers and nulls into text.
@@ -27,24 +28,19 @@ class ActionModule(ActionBase):
         if numbers(ANSIBLE_VERSION) < _OLDEST_ANSIBLE:
             message = f"These roles need ansible-core 2.19 or later, not {ANSIBLE_VERSION}. That needs Python 3.11."
             return {"failed": True, "msg": message}
-        given, problems = self._variables(task_vars)
+        playbook, groups = self._task.args["playbook"], task_vars["groups"]
+        given, unreadable = self._variables(task_vars)
         settings, wrong_types = read_settings(given)
-        problems += [*wrong_types, *misspellings(task_vars)]
-        groups = task_vars["groups"]
         host = Host(task_vars["inventory_hostname"], settings, task_vars["group_names"], bool(groups.get("login")))
-        if not problems:
-            problems += variable_problems(host)
-            problems += (
-                []
-                if self._task.args.get("for_bundle")
-                else [*group_problems(groups, settings), *bundle_problems(settings)]
-            )
+        problems = [*misspellings(task_vars)]
+        problems += inventory_problems(host, {**unreadable, **wrong_types}, None if playbook == "bundle" else groups)
         if problems:
             return {"problems": [asdict(problem) for problem in problems]}
         reached_at = str(self._templar.template(task_vars.get("ansible_host", host.name)))
         arguments = {
             "policy": host.policy,
             "accounts": host.accounts,
+            "claims": claims_of(host),
             "address": reached_at if is_address(reached_at) else None,
         }
         result: dict[str, Any] = self._execute_module(
@@ -60,19 +56,20 @@ class ActionModule(ActionBase):
             "member": member,
             "settings": without_secrets(settings),
             "facts": facts,
+            "claims": claims_of(host),
             "gpu_driver": host.installs_gpu_driver(facts),
-            "problems": [asdict(problem) for problem in host_problems(host, facts, self._task.args["installing"])],
+            "problems": [asdict(problem) for problem in host_problems(host, facts, playbook in ("site", "bundle"))],
         }
         # The interpreter that Ansible found, or it would look again for each task.
         return {**_plain(found), "ansible_facts": result.get("ansible_facts", {})}
 
-    def _variables(self, task_vars: Any) -> tuple[dict[str, Any], list[Problem]]:
-        given, problems = {}, []
+    def _variables(self, task_vars: Any) -> tuple[dict[str, Any], dict[str, Problem]]:
+        given, problems = {}, {}
         for name in options().keys() & task_vars.keys():
             try:
                 given[name] = _plain(self._templar.template(task_vars[name]))
             except AnsibleError as error:
-                problems.append(Problem(f"`{name}` cannot be worked out: {error}", "Correct its template"))
+                problems[name] = Problem(f"`{name}` cannot be worked out: {error}", "Correct its template")
         return given, problems
 
 

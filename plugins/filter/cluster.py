@@ -2,40 +2,16 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..plugin_utils.health import health_needs_timer, health_scripts, health_settings, health_slurm_keys
+from ..plugin_utils.claims import mount_unit
+from ..plugin_utils.health import health_needs_timer, health_settings
 from ..plugin_utils.verdict import partners
 
 
-def slurm_pairs(options: Mapping[str, Any], *overrides: Mapping[str, Any] | None) -> list[str]:
-    """Slurm's keys ignore case. A null takes a key out."""
-    merged = {key.lower(): (key, value) for each in (options, *overrides) for key, value in (each or {}).items()}
-    return [f"{key}={_slurm_value(value)}" for key, value in merged.values() if value is not None]
-
-
-def _slurm_value(value: object) -> str:
-    text = ("YES" if value else "NO") if isinstance(value, bool) else str(value).replace("#", "\\#")
-    return f'"{text}"' if not text or re.search(r"\s", text) else text
-
-
-def with_feature(options: Mapping[str, Any], feature: str) -> dict[str, Any]:
-    """A node's options, with one more feature beside those that the site gives it. Slurm has two names for the key."""
-    keys = [key for key in options if key.lower() in ("feature", "features")]
-    given = [name.strip() for key in keys for name in str(options[key] or "").split(",")]
-    features = ",".join(dict.fromkeys(filter(None, [feature, *given])))
-    return {"Features": features, **{key: value for key, value in options.items() if key not in keys}}
-
-
-def mount_unit(path: str) -> str:
-    """As systemd-escape names it, for the paths that the inventory rules allow."""
-    return path.strip("/").replace("-", "\\x2d").replace("/", "-") + ".mount"
-
-
 def stated(mapping: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the keys that say nothing."""
+    """Leave out the keys that say nothing."""
     return {key: value for key, value in mapping.items() if value not in (None, "", [], {})}
 
 
@@ -43,13 +19,23 @@ def with_part(members: Mapping[str, Any], part: str) -> list[str]:
     return [host for host, member in members.items() if part in member["parts"]]
 
 
+def with_templated_address(hosts: Sequence[str], hostvars: Any) -> list[str]:
+    return [host for host in hosts if "{" in str(hostvars.raw_get(host).get("ansible_host", ""))]
+
+
 def traffic_partners(hosts: list[str], members: Mapping[str, Any], spare: list[str]) -> dict[str, str]:
     fabrics = {host: member["policy"]["fabric"] for host, member in members.items() if member["policy"]}
     return partners(hosts, fabrics, spare)
 
 
+def own_faults(errors: Mapping[str, Sequence[str]], nodes: Sequence[str]) -> dict[str, list[str]]:
+    """Leave out an error that every node has. It is the fabric's or the inventory's, and would drain them all."""
+    shared = set.intersection(*(set(errors.get(node, ())) for node in nodes)) if len(nodes) > 1 else set()
+    return {host: [id for id in ids if id not in shared] for host, ids in errors.items()}
+
+
 class FilterModule:
     def filters(self) -> dict[str, Callable[..., Any]]:
-        health = (health_needs_timer, health_scripts, health_settings, health_slurm_keys)
-        filters = (slurm_pairs, with_feature, mount_unit, stated, with_part, traffic_partners, *health)
+        health = (health_needs_timer, health_settings)
+        filters = (mount_unit, stated, with_part, with_templated_address, traffic_partners, own_faults, *health)
         return {it.__name__: it for it in filters}

@@ -10,6 +10,7 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
+from .ledger import CONSENT
 from .rdma_launch.errors import LaunchError
 from .rdma_launch.host.system import Change, load_state, save_state
 
@@ -50,7 +51,8 @@ def state_changes(what: str, name: str, wanted: Params) -> list[Change]:
 
 
 def run_module(options: Params, work: Callable[[Params, Outcome], None]) -> None:
-    module = AnsibleModule(options, supports_check_mode=True)
+    module = AnsibleModule({**options, "consent": {"type": "dict", "default": {}}}, supports_check_mode=True)
+    vars(CONSENT).update(module.params["consent"])
     outcome = Outcome(module.check_mode)
     # A hardened root umask would hide what we install from users.
     os.umask(0o022)

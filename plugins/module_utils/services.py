@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import resource
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from .ledger import edited
 from .operating_system import System
 from .outcome import Params
 from .rdma_launch.errors import LaunchError
@@ -18,7 +21,7 @@ SERVICE_OPTIONS = {
     "or_else": {},
     # `enabled` starts at boot, but not now. `unchanged` only follows on_change, if the unit runs.
     "state": {"choices": ["started", "enabled", "stopped", "unchanged"], "default": "started"},
-    "on_change": {"choices": ["restart", "reload", "nothing"], "default": "restart"},
+    "on_change": {"choices": ["restart", "reload", "lift_memlock", "nothing"], "default": "restart"},
     "when": {"type": "bool", "default": True},
 }
 _START_TIMEOUT_S = 600
@@ -40,14 +43,36 @@ def service_changes(specs: list[Params], configuration_changed: bool) -> Iterato
         state, active = spec["state"], unit["ActiveState"] == "active"
         if state == "stopped":
             if active or unit.get("UnitFileState") == "enabled":
-                yield Change(name, "in use", "stopped", partial(systemctl, name, "disable", "--now"))
+                yield Change(name, "in use", "stopped", partial(_change, name, "disable", "--now"))
             continue
         if state != "unchanged" and not _starts_at_boot(name, unit):
-            yield Change(f"{name} at boot", "disabled", "enabled", partial(systemctl, name, "enable"))
+            yield Change(f"{name} at boot", "disabled", "enabled", partial(_change, name, "enable"))
         if state == "started" and not active:
-            yield Change(name, unit["ActiveState"], "active", partial(systemctl, name, "restart"))
+            yield Change(name, unit["ActiveState"], "active", partial(_change, name, "restart"))
+        elif active and configuration_changed and spec["on_change"] == "lift_memlock":
+            yield Change(f"{name}'s memlock limit", "", "unlimited", partial(_lift_memlock, int(unit["MainPID"])))
         elif active and configuration_changed and spec["on_change"] != "nothing":
             yield Change(name, "running", f"given a {spec['on_change']}", partial(systemctl, name, spec["on_change"]))
+
+
+def note_services(names: Sequence[str]) -> None:
+    """Enter in the ledger how these units stand, unless an earlier run has."""
+    with edited() as ledger:
+        for name, unit in zip(names, show(names)):
+            found = {"enabled": _starts_at_boot(name, unit), "active": unit["ActiveState"] == "active"}
+            ledger.services.setdefault(name, found)
+
+
+def _change(name: str, *words: str) -> None:
+    note_services([name])
+    systemctl(name, *words)
+
+
+def _lift_memlock(pid: int) -> None:
+    """Do without a restart, which under a site's own unit may end its jobs. Verification tells if this was refused."""
+    with contextlib.suppress(PermissionError, ProcessLookupError):
+        if pid:
+            resource.prlimit(pid, resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
 
 
 def _starts_at_boot(name: str, unit: dict[str, str]) -> bool:

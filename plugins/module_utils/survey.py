@@ -9,12 +9,17 @@ import os
 import pwd
 import re
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .managed_files import BEGIN, DISABLED, END
+from .blocks import without_block
+from .ledger import KIT, MUNGE_KEY, SITE_FILE, SLURM_CONF, Ledger, checksum, our_part
+from .operating_system import System
 from .rdma_launch.files import entries, read
-from .rdma_launch.host.system import run
+from .rdma_launch.host.slurm_steps import steps_run_here
+from .rdma_launch.host.system import attempt, run
+from .slurm_node import daemon, slurm_environment
 
 MELLANOX = "0x15b3"
 _NET = Path("/sys/class/net")
@@ -43,6 +48,14 @@ def _lower(name: str) -> list[str]:
     return [*below, *(lower for each in below for lower in _lower(each))]
 
 
+def management(interfaces: Mapping[str, Any]) -> list[str]:
+    """Name the interfaces of our own connection and of the default route, with those below them."""
+    ours = f"{ssh_address()}/"
+    top = [name for name, it in interfaces.items() if any(address.startswith(ours) for address in it["addresses"])]
+    top = [name for name in (*top, default_interface()) if name and name in interfaces and name != "lo"]
+    return sorted({name for each in top for name in (each, *interfaces[each]["lower"])})
+
+
 def default_interface() -> str | None:
     routes = json.loads(run("ip", "-json", "-4", "route", "show", "default") or "[]")
     routes.sort(key=lambda route: route.get("metric", 0))
@@ -64,7 +77,7 @@ def host_names() -> list[str]:
     """The short name first, then those under which the hosts file knew it before we wrote there."""
     name = socket.gethostname()
     short = name.partition(".")[0]
-    text = re.sub(f"(?s){BEGIN}.*?{END}", "", read(Path("/etc/hosts")) or "").replace(DISABLED, "")
+    text = without_block(read(Path("/etc/hosts")) or "")
     words = [word for line in text.splitlines() for word in line.partition("#")[0].split()[1:]]
     return list(dict.fromkeys([short, name, *(word for word in words if word.startswith(f"{short}."))]))
 
@@ -116,6 +129,43 @@ def listening_ports() -> list[int]:
 def monitoring_in_place() -> list[str]:
     """The services that these roles have set up."""
     return [name for name, mark in _MONITORING_MARKS.items() if os.path.exists(f"/etc/systemd/system/{mark}")]
+
+
+def slurm(ledger: Ledger) -> dict[str, Any]:
+    conf, key = (our_part(path, False) for path in (SLURM_CONF, MUNGE_KEY))
+    query = ["rpm", "--query", "--queryformat=%{VERSION}", "slurm"]
+    if System.here().family == "debian":
+        query = ["dpkg-query", "--show", "--showformat=${db:Status-Status} ${Version}", "slurm-client"]
+    release = re.match(r"(?:installed )?([0-9]+\.[0-9]+)", attempt(query).stdout)
+    return {
+        "slurmd": daemon("slurmd") is not None,
+        "slurmctld": daemon("slurmctld") is not None,
+        "busy": steps_run_here(),
+        "environment": slurm_environment(),
+        "release": release[1] if release else None,
+        "ours": SLURM_CONF in ledger.files,
+        "conf_checksum": conf and checksum(conf),
+        "key": key and checksum(key),
+    }
+
+
+def what_jobs_rely_on(ledger: Ledger) -> list[str]:
+    """Name those of our parts without which a job would fail."""
+    there = {
+        "Slurm": SLURM_CONF in ledger.files,
+        "the shared folder": any(path.endswith((".mount", ".exports")) for path in ledger.files),
+        "the VERL environment": any(KIT.parent.glob("verl-*")),
+        "the container runtime": "containers" in ledger.packages.values()
+        or "/etc/slurm/plugstack.conf" in ledger.files,
+    }
+    return [what for what, found in there.items() if found]
+
+
+def site_file(ledger: Ledger) -> dict[str, Any]:
+    """Read the site file, if it is ours. Someone's edit may have made it other than JSON."""
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(read(Path(SITE_FILE)) or "")) if SITE_FILE in ledger.files else {}
+    return {}
 
 
 def first_local_port() -> int:

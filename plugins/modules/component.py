@@ -2,14 +2,16 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
-from ..module_utils.managed_files import FILE_OPTIONS, file_changes
+from ..module_utils.ledger import edited
+from ..module_utils.managed_files import FILE_OPTIONS, claiming, file_changes
 from ..module_utils.outcome import Outcome, Params, run_module
-from ..module_utils.packages.manager import package_changes, package_manager
+from ..module_utils.packages.manager import Manager, package_changes, package_manager
 from ..module_utils.packages.sources import SOURCES_OPTION, Repository, Request, Sources
 from ..module_utils.rdma_launch.host.system import Change, load_state, run, save_state
-from ..module_utils.services import SERVICE_OPTIONS, kernel_module_changes, service_changes
+from ..module_utils.services import SERVICE_OPTIONS, kernel_module_changes, note_services, service_changes
 
 DOCUMENTATION = """
 module: component
@@ -33,6 +35,23 @@ OPTIONS = {
 }
 
 
+def _install(packages: Change, manager: Manager, params: Params) -> None:
+    """Install, and enter in the ledger what came with it."""
+    services = [it["name"] for it in params["services"] if it["state"] in ("started", "enabled")]
+    # Debian enables a daemon as it is installed.
+    note_services(services)
+    before = set(manager.installed())
+    with claiming(params["files"]):
+        packages.apply()
+    after = set(manager.installed())
+    with edited() as ledger:
+        if before <= after:
+            ledger.packages.update(dict.fromkeys(sorted(after - before), str(params["name"])))
+        else:
+            # They took the place of one of the host's own, as chrony takes timesyncd's. It now counts on them.
+            ledger.services.update({name: {"enabled": True, "active": True} for name in services})
+
+
 def work(params: Params, outcome: Outcome) -> None:
     pinned = (package.partition("=") for package in params["packages"])
     repositories = [Repository(**it) for it in params["repositories"]]
@@ -49,7 +68,8 @@ def work(params: Params, outcome: Outcome) -> None:
                 save_state(note, {"because": change.what})
             yield change
 
-    outcome.apply(noted(package_changes(manager, request)))
+    installs = package_changes(manager, request)
+    outcome.apply(noted(replace(it, apply=partial(_install, it, manager, params)) for it in installs))
     outcome.apply(noted(change for spec in params["files"] for change in file_changes(spec)))
     due = bool(outcome.changes or load_state(note))
     if due and not outcome.check_mode and any("/systemd/system/" in spec["path"] for spec in params["files"]):

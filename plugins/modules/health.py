@@ -9,7 +9,7 @@ from ..module_utils.managed_files import whole_file
 from ..module_utils.outcome import Outcome, Params, run_module, state_changes
 from ..module_utils.rdma_launch.host.system import Change, attempt, load_state, run
 from ..module_utils.services import service_changes
-from ..module_utils.slurm_node import runs_slurmd
+from ..module_utils.slurm_node import runs_slurmd, slurm_environment
 
 DOCUMENTATION = """
 module: health
@@ -21,12 +21,13 @@ author: rdma-launch
 """
 OPTIONS = {
     "enabled": {"type": "bool", "required": True},
-    "settings": {"type": "dict", "required": True},
-    "interval_s": {"type": "int", "required": True},
-    "timer": {"type": "bool", "required": True},
-    "sites_slurm": {"type": "bool", "required": True},
-    "program": {"required": True},
-    "hook": {"required": True},
+    # The rest is needed only to install it.
+    "settings": {"type": "dict"},
+    "interval_s": {"type": "int", "default": 0},
+    "timer": {"type": "bool"},
+    "sites_slurm": {"type": "bool"},
+    "program": {},
+    "hook": {},
 }
 _TIMER = "rdma-launch-health.timer"
 _PROLOG = "health-prolog"
@@ -34,13 +35,16 @@ _PROLOG = "health-prolog"
 
 def work(params: Params, outcome: Outcome) -> None:
     enabled, timer = params["enabled"], params["enabled"] and params["timer"]
+    settings = params["settings"]
+    if enabled:
+        settings = {**settings, "environment": {**slurm_environment(), **settings["environment"]}}
     if not timer:
         outcome.apply(_timer("stopped", False))
     if enabled:
-        outcome.apply(state_changes("the health check's settings", "health", params["settings"]))
+        outcome.apply(state_changes("the health check's settings", "health", settings))
         outcome.apply(whole_file(PROGRAM, params["program"], "0755"))
     outcome.apply(whole_file(HOOK, params["hook"] if enabled else None, "0755"))
-    outcome.apply(_prolog(params, outcome))
+    outcome.apply(_prolog({**params, "settings": settings}, outcome))
     units = timer_units(params["interval_s"])
     changes = [change for path, text in units.items() for change in whole_file(path, text if timer else None, "0644")]
     outcome.apply(changes)

@@ -6,11 +6,15 @@ from pathlib import Path
 
 from ..module_utils import survey
 from ..module_utils.drivers.gpu import loaded_version
+from ..module_utils.gpu_layout import gpu_layout
+from ..module_utils.ledger import Ledger
 from ..module_utils.operating_system import System
 from ..module_utils.outcome import Outcome, Params, run_module
+from ..module_utils.ownership import conflicts
 from ..module_utils.rdma_launch.fabric.gpus import read_gpus
 from ..module_utils.rdma_launch.files import read
 from ..module_utils.rdma_launch.host.policy import Policy
+from ..module_utils.rdma_launch.host.qos import found_settings
 from ..module_utils.rdma_launch.host.system import STATE, has, load_state
 
 DOCUMENTATION = """
@@ -23,6 +27,8 @@ OPTIONS = {
     "policy": {"type": "dict"},
     "accounts": {"type": "list", "elements": "dict", "default": []},
     "address": {},
+    # The files that only some inventories write, each with whether this one does.
+    "claims": {"type": "dict"},
 }
 
 
@@ -32,11 +38,11 @@ def work(params: Params, outcome: Outcome) -> None:
     by_default = [address for address, name in owner.items() if name == default]
     # A tunnel or a local connection comes in on loopback, which no other node can reach.
     usable = [it for it in [params["address"], ssh_address, *by_default, *owner] if it in owner and owner[it] != "lo"]
-    top = [name for name in (owner.get(ssh_address or ""), default) if name in interfaces and name != "lo"]
-    management = sorted({name for each in top for name in (each, *interfaces[each]["lower"])})
-    slurm_conf = read(Path("/etc/slurm/slurm.conf"))
+    management = survey.management(interfaces)
+    ledger = Ledger.load()
     policy = Policy.from_json(params["policy"]).resolved(management) if params["policy"] else None
-    conflicts = {
+    rails = [rail.interface for rail in policy.rails if rail.interface] if policy else []
+    accounts = {
         it["name"]: survey.account_conflict(it["name"], it["uid"], it.get("gid") or it["uid"])
         for it in params["accounts"]
     }
@@ -46,17 +52,25 @@ def work(params: Params, outcome: Outcome) -> None:
         "address": next(iter(usable), None),
         "interfaces": interfaces,
         "management": management,
-        "rail_interfaces": [rail.interface for rail in policy.rails if rail.interface] if policy else [],
+        "rail_interfaces": rails,
+        "kept_qos": {name: found_settings(name, policy.tool) for name in rails if "pfc" in policy.keep}
+        if policy
+        else {},
         "cards_without_interface": survey.cards_without_interface(),
         "kernel_device_names": survey.devices_have_kernel_names(),
         "hardware": survey.hardware(),
         "gpus": len(read_gpus(Path("/"), {})),
+        "gpu_layout": gpu_layout(),
         "gpu_driver": loaded_version(),
         "ofed": has("ofed_info"),
         "network_manager": os.path.isdir("/etc/NetworkManager"),
-        "account_conflicts": {name: conflict for name, conflict in conflicts.items() if conflict},
-        # EPEL ships an example that names localhost.
-        "foreign_slurm": bool(slurm_conf) and not any(it in (slurm_conf or "") for it in ("rdma-launch", "=localhost")),
+        "account_conflicts": {name: conflict for name, conflict in accounts.items() if conflict},
+        "conflicts": [asdict(it) for it in conflicts(params["claims"], ledger)] if params["claims"] else [],
+        "slurm": survey.slurm(ledger),
+        "jobs_rely_on": survey.what_jobs_rely_on(ledger),
+        "site_file": survey.site_file(ledger),
+        "applied_dscp": (load_state("rails").get("qos") or {}).get("dscp"),
+        "unverified": bool(load_state("unverified")),
         "listening_ports": survey.listening_ports(),
         "monitoring_in_place": survey.monitoring_in_place(),
         "foreign_grafana": os.path.exists("/var/lib/grafana/grafana.db")

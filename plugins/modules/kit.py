@@ -10,6 +10,7 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
+from ..module_utils.ledger import edited
 from ..module_utils.outcome import Outcome, Params, run_module
 from ..module_utils.rdma_launch.files import entries
 from ..module_utils.rdma_launch.host.system import Change
@@ -24,6 +25,9 @@ OPTIONS = {"archive_base64": {"required": True, "no_log": True}, "link": {"type"
 
 
 def _install(archive: bytes, folder: Path, link: Path) -> None:
+    # A host that has the kit and no ledger is taken for one of 0.1.0.
+    with edited() as ledger:
+        ledger.note_folders(link.parent)
     earlier = link.resolve()
     shutil.rmtree(folder, ignore_errors=True)
     with zipfile.ZipFile(io.BytesIO(archive)) as files:

@@ -36,6 +36,8 @@ OPTIONS = {
     "gpus": {"type": "int"},
     "gpu_driver_version": {},
     "slurm_node": {},
+    # Whether a node that waits for verification is put in service once it has passed.
+    "admitting": {"type": "bool", "default": False},
     # How long a port or slurmd that has just been restarted may take to come back.
     "settle_s": {"type": "int", "default": 0},
 }
@@ -98,7 +100,7 @@ def _look(params: Params) -> tuple[list[Finding], dict[str, Any]]:
     findings += [*ports.pcie_findings(rails, facts.gpus, _ROOT), *ports.acs_findings(rails, facts.gpus, _ROOT)]
     findings += host.memlock_findings()
     findings += host.gpu_findings(len(facts.gpus), params["gpus"], params["gpu_driver_version"], _ROOT)
-    findings += host.slurm_findings(params["slurm_node"]) if params["slurm_node"] else []
+    findings += host.slurm_findings(params["slurm_node"], params["admitting"]) if params["slurm_node"] else []
     driver, driver_findings = _driver(params)
     summary = {
         "soft": any(port.soft for port in rails) or policy.soft,

@@ -84,7 +84,7 @@ def _qos(it: Settings) -> Iterator[Problem]:
         dscp, priority = it[f"{prefix}_dscp"], it[f"{prefix}_priority"]
         if not 0 <= dscp <= 63:
             yield Problem(f"`{prefix}_dscp` is {dscp}", "Write 0 to 63: the DSCP, not the ToS byte.")
-        elif dscp // 8 != priority:
+        elif dscp // 8 != priority and not {"dscp", "qos"} & set(it["rdma_keep"]):
             message = f"`{prefix}_dscp` {dscp} belongs to priority {dscp // 8}, but `{prefix}_priority` is {priority}"
             yield Problem(message, "Make the priority the DSCP divided by 8, as the switches do.")
     if it["roce_priority"] == it["roce_cnp_priority"]:

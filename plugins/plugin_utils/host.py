@@ -9,10 +9,13 @@ from typing import Any
 
 from ..module_utils.operating_system import System
 from ..module_utils.rdma_launch.fabric.firewall import ROCE_PORT
-from ..module_utils.rdma_launch.host.policy import Policy, Qos, Rail
+from ..module_utils.rdma_launch.host.policy import KEEPABLE, Policy, Qos, Rail
+from .slurm_conf import PACKAGED_RELEASES
 from .variables import Settings
 
 GROUPS = ("controller", "login", "compute", "subnet_manager")
+# What `rdma_keep` takes, besides paths. `qos` stands for all of a rail's settings but its MTU.
+KEEPABLE_SETTINGS = (*KEEPABLE, "qos", "memlock")
 Facts = dict[str, Any]
 _MEMORY_FOR_JOBS = 0.95
 
@@ -52,7 +55,11 @@ class Host:
         if it["rdma_fabric"] != "roce":
             return asdict(Policy(it["rdma_fabric"], tuple(self.rails)))
         qos = Qos(it["roce_priority"], it["roce_dscp"], it["roce_cnp_priority"], it["roce_cnp_dscp"], it["roce_pfc"])
-        return asdict(Policy("roce", tuple(self.rails), it["roce_mtu"], qos, it["roce_tool"], it["roce_soft"]))
+        keep = tuple(
+            name for name in KEEPABLE if name in it["rdma_keep"] or (name != "mtu" and "qos" in it["rdma_keep"])
+        )
+        mtu = None if "mtu" in keep else it["roce_mtu"]
+        return asdict(Policy("roce", tuple(self.rails), mtu, qos, it["roce_tool"], it["roce_soft"], keep))
 
     @property
     def accounts(self) -> list[dict[str, Any]]:
@@ -98,12 +105,20 @@ class Host:
             "family": system.family,
             "hardware": hardware,
             "gpus": gpus,
+            "gpu_layout": facts["gpu_layout"] if gpus else [],
+            "slurm_release": self._slurm_release(facts, system),
+            "keep": [entry for entry in it["rdma_keep"] if entry.startswith("/")],
             "node_options": it["slurm_node_options"],
             "policy": self.policy,
             "management": facts["management"],
             "ports": self.ports if it["firewall_enabled"] else [],
             "hosts_file": it["hosts_file_enabled"],
         }
+
+    def _slurm_release(self, facts: Facts, system: System) -> str | None:
+        """Give the one that is installed, or else the one that will be. A mirror's or a bundle's is not known."""
+        own_sources = self.settings["rdma_mirrors"] or self.settings["bundle_file"]
+        return facts["slurm"]["release"] or (None if own_sources else PACKAGED_RELEASES.get(system.name))
 
     def _addresses(self, facts: Facts, address: str) -> list[str]:
         rails = self.rails if "fabric" in self.parts else []

@@ -6,8 +6,11 @@ import re
 from collections.abc import Iterator
 
 from ..module_utils.drivers.catalogue import NAMES, unsupported_kernel, unsupported_system
+from ..module_utils.ledger import SLURM_CONF
 from ..module_utils.operating_system import STOCK_KERNELS, System
 from ..module_utils.rdma_launch.errors import Problem, suggest
+from ..module_utils.rdma_launch.host.policy import KEEPABLE
+from .claims import replaceable
 from .host import Facts, Host
 from .inventory_rules import NAME
 from .monitoring import services_of
@@ -30,9 +33,7 @@ def host_problems(host: Host, facts: Facts, installing: bool = True) -> Iterator
     for name, conflict in facts["account_conflicts"].items():
         variable = "slurm_uid" if name == "slurm" else "accounts_users"
         yield Problem(conflict, f"Ids must match on all hosts: correct `{variable}`, or renumber the account by hand.")
-    if it["slurm_enabled"] and facts["foreign_slurm"] and not it["slurm_replace_existing"]:
-        fix = "Set `slurm_enabled: false` to keep it, or `slurm_replace_existing: true`."
-        yield Problem("it has a slurm.conf that these roles did not write", fix)
+    yield from _sites_slurm(host, facts["slurm"]) if it["slurm_enabled"] else ()
     if it["runtime_verl"] and system.name == "debian13" and not it["runtime_verl_python"]:
         yield Problem("`runtime_verl` needs Python 3.11 or 3.12, and Debian 13 has 3.13", "Set `runtime_verl_python`.")
     chosen = it["runtime_verl_python"] or it["runtime_verl_requirements"]
@@ -42,7 +43,37 @@ def host_problems(host: Host, facts: Facts, installing: bool = True) -> Iterator
     yield from _monitoring(host, facts)
     if "fabric" in host.parts:
         yield from _rails(host, facts)
+        yield from _kept_pfc(host, facts)
         yield from _drivers(host, facts, system)
+
+
+def _sites_slurm(host: Host, slurm: Facts) -> Iterator[Problem]:
+    """A slurm.conf in the usual place is a file like any other, which the operator may let us replace."""
+    keep = "Keep that Slurm with `slurm_enabled: false`"
+    runs = slurm["slurmd"] or slurm["slurmctld"]
+    if runs and slurm["environment"].get("PATH"):
+        where = slurm["environment"]["PATH"].partition(":")[0]
+        yield Problem(f"it runs the site's own Slurm, from {where}", f"{keep}, or stop it.")
+    elif runs and (conf := slurm["environment"].get("SLURM_CONF", SLURM_CONF)) != SLURM_CONF:
+        yield Problem(f"it runs the site's own Slurm, with {conf}", f"{keep}, or stop it.")
+    elif runs and not slurm["conf_checksum"] and not slurm["ours"]:
+        yield Problem("it runs the site's own Slurm, which has no slurm.conf here", f"{keep}, or stop it.")
+    elif slurm["busy"] and not slurm["ours"] and SLURM_CONF in replaceable(host.settings):
+        yield Problem("jobs of the site's own Slurm run on it", f"{keep}, or drain the node and wait for them.")
+
+
+def _kept_pfc(host: Host, facts: Facts) -> Iterator[Problem]:
+    """Jobs are given `roce_dscp`. Where PFC stays as it is, that must be a class which the site keeps lossless."""
+    dscp, kept = host.settings["roce_dscp"], (host.policy or {}).get("keep", ())
+    for name, found in facts["kept_qos"].items():
+        mapped = (found["dscp_map"] or {}) if "dscp" in kept else {}
+        priority = mapped.get(str(dscp), host.settings["roce_priority"])
+        if "pfc" in kept and found["pfc"] and priority not in found["pfc"]:
+            lossless = ", ".join(map(str, found["pfc"]))
+            message = f"{name} keeps its PFC on priority {lossless}, but `roce_dscp` {dscp} puts jobs on {priority}"
+            yield Problem(
+                message, "Set `roce_priority` and `roce_dscp` to the site's; playbooks/discover.yml drafts them."
+            )
 
 
 def _monitoring(host: Host, facts: Facts) -> Iterator[Problem]:
@@ -68,7 +99,8 @@ def _rails(host: Host, facts: Facts) -> Iterator[Problem]:
         elif rail.interface in facts["management"] and (rail.address or rail.vlan):
             message = f"`rdma_rails` gives an address or a VLAN to {rail.interface}, the management interface"
             yield Problem(message, "Remove them: that interface keeps the settings it has.")
-    if roce and not it["rdma_allow_management_rail"]:
+    all_kept = set((host.policy or {}).get("keep", ())) == set(KEEPABLE)
+    if roce and not it["rdma_allow_management_rail"] and not all_kept:
         for name in sorted(set(facts["rail_interfaces"]) & set(facts["management"])):
             fix = "Take it out, or accept a short cut of SSH with `rdma_allow_management_rail: true`."
             yield Problem(f"`rdma_rails` names {name}, the management interface", fix)

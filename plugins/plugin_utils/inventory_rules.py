@@ -8,11 +8,12 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from ..module_utils.ledger import SLURM_FILES
 from ..module_utils.rdma_launch.errors import InputError, Problem, suggest
 from ..module_utils.rdma_launch.site_file import FABRICS, parse_site
 from .fabric_rules import fabric_problems
 from .health import health_problems
-from .host import GROUPS, Host
+from .host import GROUPS, KEEPABLE_SETTINGS, Host
 from .monitoring import SERVICES, services_of
 from .variables import Settings
 
@@ -25,6 +26,7 @@ _PORT = r"([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2]
 # What goes into a configuration file or onto a command line must stay one value there.
 _FORMS = {
     "rdma_node_name": (NAME, "a host name"),
+    "rdma_replace_files": (r"/.+", "an absolute path"),
     "rdma_driver_version": (r"[0-9][0-9a-z.+~-]*", "a version"),
     "rdma_driver_repository": (rf"\w+:{_WORD}", "a URL"),
     "rdma_driver_package": (_PACKAGE, "a package's name"),
@@ -54,6 +56,16 @@ _FORMS = {
     "runtime_verl_requirements": (r"[^\r\n]+", "one line"),
     "runtime_verl_extra_requirements": (r"[^\r\n]+", "one line"),
 }
+
+
+def inventory_problems(
+    host: Host, unreadable: Mapping[str, Problem], groups: Mapping[str, Sequence[str]] | None
+) -> list[Problem]:
+    """List all that is wrong with a host's variables, and with the groups if they are given."""
+    found = list(variable_problems(host))
+    found += [*group_problems(groups, host.settings), *bundle_problems(host.settings)] if groups is not None else []
+    # What could not be read stands at its default, and may contradict the rest for that reason alone.
+    return [*unreadable.values(), *(it for it in found if not any(f"`{name}`" in it.message for name in unreadable))]
 
 
 def group_problems(groups: Mapping[str, Sequence[str]], settings: Settings) -> Iterator[Problem]:
@@ -87,12 +99,25 @@ def variable_problems(host: Host) -> Iterator[Problem]:
         yield Problem(f"`rdma_fabric` is {it['rdma_fabric'] or 'not set'}", suggest(it["rdma_fabric"] or "", FABRICS))
     elif "fabric" in host.parts:
         yield from fabric_problems(host)
+    yield from _kept(it)
     yield from _networks(it)
     yield from _slurm(it)
     yield from _sources(it)
     yield from _runtime(it)
     yield from _monitoring(host)
     yield from health_problems(it)
+
+
+def _kept(it: Settings) -> Iterator[Problem]:
+    for entry in it["rdma_keep"]:
+        if entry in SLURM_FILES:
+            yield Problem(f"`rdma_keep` has {entry}", "Slurm is kept as a whole, with `slurm_enabled: false`.")
+        elif entry in it["rdma_replace_files"]:
+            yield Problem(f"`rdma_keep` and `rdma_replace_files` both have {entry}", "Take it out of one.")
+        elif not entry.startswith("/") and entry not in KEEPABLE_SETTINGS:
+            yield Problem(
+                f"`rdma_keep` has {entry!r}, which is no setting or absolute path", suggest(entry, KEEPABLE_SETTINGS)
+            )
 
 
 def _networks(it: Settings) -> Iterator[Problem]:

@@ -27,14 +27,18 @@ def shared_settings(settings: Settings) -> Settings:
     return {name: it for name, it in settings.items() if name.startswith(_SHARED) and name not in _OWN_TO_A_HOST}
 
 
+def newest(rosters: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
+    return max(rosters, key=lambda roster: roster.get("generation", 0), default={})
+
+
 def merged_roster(
     fresh: Mapping[str, Member],
     stored: Iterable[Mapping[str, Any]],
     groups: Mapping[str, Sequence[str]],
     settings: Settings,
 ) -> dict[str, Any]:
-    newest = max(stored, key=lambda roster: roster.get("generation", 0), default={})
-    known = dict(newest.get("members", {}))
+    last = newest(stored)
+    known = dict(last.get("members", {}))
     known.update({host: _steadied(member, known.get(host, member)) for host, member in fresh.items()})
     members = {
         host: known[host] for host in sorted({it for group in GROUPS for it in groups.get(group, [])}) if host in known
@@ -43,7 +47,7 @@ def merged_roster(
     digest = hashlib.sha256(
         json.dumps([members, shared_settings(settings), partitions], sort_keys=True).encode()
     ).hexdigest()
-    generation = newest.get("generation", 0) + (digest != newest.get("digest"))
+    generation = last.get("generation", 0) + (digest != last.get("digest"))
     return {"format": 1, "generation": generation, "digest": digest, "members": members}
 
 
@@ -92,7 +96,8 @@ def describe(problems: Iterable[tuple[str, Problem]]) -> list[str]:
     hosts_with = collections.defaultdict(list)
     for host, problem in problems:
         hosts_with[problem].append(host)
-    return [
-        f"{name_some(hosts, HOSTS_NAMED)}: {problem.message}.\n  fix: {problem.fix}"
-        for problem, hosts in hosts_with.items()
-    ]
+    lines = []
+    for problem, hosts in hosts_with.items():
+        message = problem.message if "\n" in problem.message else f"{problem.message}."
+        lines.append(f"{name_some(hosts, HOSTS_NAMED)}: {message}\n  fix: {problem.fix}")
+    return lines

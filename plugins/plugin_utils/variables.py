@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import difflib
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ..module_utils.rdma_launch.errors import Problem
 COLLECTION = Path(__file__).resolve().parents[2]
 Settings = dict[str, Any]
 _NEAR_ENOUGH = 0.88
+_TYPES = {"int": "a whole number", "float": "a number", "bool": "true or false"}
 # Unset, each follows another.
 _LEADERS = {
     "hosts_file_enabled": "slurm_enabled",
@@ -45,23 +47,44 @@ def options() -> dict[str, dict[str, Any]]:
     return {name: option for role in role_specs().values() for name, option in role["options"].items()}
 
 
-def read_settings(given: Mapping[str, Any]) -> tuple[Settings, list[Problem]]:
-    settings, problems = {}, []
+def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, Problem]]:
+    """Return the settings, and the problem of each variable that cannot be read. That one gets its default."""
+    settings, problems = {}, {}
     for name, option in options().items():
-        value = {name: given[name]} if given.get(name) is not None else {}
-        # The validator fills in a default's inner options in place.
-        result = ArgumentSpecValidator({name: copy.deepcopy(option)}).validate(value)
+        value = _rate(given[name]) if name.endswith("_gbps") and name in given else given.get(name)
+        result = _validated(name, value)
+        if result.error_messages:
+            problems[name] = Problem(_complaint(name, value, result.error_messages[0]), option["description"])
+            result, value = _validated(name, None), None
         settings[name] = result.validated_parameters.get(name)
-        if name.endswith("_version") and value:
-            if isinstance(given[name], float):
-                problems.append(Problem(f"`{name}` was read as the number {given[name]}", "Put it in quotes."))
-            settings[name] = str(given[name])
-        for message in result.error_messages[:1]:
-            shown = "its value is of the wrong type" if option.get("no_log") else message
-            problems.append(Problem(f"`{name}` cannot be used: {shown}", option["description"]))
+        if name.endswith("_version") and value is not None:
+            if isinstance(value, float):
+                problems[name] = Problem(f"`{name}` was read as the number {value}", "Put it in quotes.")
+            settings[name] = str(value)
     for name, leader in _LEADERS.items():
         settings[name] = settings[leader] if settings[name] is None else settings[name]
     return settings, problems
+
+
+def _validated(name: str, value: Any) -> Any:
+    # The validator fills in a default's inner options in place.
+    validator = ArgumentSpecValidator({name: copy.deepcopy(options()[name])})
+    return validator.validate({} if value is None else {name: value})
+
+
+def _rate(value: Any) -> Any:
+    """Take 400G, 400 Gb/s and 400Gbps for 400. GB/s would be eight times as much, so that is left to be refused."""
+    found = re.fullmatch(r"\s*([0-9.]+)\s*(?:[Gg]|[Gg]b(?:ps|/s|E|it|it/s)?|GE)\s*", str(value))
+    return found[1] if found else value
+
+
+def _complaint(name: str, value: Any, message: str) -> str:
+    option = options()[name]
+    if option.get("no_log"):
+        return f"`{name}` cannot be used: its value is of the wrong type"
+    if option["type"] in _TYPES and "choices" not in option:
+        return f"`{name}` cannot be used: {value!r} is not {_TYPES[option['type']]}"
+    return f"`{name}` cannot be used: {message}"
 
 
 def misspellings(names: Iterable[str]) -> Iterator[Problem]:

@@ -28,8 +28,8 @@ def test_the_defaults_are_those_of_the_spec(role):
     assert defaults == {name: option.get("default") for name, option in role_specs()[role]["options"].items()}
 
 
-def test_site_yml_reaches_every_role():
-    reached, files = set(), [ROOT / "playbooks/site.yml", ROOT / "playbooks/survey.yml"]
+def test_a_playbook_reaches_every_role():
+    reached, files = set(), list(ROOT.glob("playbooks/*.yml"))
     for file in files:
         for role in set(re.findall(r"(?:role|name): rdma_launch\.cluster\.(\w+)", file.read_text())) - reached:
             reached.add(role)
@@ -56,7 +56,7 @@ def test_the_collection_builds_installs_and_runs_outside_the_checkout(tmp_path):
     (tmp_path / "hosts.json").write_text(json.dumps({"compute": {"hosts": {"here": variables}}}))
     survey = run("ansible-playbook", "-i", "hosts.json", "rdma_launch.cluster.survey", **elsewhere)
     assert "no-such-nic, which it lacks" in survey.stderr or "is not supported" in survey.stderr, survey.stdout
-    for name in ("site", "verify", "rollback", "bundle"):
+    for name in ("site", "verify", "rollback", "bundle", "discover", "decommission", "uninstall"):
         assert run("ansible-playbook", "--syntax-check", f"rdma_launch.cluster.{name}", **elsewhere).returncode == 0
     kit = "{{ lookup('rdma_launch.cluster.kit', 'archive') | hash('sha256') }}"
     show = ("ansible", "localhost", "-m", "debug", "-a", json.dumps({"msg": kit}))

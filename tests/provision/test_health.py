@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from ansible_collections.rdma_launch.cluster.plugins.filter.cluster import slurm_pairs, with_feature
 from ansible_collections.rdma_launch.cluster.plugins.module_utils.health_hooks import chain, place_among_prologs
 from ansible_collections.rdma_launch.cluster.plugins.plugin_utils import health
+from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.slurm_conf import slurm_pairs, with_feature
 from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.variables import read_settings
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -7,10 +7,7 @@ from pathlib import Path
 import pytest
 from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.host import Host
 from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.host_rules import host_problems
-from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.inventory_rules import (
-    group_problems,
-    variable_problems,
-)
+from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.inventory_rules import inventory_problems
 from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.variables import misspellings, options, read_settings
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,11 +19,18 @@ GROUPS = {"controller": ["head"], "compute": ["gpu01"]}
 WATCHED = {"monitoring_enabled": True, "monitoring_server": "gpu01"}
 OFED = {"rdma_driver_kind": "mlnx_ofed", "rdma_driver_version": "24.10-3.2.5.0"}
 
+REPLACING = {"slurm_replace_existing": True}
+KEPT = {"rdma_keep": ["qos"]}
+
+
+def pfc_on(*priorities, dscp_map=None):
+    return {"kept_qos": {"ens1": {"pfc": list(priorities), "dscp_map": dscp_map}}}
+
 
 def problems(variables, groups=GROUPS, found=None):
     settings, wrong = read_settings({"rdma_fabric": "roce", **variables})
     host = Host("gpu01", settings, ["compute"])
-    wrong = wrong or [*misspellings(variables), *variable_problems(host), *group_problems(groups, settings)]
+    wrong = [*misspellings(variables), *inventory_problems(host, wrong, groups)]
     return [f"{it.message} {it.fix}" for it in wrong or host_problems(host, found or facts())]
 
 
@@ -62,6 +66,10 @@ def test_a_sound_inventory_passes(variables):
         ({"roce_dscp": 106}, "not the ToS byte"),
         ({"roce_dscp": "many"}, "`roce_dscp` cannot be used"),
         ({"roce_dcsp": 24}, "Did you mean `roce_dscp`"),
+        ({"rdma_min_rate_gbps": "50GB/s"}, "`rdma_min_rate_gbps` cannot be used: '50GB/s' is not a number"),
+        ({"rdma_keep": ["mut"]}, "Did you mean `mtu`"),
+        ({"rdma_keep": ["/etc/slurm/gres.conf"]}, "`slurm_enabled: false`"),
+        ({"rdma_replace_files": "slurm.conf"}, "an absolute path"),
         ({"roce_mtu": 4096}, "only 2048"),
         ({**OFED, "rdma_driver_version": "5.4-3.1.0.0"}, "5.8 or later"),
         ({**OFED, "rdma_driver_version": 24.10}, "Put it in quotes"),
@@ -113,7 +121,16 @@ def test_slurm_needs_one_controller():
         ({"system": {"kernel": "6.10.1"}}, {**OFED, "rdma_driver_kernels": ["6.10"]}, None),
         ({"system": {"distribution": "rocky", "version": "9.4", "kernel": "5.14.0-427"}}, OFED, None),
         ({"ofed": True}, {}, "but it has an OFED"),
-        ({"foreign_slurm": True}, {}, "slurm_enabled: false"),
+        ({"slurm": {"slurmd": True, "environment": {"SLURM_CONF": "/cm/slurm.conf"}}}, {}, "slurm_enabled: false"),
+        ({"slurm": {"slurmd": True, "environment": {"PATH": "/cm/bin:/bin"}}}, REPLACING, "Slurm, from /cm/bin"),
+        ({"slurm": {"slurmd": True}}, REPLACING, "has no slurm.conf here"),
+        ({"slurm": {"slurmd": True, "busy": True, "conf_checksum": "0"}}, REPLACING, "jobs of the site's own Slurm"),
+        ({"slurm": {"slurmd": True, "environment": {"PATH": "/cm/bin:/bin"}}}, {"slurm_enabled": False}, None),
+        (pfc_on(4), KEPT, "keeps its PFC on priority 4, but `roce_dscp` 26 puts jobs on 3"),
+        (pfc_on(4), {**KEPT, "roce_priority": 4, "roce_dscp": 32}, None),
+        (pfc_on(4, dscp_map={"26": 4}), KEPT, None),
+        (pfc_on(3, dscp_map={"26": 0}), KEPT, "puts jobs on 0"),
+        (pfc_on(), KEPT, None),
         ({"listening_ports": [9100]}, WATCHED, "`node_exporter_enabled: false`"),
         ({"listening_ports": [9100]}, {**WATCHED, "node_exporter_enabled": False}, None),
         ({"listening_ports": [9100], "monitoring_in_place": ["node_exporter"]}, WATCHED, None),
@@ -153,7 +170,7 @@ def test_the_default_inventory_is_empty_and_says_what_to_do():
     assert code == 2 and "cp inventory/roce/hosts.yml inventory/hosts.yml" in output
 
 
-@pytest.mark.parametrize("fabric", ["infiniband", "roce", "efa"])
+@pytest.mark.parametrize("fabric", ["infiniband", "roce", "efa", "existing"])
 def test_an_example_passes_every_check_that_needs_no_host(fabric):
     _, output = playbook("-i", f"inventory/{fabric}/hosts.yml")
     assert output.count("fatal: [") == 3 and "Nothing was changed" not in output and "fix:" not in output
@@ -166,6 +183,20 @@ def test_all_problems_are_reported_at_once_and_no_host_is_contacted(tmp_path):
     code, output = playbook("-i", tmp_path / "hosts.json", "--limit=gpu0*")
     assert code == 2 and output.count("fatal: [") == 1 and "3 problem(s)" in output
     assert "gpu01, gpu02, gpu03, gpu04 and 5 more: `rdma_driver_version` is 5.4-1.0.3.0" in output
+
+
+@pytest.mark.parametrize("text", ["400G", "400 Gb/s", "400Gbps", "400GbE", "400"])
+def test_a_rate_may_have_its_unit(text):
+    settings, wrong = read_settings({"rdma_min_rate_gbps": text, "verify_min_bandwidth_gbps": text})
+    assert (settings["rdma_min_rate_gbps"], settings["verify_min_bandwidth_gbps"], wrong) == (400, 400, {})
+
+
+def test_errors_of_every_kind_take_one_run_and_a_few_lines_each():
+    wrong = {"rdma_min_rate_gbps": "fast", "roce_mut": 9000, "rdma_driver_kind": "ofed", "roce_cnp_dscp": 99}
+    wrong.update(roce_priority="four", roce_dscp=32)
+    code, output = playbook("-i", "inventory/roce/hosts.yml", "-e", json.dumps(wrong))
+    assert code == 2 and output.count("fix:") == 5 and "Validating" not in output and len(output) < 3500, output
+    assert "`roce_priority` is 3" not in output
 
 
 def test_the_health_variables_are_checked_with_the_rest():

@@ -4,11 +4,12 @@ import contextlib
 import subprocess
 
 import pytest
-from ansible_collections.rdma_launch.cluster.plugins.filter.cluster import mount_unit, slurm_pairs
-from ansible_collections.rdma_launch.cluster.plugins.module_utils.managed_files import with_block
+from ansible_collections.rdma_launch.cluster.plugins.module_utils.blocks import with_block, without_block
 from ansible_collections.rdma_launch.cluster.plugins.module_utils.packages.manager import has_version
 from ansible_collections.rdma_launch.cluster.plugins.module_utils.packages.signing_keys import split_keys, trusted_keys
 from ansible_collections.rdma_launch.cluster.plugins.module_utils.rdma_launch.errors import LaunchError
+from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.claims import mount_unit
+from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.slurm_conf import slurm_pairs
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,6 +27,12 @@ def test_our_block_comes_and_goes_and_the_rest_of_the_file_stays(before, after, 
     rewritten = with_block(written, second)
     assert with_block(rewritten, second) == rewritten
     assert with_block(rewritten, "") == before + after
+
+
+@given(LINES, st.text("ab 1.", max_size=5), LINES)
+def test_a_file_is_as_it_was_once_our_block_is_out(lines, last_line, block):
+    theirs = f"127.0.1.1 a\n{lines}{last_line}"
+    assert without_block(with_block(theirs, block, r"127\.0\.1\.1\s"), unterminated=bool(last_line)) == theirs
 
 
 def test_a_line_is_disabled_once():

@@ -1,7 +1,13 @@
 """What the survey might find on a host."""
 
+NO_SLURM = {
+    **dict.fromkeys(["slurmd", "slurmctld", "busy", "ours"], False),
+    **dict.fromkeys(["release", "conf_checksum", "key"]),
+    "environment": {},
+}
 
-def facts(number=1, system=None, **changes):
+
+def facts(number=1, system=None, slurm=None, **changes):
     def interface(*addresses):
         return {"addresses": list(addresses), "lower": [], "mellanox": False}
 
@@ -23,7 +29,12 @@ def facts(number=1, system=None, **changes):
         "gpus": 8,
         "gpu_driver": None,
         "ofed": False,
-        "foreign_slurm": False,
+        "slurm": {**NO_SLURM, **(slurm or {})},
+        "gpu_layout": [{"type": None, "cores": None}] * 8,
+        "kept_qos": {},
+        "kernel_device_names": False,
+        "conflicts": [],
+        "jobs_rely_on": [],
         "account_conflicts": {},
         "listening_ports": [22],
         "monitoring_in_place": [],

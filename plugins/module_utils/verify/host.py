@@ -12,7 +12,7 @@ from ..rdma_launch.fabric.facts import Finding
 from ..rdma_launch.files import read
 from ..rdma_launch.host.system import attempt
 from ..services import show
-from ..slurm_node import node_state
+from ..slurm_node import ask, daemon, node_state
 
 
 def memlock_findings() -> Iterator[Finding]:
@@ -21,15 +21,13 @@ def memlock_findings() -> Iterator[Finding]:
     if login.isdigit():
         fix = "Run site.yml, and look for a later file in /etc/security/limits.d."
         yield Finding("memlock-limit", "error", f"A login may lock only {login} KiB.", fix)
-    pid = show(["slurmd"])[0]["MainPID"]
-    if pid == "0":
+    pid = daemon("slurmd")
+    if pid is None:
         return
     if limit := re.search(r"Max locked memory\s+([0-9]+)", read(Path(f"/proc/{pid}/limits")) or ""):
-        fix = "Run site.yml, which sets LimitMEMLOCK=infinity and restarts slurmd."
+        fix = "Run site.yml, which sets LimitMEMLOCK=infinity, and restart slurmd."
         yield Finding("memlock-limit", "error", f"slurmd may lock only {int(limit[1]) // 1024} KiB.", fix)
-    settings = dict(
-        re.findall(r"^(Propagate\w+)\s*= (.*)", attempt(["scontrol", "show", "config"]).stdout, re.MULTILINE)
-    )
+    settings = dict(re.findall(r"^(Propagate\w+)\s*= (.*)", ask("scontrol", "show", "config").stdout, re.MULTILINE))
     passed_on, excepted = settings.get("PropagateResourceLimits", ""), settings.get("PropagateResourceLimitsExcept", "")
     if re.search("ALL|MEMLOCK", passed_on) or (
         excepted not in ("", "(null)") and not re.search("ALL|MEMLOCK", excepted)
@@ -63,7 +61,7 @@ def gpu_findings(on_bus: int, expected: int | None, wanted_version: str | None, 
             yield Finding("fabric-manager-down", "error", message, "Run it at the driver's version: run site.yml.")
 
 
-def slurm_findings(name: str) -> Iterator[Finding]:
+def slurm_findings(name: str, admitting: bool) -> Iterator[Finding]:
     try:
         state = node_state(name)
     except LaunchError as error:
@@ -74,8 +72,7 @@ def slurm_findings(name: str) -> Iterator[Finding]:
     elif state.flags & {"NOT_RESPONDING", "UNKNOWN", "INVALID_REG"}:
         message = f"Slurm shows {name} as {'+'.join(sorted(state.flags))}. {state.reason}".strip()
         yield Finding("slurm-node", "error", message, "See `journalctl -u slurmd`; check the firewall and the clocks.")
-    elif state.out_of_service:
-        fix = (
-            "Run site.yml to finish." if state.ours else f"When it is fit: scontrol update NodeName={name} State=RESUME"
-        )
+    elif state.out_of_service and not (state.unverified and admitting):
+        ours = state.in_maintenance or state.unverified
+        fix = "Run site.yml to finish." if ours else f"When it is fit: scontrol update NodeName={name} State=RESUME"
         yield Finding("slurm-drained", "warning", f"Slurm keeps jobs off it: {state.reason}.", fix)

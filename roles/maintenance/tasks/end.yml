@@ -3,6 +3,8 @@
   rdma_launch.cluster.maintenance:
     state: ended
     node: "{{ _rdma_host.name }}"
+    why: "{{ 'no traffic test yet' if _verify_held_after_batch | default(false) else none }}"
+  environment: "{{ _rdma_host.settings.health_environment }}"
 
 - name: Note that the node has had its turn
   ansible.builtin.set_fact:

@@ -6,6 +6,8 @@ rdma_gpus_per_node: null
 rdma_address: null
 rdma_node_name: null
 rdma_networks: []
+rdma_keep: []
+rdma_replace_files: []
 rdma_allow_management_rail: false
 rdma_allow_reboot: false
 rdma_batches:

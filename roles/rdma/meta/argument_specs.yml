@@ -15,7 +15,7 @@ argument_specs:
         elements: raw
       rdma_min_rate_gbps:
         type: float
-        description: A slower rail fails verification. Unset, rails are compared with each other.
+        description: A slower rail fails verification. Write 400 or 400G. Unset, rails are compared with each other.
       rdma_gpus_per_node:
         type: int
         description: The GPUs that a compute node must have. Unset, nodes are compared with each other.
@@ -30,6 +30,17 @@ argument_specs:
         default: []
         description: The cluster's own networks, for the firewall, NTP and NFS. Unset, the private subnets of the
           hosts and their rails, and their public addresses one by one.
+        elements: str
+      rdma_keep:
+        type: list
+        default: []
+        description: 'What stays as it is found: `mtu`, `memlock`, `qos` or its parts (`trust`, `dscp`, `pfc`, `ecn`, `tos`),
+          and the path of any file.'
+        elements: str
+      rdma_replace_files:
+        type: list
+        default: []
+        description: Consent to back up and replace these files, though they are the site's or have been edited.
         elements: str
       rdma_allow_management_rail:
         type: bool

@@ -1,9 +1,12 @@
 ---
+_rdma_purpose: "{{ 'bundle' if _rdma_collect_into is defined else _rdma_playbook | default('site') }}"
 _rdma_all_hosts: >-
   {{ ['controller', 'login', 'compute', 'subnet_manager'] | select('in', groups) | map('extract', groups) | flatten | unique }}
 
-# This host. When a run with --limit changes the members, its first host also tells those that it leaves out.
-_rdma_targets: "{{ [inventory_hostname] + (_rdma_cluster.left_out if inventory_hostname == ansible_play_hosts[0] else []) }}"
+# This host, unless it is leaving. When a run with --limit changes the members, its first host also tells those that it leaves out.
+_rdma_targets: >-
+  {{ ([] if _rdma_purpose == 'decommission' else [inventory_hostname])
+     + (_rdma_cluster.left_out if inventory_hostname == ansible_play_hosts[0] else []) }}
 _rdma_controller_target: "{{ _rdma_targets | select('eq', _rdma_cluster.controller) | list }}"
 
 _rdma_sources:

@@ -8,12 +8,17 @@ _runtime_verl_requirements: >-
 _runtime_verl_path: /opt/rdma-launch/verl-{{ (([runtime_verl_python] + _runtime_verl_requirements) | join('\n') | hash('sha256'))[:12] }}
 
 _runtime_min_gbps: "{{ [_rdma_host.settings.verify_min_bandwidth_gbps, 0] | max }}"
+# Until the rails have had their turn, as in a run with tags, jobs keep the class that the node's PFC is for.
+_runtime_dscp: >-
+  {{ _rdma_host.facts.applied_dscp
+     if _rails_state.pending | default([]) and _rdma_host.facts.applied_dscp is not none and not ansible_check_mode
+     else _rdma_host.settings.roce_dscp }}
 _runtime_site:
   format: 1
   fabric: "{{ _rdma_host.policy.fabric | default(none) }}"
   rdma: "{{ 'off' if _rdma_rollback | default(false) else none }}"
   hcas: "{{ _rails_state.hcas | default([]) if _rdma_host.policy.rails | default([]) and rdma_fabric != 'efa' else [] }}"
-  dscp: "{{ _rdma_host.settings.roce_dscp if rdma_fabric == 'roce' else none }}"
+  dscp: "{{ _runtime_dscp if rdma_fabric == 'roce' else none }}"
   min_rate_gbps: "{{ _rdma_host.settings.rdma_min_rate_gbps }}"
   min_bandwidth_gbps: "{{ _runtime_min_gbps if _runtime_min_gbps != 100 else none }}"
   interface: "{{ runtime_interface }}"

@@ -51,4 +51,5 @@ argument_specs:
       slurm_replace_existing:
         type: bool
         default: false
-        description: Consent to replace a slurm.conf that these roles did not write.
+        description: Consent to back up and replace the site's own slurm.conf, gres.conf, cgroup.conf and munge key,
+          once its queue is empty.

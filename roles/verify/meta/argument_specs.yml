@@ -19,6 +19,10 @@ argument_specs:
         type: int
         default: 120
         description: How long a port or slurmd may take to come back after a change.
+      verify_drain:
+        type: bool
+        default: true
+        description: Whether `site.yml` drains a node in service that fails. A new node waits until it passes in any case.
       verify_ignore:
         type: list
         default: []

@@ -3,14 +3,16 @@
   rdma_launch.cluster.verify_node:
     policy: "{{ _rdma_host.policy }}"
     management: "{{ _rdma_host.management }}"
-    min_rate_gbps: "{{ rdma_min_rate_gbps }}"
+    min_rate_gbps: "{{ _rdma_host.settings.rdma_min_rate_gbps }}"
     driver: "{{ _rdma_host.settings.rdma_driver_kind }}"
     driver_version: "{{ _rdma_host.settings.rdma_driver_version }}"
     driver_package: "{{ _rdma_host.settings.rdma_driver_package }}"
     gpus: "{{ rdma_gpus_per_node if 'compute' in _rdma_host.parts else none }}"
     gpu_driver_version: "{{ _rdma_host.settings.gpu_driver_version if _rdma_host.gpu_driver else none }}"
     slurm_node: "{{ _rdma_host.name if _verify_in_slurm else none }}"
+    admitting: "{{ _verify_admitting }}"
     settle_s: "{{ _verify_patience_s }}"
+  environment: "{{ _rdma_host.settings.health_environment }}"
   register: _verify_node
 
 - name: Note how strictly to judge the node

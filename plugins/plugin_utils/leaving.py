@@ -1,0 +1,45 @@
+"""What must hold before a node is decommissioned, the kit is uninstalled, or a site's Slurm is replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..module_utils.ledger import SLURM_CONF
+from ..module_utils.rdma_launch.errors import Problem
+from .host import GROUPS
+
+
+def leaving_problems(
+    playbook: str, surveys: Mapping[str, Any], groups: Mapping[str, Sequence[str]], in_run: Collection[str]
+) -> Iterator[tuple[str, Problem]]:
+    everyone = {host for group in GROUPS for host in groups.get(group, [])}
+    for host, survey in surveys.items():
+        if playbook == "decommission" and everyone <= set(in_run):
+            yield host, Problem("no host would be left", "Name the nodes with --limit, or run playbooks/uninstall.yml.")
+        elif playbook == "decommission" and "controller" in survey["parts"]:
+            yield host, Problem("the controller cannot leave its cluster", "Take it out of --limit.")
+        elif playbook == "uninstall" and survey["facts"]["slurm"]["ours"] and not everyone <= set(surveys):
+            message = "the kit's Slurm can be uninstalled only from all hosts at once, and some are not in this run"
+            yield (
+                host,
+                Problem(message, "For some nodes, run playbooks/decommission.yml. Drop dead ones from the inventory."),
+            )
+
+
+def what_jobs_would_lose(
+    playbook: str, surveys: Mapping[str, Any], controller: str, slurm: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Say which host must ask Slurm about the jobs, and about what. Return nothing if no job can come to harm."""
+    facts = {host: survey["facts"] for host, survey in surveys.items()}
+    asked = [host for part in ("slurmctld", "slurmd") for host, it in facts.items() if it["slurm"][part]]
+    if playbook == "uninstall":
+        lost = [f"{what} would be removed" for it in facts.values() for what in it["jobs_rely_on"]]
+        if lost and asked:
+            return {"host": asked[0], "fatal_change": min(lost), "close": facts[asked[0]]["slurm"]["ours"]}
+    if playbook == "site" and slurm["files"] and controller in asked and not facts[controller]["slurm"]["ours"]:
+        return {"host": controller, "fatal_change": "the site's Slurm would be replaced", "close": True}
+    if playbook in ("site", "decommission") and slurm["changes"]:
+        leaving = [survey["name"] for survey in surveys.values()] if playbook == "decommission" else []
+        return {"host": controller, "slurm_conf": slurm["files"][SLURM_CONF], "leaving": leaving, "close": True}
+    return {}

@@ -1,0 +1,3 @@
+---
+dependencies:
+  - role: rdma_launch.cluster.rdma
