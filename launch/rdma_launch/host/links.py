@@ -1,14 +1,17 @@
-"""A rail's MTU, VLAN, address, source routing and ARP settings."""
+"""A rail's MTU, VLAN, address, source routing and ARP settings, and the way back to what was found."""
 
 from __future__ import annotations
 
 import ipaddress
 import json
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..errors import LaunchError
 from ..files import read
 from .policy import Policy, Rail
 from .system import Change, attempt, load_state, run, save_state
@@ -18,6 +21,78 @@ _FIRST_TABLE = 4791
 # So that rails in one subnet each answer for their own address alone.
 _ARP_SETTINGS = {"rp_filter": "2", "arp_ignore": "2", "arp_announce": "1"}
 _MADE = "links-made"
+FOUND = "links-found"
+
+
+@dataclass(frozen=True)
+class LinkSettings:
+    """What the policy wants of one interface: a rail's own, or its VLAN."""
+
+    name: str
+    mtu: int | None = None
+    address: str | None = None
+    gateway: str | None = None
+    table: int | None = None
+    # Whether the rail has an address, be it here or on the VLAN above.
+    addressed: bool = False
+    vlan_name: str | None = None
+
+
+def link_settings(policy: Policy) -> list[LinkSettings]:
+    """List the interfaces that the policy sets, each VLAN after its parent."""
+    links = []
+    for index, rail in enumerate(policy.rails):
+        if rail.interface and not policy.leaves_link_alone(rail):
+            addressed = bool(rail.address)
+            if rail.vlan:
+                links.append(LinkSettings(rail.interface, policy.mtu, addressed=addressed, vlan_name=rail.carrier))
+            links.append(
+                LinkSettings(rail.carrier, policy.mtu, rail.address, rail.gateway, _FIRST_TABLE + index, addressed)
+            )
+    return links
+
+
+def note_what_is_found(policy: Policy) -> None:
+    """Record each setting, the first time that a policy covers it. At boot it would be too early to tell."""
+    found = load_state(FOUND)
+    for link in link_settings(policy):
+        if not (shown := _link(link.name)):
+            continue
+        entry = found.setdefault(link.name, {"up": "UP" in shown["flags"]})
+        if link.mtu:
+            entry.update(mtu=entry.get("mtu", shown["mtu"]), our_mtu=link.mtu)
+        if link.address:
+            entry.setdefault("sysctls", {name: read(_sysctl(link.name, name)) for name in _ARP_SETTINGS})
+            held = _addresses(link.name, "scope", "global")
+            entry.setdefault("addresses", [it for it in held if f"{link.name} address {it}" not in load_state(_MADE)])
+    if found != load_state(FOUND):
+        save_state(FOUND, found)
+
+
+def restoring_changes(keep_mtu: bool) -> Iterator[Change]:
+    """Put back what was found. A value that is no longer ours is someone's later choice, and stays."""
+    # In reverse, so that a VLAN's MTU is lowered before its parent's.
+    for name, found in sorted(load_state(FOUND).items(), reverse=True):
+        if not (link := _link(name)):
+            continue
+        set_link = partial(run, "ip", "link", "set", "dev", name)
+        for setting, value in found.get("sysctls", {}).items():
+            path = _sysctl(name, setting)
+            if value and value != read(path) == _ARP_SETTINGS[setting]:
+                yield Change(f"{name} {setting}", _ARP_SETTINGS[setting], value, partial(path.write_text, value), True)
+        if not keep_mtu and found.get("our_mtu") == link["mtu"] != found.get("mtu"):
+            mtu = str(found["mtu"])
+            yield Change(f"{name} MTU", str(link["mtu"]), mtu, partial(set_link, "mtu", mtu), True)
+        if not found["up"] and "UP" in link["flags"] and not _used_by_others(link):
+            yield Change(f"{name} link", "up", "down", partial(set_link, "down"), True)
+
+
+def is_up(name: str) -> bool:
+    return "UP" in _link(name).get("flags", [])
+
+
+def has_address(rail: Rail) -> bool:
+    return bool(rail.address) and str(ipaddress.IPv4Interface(rail.address)) in _addresses(rail.carrier)
 
 
 def leftovers(policy: Policy) -> Iterator[Change]:
@@ -33,7 +108,7 @@ def link_changes(rail: Rail, index: int, mtu: int | None) -> Iterator[Change]:
     assert rail.interface
     yield from _link_state(rail.interface, mtu)
     if rail.vlan:
-        if not _shown("link", "show", "dev", rail.carrier):
+        if not _link(rail.carrier):
             add = ["link", "add", "link", rail.interface, "name", rail.carrier, "type", "vlan", "id", str(rail.vlan)]
             yield _making(rail, index, f"VLAN {rail.carrier}", add)
         yield from _link_state(rail.carrier, mtu)
@@ -42,7 +117,7 @@ def link_changes(rail: Rail, index: int, mtu: int | None) -> Iterator[Change]:
 
 
 def _link_state(name: str, mtu: int | None) -> Iterator[Change]:
-    link = next(iter(_shown("link", "show", "dev", name)), {})
+    link = _link(name)
     set_link = partial(run, "ip", "link", "set", "dev", name)
     if mtu and link.get("mtu") != mtu:
         yield Change(f"{name} MTU", str(link.get("mtu", "unset")), str(mtu), partial(set_link, "mtu", str(mtu)), True)
@@ -53,11 +128,10 @@ def _link_state(name: str, mtu: int | None) -> Iterator[Change]:
 def _addressing(rail: Rail, index: int, address: ipaddress.IPv4Interface) -> Iterator[Change]:
     name, table = rail.carrier, str(_FIRST_TABLE + index)
     for setting, wanted in _ARP_SETTINGS.items():
-        path = Path("/proc/sys/net/ipv4/conf", name, setting)
+        path = _sysctl(name, setting)
         if (found := read(path)) != wanted:
             yield Change(f"{name} {setting}", found or "unset", wanted, partial(path.write_text, wanted))
-    held = [entry for link in _shown("-4", "address", "show", "dev", name) for entry in link["addr_info"]]
-    if str(address) not in [f"{entry['local']}/{entry['prefixlen']}" for entry in held]:
+    if not has_address(rail):
         yield _making(rail, index, f"{name} address {address}", ["address", "add", str(address), "dev", name])
     routes = {
         (route["dst"], route.get("dev"), route.get("gateway")) for route in _shown("route", "show", "table", table)
@@ -96,8 +170,14 @@ def _removals(rail: Rail, index: int) -> dict[str, list[str]]:
 
 def _making(rail: Rail, index: int, name: str, arguments: list[str]) -> Change:
     def make() -> None:
-        save_state(_MADE, {**load_state(_MADE), name: _removals(rail, index)[name]})
-        run("ip", *arguments)
+        # At boot we may be quicker than the site's manager. An address that was the site's stays the site's.
+        found = load_state(FOUND).get(rail.carrier, {}).get("addresses", [])
+        if name not in [f"{rail.carrier} address {it}" for it in found]:
+            save_state(_MADE, {**load_state(_MADE), name: _removals(rail, index)[name]})
+        # A network manager that has our settings may just have done the same.
+        result = attempt(["ip", *arguments])
+        if result.code and not re.search("File exists|already assigned", result.stderr):
+            raise LaunchError.of(f"`ip {' '.join(arguments)}` exited with {result.code}:\n{result.ending}")
 
     return Change(name, "missing", "there", make)
 
@@ -106,6 +186,26 @@ def _remove(name: str, arguments: list[str]) -> None:
     # It may have gone already, with its interface or with a reboot.
     attempt(["ip", *arguments])
     save_state(_MADE, {key: value for key, value in load_state(_MADE).items() if key != name})
+
+
+def _used_by_others(link: dict[str, Any]) -> bool:
+    name, made = link["ifname"], load_state(_MADE)
+    above = [it["ifname"] for it in _shown("link", "show") if it.get("link") == name]
+    things = [*(f"{name} address {it}" for it in _addresses(name, "scope", "global")), *(f"VLAN {it}" for it in above)]
+    return "master" in link or any(it not in made for it in things)
+
+
+def _sysctl(name: str, setting: str) -> Path:
+    return Path("/proc/sys/net/ipv4/conf", name, setting)
+
+
+def _link(name: str) -> dict[str, Any]:
+    return next(iter(_shown("link", "show", "dev", name)), {})
+
+
+def _addresses(name: str, *filters: str) -> list[str]:
+    held = [entry for link in _shown("address", "show", "dev", name, *filters) for entry in link.get("addr_info", [])]
+    return [f"{entry['local']}/{entry['prefixlen']}" for entry in held if entry]
 
 
 def _shown(*arguments: str) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,21 @@ def qos_changes(interface: str, port: Port | None, policy: Policy, applying: boo
     if port:
         yield from _changes(interface, "cm", ConnectionManager(port, root), policy, applying)
         yield from _changes(interface, "tc", ForcedClass(port, root), policy, applying)
+
+
+def restoring_qos_changes(policy: Policy, applying: bool, root: Path) -> list[Iterator[Change]]:
+    """Put back what was found, also on an interface that has left the policy since. Each place has its own changes."""
+    ports, changes = read_ports(root), []
+    for key in load_state(ORIGINALS):
+        interface, kind = key.split()
+        stores: dict[str, Store] = {"ecn": Ecn(interface, root)}
+        if policy.tool != "none":
+            stores["nic"] = nic_tool(policy.tool, interface)
+        if port := port_of(Rail(interface), ports, root):
+            stores.update(cm=ConnectionManager(port, root), tc=ForcedClass(port, root))
+        if kind in stores and (root / "sys/class/net" / interface).exists():
+            changes.append(_changes(interface, kind, stores[kind], replace(policy, qos=None), applying))
+    return changes
 
 
 def found_settings(interface: str, tool: str = "auto", root: Path = Path("/")) -> dict[str, Any]:

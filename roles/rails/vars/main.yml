@@ -1,2 +1,0 @@
----
-_rails_addressed: "{{ _rdma_host.policy.rails | selectattr('address') | map(attribute='interface') | select | list }}"
