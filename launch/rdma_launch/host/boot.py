@@ -35,10 +35,8 @@ def restore_rails() -> None:
 
 
 def restore_firewall() -> None:
-    stored = load_state(RULES)
-    openings = [Opening.parse(text) for text in stored.get("openings", [])]
     with locked("firewall"):
-        for change in nftables_changes(openings, stored.get("others_tables", [])):
+        for change in nftables_changes([Opening.parse(text) for text in load_state(RULES).get("openings", [])]):
             change.apply()
             print(f"{change.what}: {change.wanted}")
 

@@ -1,12 +1,12 @@
 ---
 argument_specs:
   inventory:
-    short_description: The cluster's ports, open to its own networks
+    short_description: The cluster's ports, open to its members
     options:
       firewall_enabled:
         type: bool
         default: true
-        description: False leaves the firewall alone.
+        description: False adds nothing to the firewall, and removes what an earlier run added.
       firewall_extra_ports:
         type: list
         default: []

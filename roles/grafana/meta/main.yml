@@ -1,3 +1,3 @@
 ---
 dependencies:
-  - role: rdma_launch.cluster.rdma
+  - role: rdma_launch.cluster.kit

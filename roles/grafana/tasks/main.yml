@@ -25,18 +25,21 @@
             content: "{{ lookup('ansible.builtin.file', role_path ~ '/../monitoring/files/training.json') }}\n"
           - path: /etc/systemd/system/grafana-server.service.d/rdma-launch.conf
             content: |
-              {{ _rdma_fenced_unit | trim }}
+              {{ _rdma_cluster.members | rdma_launch.cluster.grafana_visitors(inventory_hostname, _rdma_host.settings) | rdma_launch.cluster.fenced_unit }}
               Environment=GF_SERVER_HTTP_ADDR={{ _rdma_host.address }} GF_SERVER_HTTP_PORT={{ _rdma_monitoring.grafana }}
               Environment=GF_SECURITY_ADMIN_PASSWORD=$__file{/etc/grafana/admin-password}
               Environment=GF_USERS_ALLOW_SIGN_UP=false GF_AUTH_ANONYMOUS_ENABLED=false
               Environment=GF_ANALYTICS_REPORTING_ENABLED=false GF_ANALYTICS_CHECK_FOR_UPDATES=false
               Environment=GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES=false GF_PLUGINS_PREINSTALL_DISABLED=true
+              # The packages put the Prometheus plug-in here, but the unit of 13.2.0 does not say so.
+              Environment=GF_PATHS_BUNDLED_PLUGINS=/var/lib/grafana/plugins-bundled
         services: [{name: grafana-server}]
-      register: _grafana_set_up
-
-    - name: Wait until Grafana listens
-      ansible.builtin.wait_for:
-        host: "{{ _rdma_host.address }}"
-        port: "{{ _rdma_monitoring.grafana }}"
-        msg: Grafana has not come up. See `journalctl -u grafana-server`.
-      when: _grafana_set_up.changed and not ansible_check_mode
+        # If this fails, the next run asks again.
+        commands:
+          - - env
+            - PYTHONPATH=/opt/rdma-launch/kit
+            - /usr/bin/python3
+            - -m
+            - rdma_launch.host.grafana
+            - "{{ _rdma_host.address }}:{{ _rdma_monitoring.grafana }}"
+            - /etc/grafana/admin-password

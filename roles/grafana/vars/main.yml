@@ -15,7 +15,7 @@ _grafana_data_sources:
       uid: rdma-launch
       type: prometheus
       access: proxy
-      url: "http://{{ _rdma_host.address }}:{{ _rdma_host.settings.prometheus_port }}"
+      url: "http://{{ _rdma_host.member | rdma_launch.cluster.prometheus_address(_rdma_host.settings) }}:{{ _rdma_host.settings.prometheus_port }}"
       jsonData: {timeInterval: "{{ _rdma_host.settings.monitoring_interval_s }}s"}
 _grafana_providers:
   apiVersion: 1

@@ -13,7 +13,7 @@ argument_specs:
       monitoring_networks:
         type: list
         default: []
-        description: Networks, besides the cluster's, that may reach these services.
+        description: Networks or addresses that may read Prometheus and node_exporter, which ask for no password, and reach Grafana.
         elements: str
       monitoring_interval_s:
         type: int

@@ -8,8 +8,8 @@
 - name: Remove their units
   rdma_launch.cluster.component:
     name: monitoring-off
-    files: [{path: "/etc/systemd/system/{{ item.file }}", state: absent}]
-  loop: "{{ _monitoring_unwanted }}"
+    files: [{path: "/etc/systemd/system/{{ item }}", state: absent}]
+  loop: "{{ _monitoring_unwanted | map(attribute='files') | flatten }}"
 
 - name: Run the collector
   rdma_launch.cluster.component:

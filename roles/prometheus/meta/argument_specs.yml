@@ -9,7 +9,7 @@ argument_specs:
       prometheus_port:
         type: int
         default: 9090
-        description: On the cluster address of `monitoring_server`.
+        description: On `monitoring_server`. It listens on loopback, or with `monitoring_networks` on the cluster address.
       prometheus_retention:
         type: str
         default: 30d

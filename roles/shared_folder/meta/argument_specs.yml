@@ -12,4 +12,4 @@ argument_specs:
       shared_folder_mount_options:
         type: str
         default: hard,vers=4.2
-        description: NFS's mount options.
+        description: NFS's mount options. `nosuid` and `nodev` are added, unless these have `suid` or `dev`.

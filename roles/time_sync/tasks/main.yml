@@ -1,16 +1,8 @@
 ---
-- name: Keep the clocks together
-  rdma_launch.cluster.component:
-    name: time
-    packages: "{{ _rdma_packages_by_family[_time_sync_family].time }}"
-    sources: "{{ _rdma_sources }}"
-    files:
-      - path: "{{ _time_sync_chrony[_time_sync_family].file }}"
-        block: "{{ lookup('ansible.builtin.template', 'chrony.conf.j2') }}"
-    services:
-      - name: "{{ _time_sync_chrony[_time_sync_family].service }}"
+- name: Set up the controller first, so that it answers each node that starts
+  ansible.builtin.import_tasks: members.yml
+
+- name: Follow the controller's clock
+  ansible.builtin.import_tasks: configure.yml
   vars:
-    _time_sync_family: "{{ _rdma_cluster.members[item].family }}"
-  delegate_to: "{{ item }}"
-  loop: "{{ ([inventory_hostname] + _rdma_controller_target) | unique }}"
-  when: _rdma_host.settings.time_sync_enabled
+    _time_sync_hosts: "{{ [inventory_hostname] | reject('eq', _rdma_cluster.controller) | list }}"
