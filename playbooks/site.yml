@@ -16,7 +16,7 @@
     - role: rdma_launch.cluster.time_sync
       tags: [slurm]
     - role: rdma_launch.cluster.firewall
-      tags: [firewall, monitoring]
+      tags: [firewall, fabric, slurm, monitoring]
     - role: rdma_launch.cluster.rdma_driver
       tags: [fabric]
     - role: rdma_launch.cluster.gpu_driver

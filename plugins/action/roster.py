@@ -14,7 +14,8 @@ from ..plugin_utils.claims import file_problems
 from ..plugin_utils.health import health_scripts
 from ..plugin_utils.leaving import leaving_problems, what_jobs_would_lose
 from ..plugin_utils.monitoring import services_of
-from ..plugin_utils.roster import HOSTS_NAMED, cluster_problems, describe, merged_roster, networks, newest
+from ..plugin_utils.networks import networks
+from ..plugin_utils.roster import HOSTS_NAMED, cluster_problems, describe, merged_roster, newest
 from ..plugin_utils.slurm_conf import SlurmConf, release_problems
 
 

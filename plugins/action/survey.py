@@ -41,6 +41,7 @@ class ActionModule(ActionBase):
             "policy": host.policy,
             "accounts": host.accounts,
             "claims": claims_of(host),
+            "shared_folder": settings["shared_folder_path"],
             "address": reached_at if is_address(reached_at) else None,
         }
         result: dict[str, Any] = self._execute_module(

@@ -16,6 +16,7 @@ from ..module_utils.rdma_launch.files import read
 from ..module_utils.rdma_launch.host.policy import Policy
 from ..module_utils.rdma_launch.host.qos import found_settings
 from ..module_utils.rdma_launch.host.system import STATE, has, load_state
+from ..module_utils.shared_folder import shared_folder_facts
 
 DOCUMENTATION = """
 module: host_survey
@@ -29,6 +30,7 @@ OPTIONS = {
     "address": {},
     # The files that only some inventories write, each with whether this one does.
     "claims": {"type": "dict"},
+    "shared_folder": {},
 }
 
 
@@ -75,6 +77,7 @@ def work(params: Params, outcome: Outcome) -> None:
         "monitoring_in_place": survey.monitoring_in_place(),
         "foreign_grafana": os.path.exists("/var/lib/grafana/grafana.db")
         and not os.path.exists("/etc/grafana/admin-password"),
+        "shared_folder": shared_folder_facts(params["shared_folder"]),
         "bundle_sha256": read(STATE / "bundle/sha256"),
         "in_maintenance": bool(load_state("maintenance")),
         "roster": load_state("roster"),

@@ -10,6 +10,7 @@ from typing import Any
 from ..module_utils.operating_system import System
 from ..module_utils.rdma_launch.fabric.firewall import ROCE_PORT
 from ..module_utils.rdma_launch.host.policy import KEEPABLE, Policy, Qos, Rail
+from .networks import member_addresses
 from .slurm_conf import PACKAGED_RELEASES
 from .variables import Settings
 
@@ -99,7 +100,7 @@ class Host:
             # A qualified name first: that is what `hostname -f` gives.
             "names": sorted(names, key=lambda each: "." not in each),
             "address": address,
-            "addresses": self._addresses(facts, address),
+            **member_addresses(facts, address, self.rails if "fabric" in self.parts else [], it["runtime_interface"]),
             "parts": self.parts,
             "system": system.name,
             "family": system.family,
@@ -119,15 +120,3 @@ class Host:
         """Give the one that is installed, or else the one that will be. A mirror's or a bundle's is not known."""
         own_sources = self.settings["rdma_mirrors"] or self.settings["bundle_file"]
         return facts["slurm"]["release"] or (None if own_sources else PACKAGED_RELEASES.get(system.name))
-
-    def _addresses(self, facts: Facts, address: str) -> list[str]:
-        rails = self.rails if "fabric" in self.parts else []
-        found = {rail.address for rail in rails if rail.address}
-        addressed = {rail.interface for rail in rails if rail.address}
-        unaddressed = set(facts["rail_interfaces"]) - addressed
-        for name, interface in facts["interfaces"].items():
-            # Before the driver is there, the probe has no rail to choose.
-            guessed = "fabric" in self.parts and not rails and interface["mellanox"]
-            on_a_rail = guessed or unaddressed & {name, *interface["lower"]}
-            found.update(it for it in interface["addresses"] if on_a_rail or it.startswith(f"{address}/"))
-        return sorted(found)

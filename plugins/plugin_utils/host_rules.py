@@ -14,6 +14,7 @@ from .claims import replaceable
 from .host import Facts, Host
 from .inventory_rules import NAME
 from .monitoring import services_of
+from .shared_folder import shared_folder_problems
 
 
 def host_problems(host: Host, facts: Facts, installing: bool = True) -> Iterator[Problem]:
@@ -41,6 +42,7 @@ def host_problems(host: Host, facts: Facts, installing: bool = True) -> Iterator
         message = "`runtime_verl` needs Python 3.11 or 3.12, and Ubuntu 22.04 has 3.10"
         yield Problem(message, "Set `runtime_verl_python`, or pins of your own in `runtime_verl_requirements`.")
     yield from _monitoring(host, facts)
+    yield from shared_folder_problems(it, host.groups, facts["shared_folder"])
     if "fabric" in host.parts:
         yield from _rails(host, facts)
         yield from _kept_pfc(host, facts)

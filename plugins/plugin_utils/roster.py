@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import hashlib
-import ipaddress
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -59,13 +58,6 @@ def _steadied(member: Member, earlier: Member) -> Member:
     return {**member, "hardware": then} if steady else member
 
 
-def networks(members: Mapping[str, Member], stated: Sequence[str]) -> list[str]:
-    """A public subnet holds strangers too, so there only the members' own addresses count."""
-    addresses = [ipaddress.IPv4Interface(it) for member in members.values() for it in member["addresses"]]
-    found = [it.network if it.is_private else ipaddress.IPv4Network(it.ip) for it in addresses]
-    return [str(it) for it in ipaddress.collapse_addresses([*map(ipaddress.IPv4Network, stated)] or found)]
-
-
 def cluster_problems(members: Mapping[str, Member], settings: Mapping[str, Settings]) -> Iterator[tuple[str, Problem]]:
     claims = collections.defaultdict(list)
     for host, member in members.items():
@@ -84,11 +76,6 @@ def cluster_problems(members: Mapping[str, Member], settings: Mapping[str, Setti
         for name in [*shared_settings(own), *(["roce_dscp", "roce_cnp_dscp"] if same_fabric else [])]:
             if own[name] != reference[name]:
                 yield host, Problem(f"`{name}` differs from that of {first}", "Set it once, for all hosts.")
-    stated = [ipaddress.IPv4Network(it) for it in reference["rdma_networks"]]
-    for host, member in members.items():
-        for address in (ipaddress.IPv4Interface(it) for it in member["addresses"] if stated):
-            if not any(address.ip in network for network in stated):
-                yield host, Problem(f"`rdma_networks` leaves out {address.network}, which it uses", "Add that network.")
 
 
 def describe(problems: Iterable[tuple[str, Problem]]) -> list[str]:

@@ -39,5 +39,6 @@ def facts(number=1, system=None, slurm=None, **changes):
         "listening_ports": [22],
         "monitoring_in_place": [],
         "foreign_grafana": False,
+        "shared_folder": None,
         **changes,
     }

@@ -28,8 +28,7 @@ argument_specs:
       rdma_networks:
         type: list
         default: []
-        description: The cluster's own networks, for the firewall, NTP and NFS. Unset, the private subnets of the
-          hosts and their rails, and their public addresses one by one.
+        description: Networks that the firewall, NTP and NFS are open to, besides the members' own addresses.
         elements: str
       rdma_keep:
         type: list

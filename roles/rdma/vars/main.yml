@@ -17,18 +17,6 @@ _rdma_sources:
   collect_into: "{{ _rdma_collect_into | default(none) }}"
 
 _rdma_monitoring: "{{ _rdma_cluster.monitoring[inventory_hostname] }}"
-# For a service of monitoring. Where the cluster's addresses are public, listening on one keeps no one out.
-_rdma_fenced_unit: |
-  [Unit]
-  Wants=network-online.target
-  After=network-online.target
-  StartLimitIntervalSec=0
-
-  [Service]
-  Restart=on-failure
-  RestartSec=5
-  IPAddressDeny=any
-  IPAddressAllow=localhost {{ (_rdma_cluster.networks + _rdma_host.settings.monitoring_networks) | join(' ') }}
 
 _rdma_packages: "{{ _rdma_packages_by_family[_rdma_host.family] }}"
 _rdma_packages_by_family:
