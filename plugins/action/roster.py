@@ -103,12 +103,15 @@ def _slurm(
     each = [survey["settings"] for survey in surveys.values()]
     # There is one slurm.conf. Its scripts do nothing on a node that has no health check.
     settings = next((it for it in each if it["health_enabled"]), each[0])
-    files = SlurmConf(roster["members"], controller, groups, settings).files
+    conf = SlurmConf(roster["members"], controller, groups, settings)
+    files, staying = conf.files, roster["members"].keys() & earlier.keys()
     found = surveys[controller]["facts"]["slurm"] if controller in surveys else {}
     return {
         "files": files,
         "scripts": health_scripts(settings),
         "changes": found.get("conf_checksum") != checksum(os.fsencode(files[SLURM_CONF])),
+        # A controller that learns of a GPU's type before the node does gives jobs no GPU, until it restarts again.
+        "nodes_first": any(conf.gpus(earlier[host]) != conf.gpus(roster["members"][host]) for host in staying),
         "newcomers": [
             host
             for host, survey in surveys.items()

@@ -45,10 +45,11 @@ class ActionModule(ActionBase):
             except OSError as error:
                 return {"failed": True, "msg": f"cannot write `verify_report_file`: {error}"}
         return {
+            "untested": [],
             "errors": {
                 host: sorted({it["id"] for it in report.findings if it["severity"] == "error"})
                 for host, report in reports.items()
-            }
+            },
         }
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +18,6 @@ from .slurm_node import ask
 # Under a change of these, slurmctld forgets its jobs, or slurmd loses hold of their processes.
 _KEPT_FOR_ALL_JOBS = ("statesavelocation", "selecttype", "slurmuser")
 _KEPT_FOR_RUNNING_JOBS = ("slurmdspooldir", "proctracktype", "switchtype", "authtype", "slurmctldport", "slurmdport")
-_SHAPE = ("sockets", "corespersocket", "threadspercore", "nodeaddr")
 _JOBS_NAMED = 8
 
 
@@ -28,9 +28,9 @@ class Job:
     queued: bool
     partitions: Sequence[str]
     size: int
-    # Where it runs, and the nodes that it asked for or excluded.
+    # Where it runs, and the nodes that it asked for.
     nodes: Sequence[str] = ()
-    named: Sequence[str] = ()
+    required: Sequence[str] = ()
 
     def __str__(self) -> str:
         return f"{self.id} ({self.user}, {'queued' if self.queued else 'running'})"
@@ -78,15 +78,13 @@ def host_names(host_list: str) -> list[str]:
 
 def read_jobs() -> list[Job]:
     jobs = []
-    for line in _asked("squeue", "--all", "--noheader", "--format=%i|%u|%T|%P|%D|%N|%n|%x").splitlines():
+    for line in _asked("squeue", "--all", "--noheader", "--format=%i|%u|%T|%P|%D|%N|%n").splitlines():
         id, user, state, partitions, size, *lists = line.split("|")
-        nodes, required, excluded = map(host_names, lists)
+        nodes, required = map(host_names, lists)
         # A size may be a range, and from 1,024 on it has a K.
         least = re.match(r"([0-9.]+)(K?)", size)
         count = int(float(least[1]) * (1024 if least[2] else 1)) if least else 1
-        jobs.append(
-            Job(id, user, not nodes or state == "PENDING", partitions.split(","), count, nodes, [*required, *excluded])
-        )
+        jobs.append(Job(id, user, not nodes or state == "PENDING", partitions.split(","), count, nodes, required))
     return jobs
 
 
@@ -109,34 +107,41 @@ def harms(job: Job, old: Layout, new: Layout) -> Iterator[str]:
     for key in _KEPT_FOR_ALL_JOBS + (() if job.queued else _KEPT_FOR_RUNNING_JOBS):
         if key in old.options and key in new.options and old.options[key].lower() != new.options[key].lower():
             yield f"{key} would change from {old.options[key]} to {new.options[key]}"
-    for name in job.partitions:
-        if name not in new.partitions:
-            yield f"the partition {name} would go"
+    yield from (f"the partition {name} would go" for name in job.partitions if name not in new.partitions)
     places = [name for name in job.partitions if name in new.partitions]
-    for node in dict.fromkeys([*job.nodes, *job.named]):
-        if node in old.nodes and node not in new.nodes:
+    before, after = ([set(it.partitions.get(name, ())) for name in places] for it in (old, new))
+    for node in dict.fromkeys([*job.nodes, *job.required]):
+        if node not in old.nodes:
+            continue
+        if node not in new.nodes:
             yield f"the node {node} would go"
-        elif (
-            node in job.nodes
-            and places
-            and node in old.partitions.get(places[0], ())
-            and node not in new.partitions[places[0]]
-        ):
+        elif not job.queued and _reshaped(old.nodes[node], new.nodes[node]):
+            yield f"the address, cores or GPUs of {node} would change"
+        elif job.queued and node in set().union(*before) - set().union(*after):
             yield f"the node {node} would leave the partition {places[0]}"
-        elif node in job.nodes and node in old.nodes and _reshaped(old.nodes[node], new.nodes[node]):
-            yield f"the address, CPUs or GPUs of {node} would change"
-    room, before = (max((len(it.partitions.get(name, ())) for name in places), default=0) for it in (new, old))
-    if job.queued and places and room < job.size <= before:
+    if job.queued and places and (room := max(map(len, after))) < job.size <= max(map(len, before)):
         yield f"the partition {places[0]} would have only {room} node(s)"
 
 
 def _reshaped(old: Mapping[str, str], new: Mapping[str, str]) -> bool:
-    differ = any(old[key] != new[key] for key in _SHAPE if key in old and key in new)
-    return differ or _gpu_count(old) != _gpu_count(new)
+    """Slurm aborts a node's jobs at another count of cores or of GPUs, and at the loss of a GPU's type."""
+    before, after = _gpus(old), _gpus(new)
+    other_gpus = sum(before.values()) != sum(after.values()) or any(after[it] != before[it] for it in before if it)
+    other_cores = None not in (_cores(old), _cores(new)) and _cores(old) != _cores(new)
+    return other_gpus or other_cores or old.get("nodeaddr") != new.get("nodeaddr", old.get("nodeaddr"))
 
 
-def _gpu_count(node: Mapping[str, str]) -> int:
-    return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)?([0-9]+)(?![\w:])", node.get("gres", ""))))
+def _cores(node: Mapping[str, str]) -> int | None:
+    factors = [node.get("sockets", ""), node.get("corespersocket", "")]
+    return math.prod(map(int, factors)) if all(map(str.isdigit, factors)) else None
+
+
+def _gpus(node: Mapping[str, str]) -> collections.Counter[str]:
+    """Count them by type, from a list such as `gpu:h100:8(S:0-1),shard:64`."""
+    counts: collections.Counter[str] = collections.Counter()
+    for kind, count in re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?([0-9]+)(?![\w:])", node.get("gres", "")):
+        counts[kind] += int(count)
+    return counts
 
 
 def removed(old: Layout, new: Layout) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import tempfile
 from pathlib import Path
 
 from ..module_utils.ledger import SLURM_CONF, Ledger
@@ -7,6 +8,7 @@ from ..module_utils.outcome import Outcome, Params, run_module
 from ..module_utils.rdma_launch.errors import LaunchError
 from ..module_utils.rdma_launch.files import read
 from ..module_utils.rdma_launch.host.slurm_steps import steps_run_here
+from ..module_utils.rdma_launch.host.system import NOT_FOUND, attempt
 from ..module_utils.slurm_jobs import Layout, jobs_by_harm, read_jobs, refusals, removed, running_layout
 from ..module_utils.slurm_node import REASON, daemon, node_state, update
 
@@ -41,6 +43,16 @@ def _without_controller(new: Layout) -> None:
         )
 
 
+def _refuse_unreadable(text: str) -> None:
+    """With a slurm.conf that they cannot read, the daemons would not come back, and in time their jobs would end."""
+    with tempfile.NamedTemporaryFile("w", suffix=".conf") as file:
+        print(text, file=file, flush=True)
+        result = attempt(["scontrol", "show", "hostnames", "a"], env={"SLURM_CONF": file.name})
+    if result.code not in (0, NOT_FOUND):
+        fix = "Correct `slurm_settings`, `slurm_node_options` or the options in `slurm_partitions`."
+        raise LaunchError.of(f"Slurm cannot read the new slurm.conf:\n{result.ending}", fix)
+
+
 def _close(old: Layout, new: Layout) -> list[list[str]]:
     """Return the updates that undo it."""
     gone, undo = removed(old, new), []
@@ -56,6 +68,8 @@ def _close(old: Layout, new: Layout) -> list[list[str]]:
 
 def work(params: Params, outcome: Outcome) -> None:
     new, fatal = Layout.parse(params["slurm_conf"] or ""), params["fatal_change"]
+    if not fatal:
+        _refuse_unreadable(params["slurm_conf"])
     if not daemon("slurmctld") and not (fatal and (daemon("slurmd") or steps_run_here())):
         if not fatal:
             _without_controller(new)

@@ -53,6 +53,10 @@ def merged_roster(
 def _steadied(member: Member, earlier: Member) -> Member:
     """The kernel's share of the memory moves a little with each boot, which must not restart Slurm everywhere."""
     now, then = member["hardware"], earlier["hardware"]
+    # Nor may the GPUs lose their types and cores for as long as their driver is not loaded.
+    if len(layout := earlier.get("gpu_layout", [])) == member["gpus"]:
+        gpus = zip(layout, member["gpu_layout"], strict=True)
+        member = {**member, "gpu_layout": [{key: new[key] or old[key] for key in new} for old, new in gpus]}
     same_cpus = all(now[key] == then[key] for key in now if not key.startswith("memory"))
     steady = same_cpus and abs(now["memory_mib"] - then["memory_mib"]) < then["memory_mib"] / 100
     return {**member, "hardware": then} if steady else member

@@ -17,6 +17,8 @@ from .variables import Settings
 
 Member = Mapping[str, Any]
 Options = dict[str, Any]
+Gpu = Mapping[str, str | None]
+_SHAPE = {"boards", "cpus", "sockets", "socketsperboard", "corespersocket", "threadspercore"}
 # What each system's own packages have. RHEL's come from EPEL.
 PACKAGED_RELEASES = {
     "ubuntu22.04": "21.08",
@@ -43,7 +45,12 @@ class SlurmConf:
         lines += [*(" ".join(slurm_pairs(it)) for it in self.nodes.values()), ""]
         lines += [" ".join(slurm_pairs(it)) for it in self.partitions]
         gres = ["# Written by rdma-launch. Without the flag, Slurm also sets ROCR_VISIBLE_DEVICES, which VERL refuses."]
-        gres += [line for host in self.nodes for line in _gres_lines(self.members[host])]
+        gres += [
+            line
+            for it in self.members.values()
+            if "compute" in it["parts"]
+            for line in _gres_lines(it["name"], self.gpus(it))
+        ]
         cgroup = ["ConstrainCores=yes", "ConstrainRAMSpace=yes", "ConstrainDevices=yes"]
         if not self._confines:
             cgroup = ["# Named so that slurmd does not look for one. No plug-in uses it.", "CgroupPlugin=cgroup/v1"]
@@ -87,7 +94,7 @@ class SlurmConf:
     @property
     def nodes(self) -> dict[str, Options]:
         """Give each compute host's line."""
-        return {host: _node(member) for host, member in self.members.items() if "compute" in member["parts"]}
+        return {host: _node(it, self.gpus(it)) for host, it in self.members.items() if "compute" in it["parts"]}
 
     @property
     def partitions(self) -> list[Options]:
@@ -105,15 +112,25 @@ class SlurmConf:
             lines.append(merged(own, partition["options"]))
         return lines
 
+    def gpus(self, member: Member) -> list[Gpu]:
+        """Where the inventory states a node's GRES or its sockets, the types or cores that were read need not fit."""
+        stated = {key.lower() for key in member["node_options"]}
+        other_sockets = stated & _SHAPE or "_as_socket" in str(self.settings["slurm_settings"]).lower()
+        cores = self.settings["slurm_gpu_cores"] and not other_sockets
+        return [
+            {"type": None if "gres" in stated else it["type"], "cores": it["cores"] if cores else None}
+            for it in member.get("gpu_layout") or [{"type": None, "cores": None}] * member["gpus"]
+        ]
+
     @property
     def _confines(self) -> bool:
         chosen = self.settings["slurm_cgroups"]
         return all(it["system"] != "ubuntu22.04" for it in self.members.values()) if chosen is None else bool(chosen)
 
 
-def _node(member: Member) -> Options:
+def _node(member: Member, gpus: Sequence[Gpu]) -> Options:
     hardware = member["hardware"]
-    counts = collections.Counter(it["type"] for it in _gpus(member))
+    counts = collections.Counter(it["type"] for it in gpus)
     own = {
         "NodeName": member["name"],
         "NodeHostname": member["hostname"],
@@ -127,22 +144,11 @@ def _node(member: Member) -> Options:
     return merged(own, with_feature(member["node_options"], member["policy"]["fabric"]))
 
 
-def _gpus(member: Member) -> list[dict[str, str | None]]:
-    """Where the inventory states a node's GRES or its sockets, the types or cores that we read need not fit them."""
-    stated = {key.lower() for key in member["node_options"]}
-    plain: list[dict[str, str | None]] = [{"type": None, "cores": None}] * member["gpus"]
-    reshaped = stated & {"boards", "cpus", "sockets", "socketsperboard", "corespersocket", "threadspercore"}
-    return [
-        {"type": None if "gres" in stated else it["type"], "cores": None if reshaped else it["cores"]}
-        for it in member.get("gpu_layout") or plain
-    ]
-
-
-def _gres_lines(member: Member) -> Iterator[str]:
-    for gpu, alike in itertools.groupby(enumerate(_gpus(member)), lambda numbered: numbered[1]):
+def _gres_lines(node: str, gpus: Sequence[Gpu]) -> Iterator[str]:
+    for gpu, alike in itertools.groupby(enumerate(gpus), lambda numbered: numbered[1]):
         first, *rest = (number for number, _ in alike)
         files = f"/dev/nvidia[{first}-{rest[-1]}]" if rest else f"/dev/nvidia{first}"
-        line = {"NodeName": member["name"], "Name": "gpu", "Type": gpu["type"], "File": files, "Cores": gpu["cores"]}
+        line = {"NodeName": node, "Name": "gpu", "Type": gpu["type"], "File": files, "Cores": gpu["cores"]}
         yield " ".join(slurm_pairs({**line, "Flags": "nvidia_gpu_env"}))
 
 

@@ -16,12 +16,11 @@ from labkit.enclosure import LabError
 from labkit.machines.lab import Machines
 from labkit.machines.playbooks import playbook_command
 from support.launcher import wait_for
-from support.site import Site, errors, flat
+from support.site import INSTALL, Site, errors, flat
 
 pytestmark = [pytest.mark.guests, pytest.mark.timeout(1800), pytest.mark.xdist_group("containers")]
 
 FINGERPRINT = "find /etc /opt /usr/local /var/lib/dpkg/status -type f | sort | xargs cat | md5sum; ip -br address"
-INSTALL = "apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends"
 # Each shuts everything but SSH and a port of the site's own.
 FIREWALLS = {
     "m1": """echo 'flush ruleset

@@ -4,6 +4,8 @@ import json
 
 from labkit.machines.playbooks import run_playbook
 
+INSTALL = "apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends"
+
 
 class Site:
     def __init__(self, machines):

@@ -5,4 +5,4 @@ _roce_hosts: >-
 # Ansible skips *.cfg files in an inventory folder.
 _roce_folder: "{{ roce_switch_folder or (inventory_dir | default('.', true)) ~ '/switches.d' }}"
 _roce_qos: "{{ _rdma_host.policy.qos }}"
-_roce_switch_mtu: "{{ [9214, _rdma_host.policy.mtu] | max }}"
+_roce_switch_mtu: "{{ [9214, _rdma_host.policy.mtu or 0] | max }}"

@@ -39,6 +39,10 @@ argument_specs:
         type: bool
         description: Confines jobs to their cores, memory and GPUs. Unset, on all but Ubuntu 22.04, whose Slurm
           21.08 lacks cgroup v2.
+      slurm_gpu_cores:
+        type: bool
+        default: true
+        description: Tells Slurm which socket each GPU hangs on, so that it prefers the cores beside a job's GPUs.
       slurm_settings:
         type: dict
         default: {}

@@ -10,10 +10,10 @@
     files: "{{ _rdma_cluster.slurm.scripts + _slurm_folders + _slurm_files }}"
     # Running jobs outlive both restarts.
     services:
-      - {name: slurmctld, when: "{{ 'controller' in _slurm_parts }}"}
       - name: slurmd
         state: "{{ 'started' if 'compute' in _slurm_parts else 'stopped' }}"
         when: "{{ item not in _rdma_cluster.slurm.newcomers }}"
+      - {name: slurmctld, when: "{{ 'controller' in _slurm_parts }}"}
   vars:
     _slurm_folders:
       - {path: /var/log/slurm, state: directory, owner: slurm}
@@ -24,4 +24,4 @@
     _slurm_packages: "{{ _rdma_packages_by_family[_rdma_cluster.members[item].family] }}"
   delegate_to: "{{ item }}"
   loop: "{{ _slurm_hosts }}"
-  ignore_unreachable: "{{ _slurm_hosts | length > 1 }}"
+  ignore_unreachable: "{{ item not in [inventory_hostname, _rdma_cluster.controller] }}"

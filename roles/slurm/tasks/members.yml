@@ -4,12 +4,14 @@
   vars:
     _rdma_closing: true
 
-- name: Set up the controller first, so that it knows each node that starts
+# The controller as a rule, so that settings which it refuses reach no node.
+- name: Set up the hosts that come first
   ansible.builtin.import_tasks: configure.yml
   vars:
-    _slurm_hosts: "{{ _rdma_controller_target }}"
+    _slurm_hosts: "{{ _slurm_others if _rdma_cluster.slurm.nodes_first else _rdma_controller_target }}"
+  any_errors_fatal: true
 
-- name: Set up the other hosts
+- name: Set up the rest
   ansible.builtin.import_tasks: configure.yml
   vars:
-    _slurm_hosts: "{{ _rdma_targets | reject('eq', _rdma_cluster.controller) | list }}"
+    _slurm_hosts: "{{ _rdma_controller_target if _rdma_cluster.slurm.nodes_first else _slurm_others }}"

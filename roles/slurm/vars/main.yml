@@ -1,0 +1,2 @@
+---
+_slurm_others: "{{ _rdma_targets | reject('eq', _rdma_cluster.controller) | list }}"
