@@ -49,7 +49,7 @@ class ActionModule(ActionBase):
             problems.append(
                 (left_out[0], Problem("no host outside --limit answers, so the cluster's members are unknown", fix))
             )
-        slurm: dict[str, Any] = {"files": {}, "changes": False, "newcomers": []}
+        slurm: dict[str, Any] = {"files": {}, "changes": False, "nodes_first": False, "newcomers": []}
         if reference["slurm_enabled"] and controller in members:
             slurm = _slurm(roster, surveys, newest(stored).get("members", {}), groups, controller)
             problems += release_problems(members, controller) if playbook == "site" else ()

@@ -91,7 +91,11 @@ def misspellings(names: Iterable[str]) -> Iterator[Problem]:
     """An inventory has variables of its own, so only a near miss counts."""
     known = options()
     for name in sorted(set(names) - set(known)):
-        for near in difflib.get_close_matches(name, known, 1, _NEAR_ENOUGH):
+        # In a short name, two letters that have changed places weigh too much for the ratio.
+        swapped = [name[:at] + name[at + 1] + name[at] + name[at + 2 :] for at in range(len(name) - 1)]
+        for near in [it for it in swapped if it in known][:1] or difflib.get_close_matches(
+            name, known, 1, _NEAR_ENOUGH
+        ):
             if not name.startswith("_"):
                 yield Problem(f"no role reads `{name}`", f"Did you mean `{near}`? If not, rename it.")
 

@@ -5,8 +5,7 @@ has that mark too.
 """
 
 import json
-import os
-import signal
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +13,6 @@ import pytest
 
 from labkit.enclosure import LabError
 from labkit.machines.lab import Machines
-from labkit.machines.playbooks import playbook_command
 from support.launcher import wait_for
 from support.site import INSTALL, Site, errors, flat
 
@@ -55,8 +53,10 @@ def bare():
 
 @pytest.fixture(scope="module")
 def two_nodes(bare):
-    cut_off(bare, at="Change what differs on the rails")
-    bare.play("site.yml")
+    bare.cut_off(at="Change what differs on the rails")
+    bare.play("site.yml", "--skip-tags=verify")
+    bare.before_verification = [bare.node(name) for name in bare.compute]
+    bare.play("site.yml", "--tags=verify")
     return bare
 
 
@@ -66,20 +66,6 @@ def site(two_nodes):
     two_nodes.compute["m3"]["rdma_rails"][0]["gateway"] = "10.78.0.254"
     two_nodes.play("site.yml", "--limit=m3")
     return two_nodes
-
-
-def cut_off(site, at, **variables):
-    site.save()
-    command = playbook_command(site.machines, "site.yml", **variables)
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, start_new_session=True
-    ) as run:
-        seen = ""
-        while at not in seen:
-            line = run.stdout.readline()
-            assert line, seen[-5000:]
-            seen += line
-        os.killpg(run.pid, signal.SIGKILL)
 
 
 def submit(site, **keys):
@@ -92,10 +78,14 @@ def test_a_dry_run_shows_a_bare_hosts_drift_and_a_contradiction_stops_before_any
         assert line in bare.dry_run.output
     for words in ("`rdma_rails` names the interface eth7", "eth0, the management interface", "`slurm_uid`"):
         assert words in bare.refused.output
+    summary = bare.dry_run.output.partition("HOST  WOULD CHANGE  NEEDS\n")[2].partition("PLAY RECAP")[0]
+    assert re.match(r"m1 +\d+ +-\nm2 +\d+ +-\n", summary) and len(summary.splitlines()) < 60, summary
+    assert "Install and configure Slurm: packages" in summary
     assert bare.untouched and bare.refused.changed == {}
 
 
 def test_limit_adds_a_node_and_then_nothing_is_left_to_change(site):
+    assert site.before_verification == ["drained rdma-launch verification: not verified yet"] * 2
     assert sorted(site.on("m2", "srun -N3 hostname").split()) == ["m1", "m2", "m3"]
     wait_for(lambda: "COMPLETED" in site.on("m1", "sacct -n -X -o State"))
     assert site.on("m2", "getent hosts m3 m2").split() == ["10.77.0.13", "m3", "10.77.0.12", "m2"]
@@ -105,7 +95,7 @@ def test_limit_adds_a_node_and_then_nothing_is_left_to_change(site):
     writes = site.on("m2", "cat /run/lab/mlnx_qos.log")
     again = site.play("site.yml", "--diff", "-v")
     assert again.changed == {} and site.on("m2", "cat /run/lab/mlnx_qos.log") == writes
-    assert len(again.module_runs) == 3 and max(again.module_runs.values()) <= 40
+    assert len(again.module_runs) == 3 and max(again.module_runs.values()) <= 25
     assert site.on("m1", "base64 -w0 /etc/munge/munge.key")[:20] not in again.output + site.on("m2", "journalctl")
     assert json.loads(site.on("m3", "cat /etc/rdma-launch/site.yaml"))["env"] == {"GREETING": "it's $(here) {{"}
 
@@ -147,6 +137,12 @@ def test_a_pfc_change_waits_for_jobs_and_resumes_only_what_it_drained(site):
     wait_for(lambda: site.node("m2") in ("mixed", "allocated"))
     drift = site.play("site.yml", "--tags=fabric", "--check", "--diff")
     assert "after: eth1 PFC\n@@ -1 +1 @@\n-4\n+3" in drift.output and sorted(drift.changed) == ["m2", "m3"]
+    assert re.search(r"\nm1 +nothing +-\nm2 +1 +a drain\n", drift.output)
+    renamed = site.play("site.yml", fails=True, slurm_partitions=[{"name": "gpu", "group": "compute"}])
+    assert re.search(
+        r"the partition main would go, and these jobs with it: \d+ \(root, running\)", flat(renamed.output)
+    )
+    assert renamed.changed == {}
     with ThreadPoolExecutor() as pool:
         run = pool.submit(site.play, "site.yml", "--tags=fabric")
         try:
@@ -187,6 +183,22 @@ def test_rollback_moves_jobs_to_tcp_and_site_yml_brings_rdma_back(site):
     # The stand-in cards can carry no exchange.
     assert "TCP" not in submit(site, rdma="require", preflight=False, sbatch={"nodelist": "m1,m2"})
     assert site.on("m2", "cat /etc/nccl.conf") == ""
+
+
+def test_a_decommissioned_node_cannot_submit(site):
+    settings = site.on("m3", "cat /etc/slurm/slurm.conf")
+    site.play("playbooks/decommission.yml", "--limit=m3")
+    del site.compute["m3"]
+    assert site.on("m1", "sinfo -h -N -o %N") == "m1\nm2\n"
+    assert "10.77.0.13" not in site.on("m1", "cat /etc/hosts /etc/chrony/chrony.conf")
+    assert site.on("m3", "ls /etc/munge /etc/slurm/slurm.conf /opt 2>/dev/null || true").split() == [
+        "/etc/munge:",
+        "/opt:",
+    ]
+    with_a_key_of_its_own = "mungekey; chown munge /etc/munge/*; systemctl start munge"
+    site.on("m3", f"cat > /etc/slurm/slurm.conf <<'END'\n{settings}MessageTimeout=2\nEND\n{with_a_key_of_its_own}")
+    with pytest.raises(LabError, match="Batch job submission failed"):
+        site.on("m3", "sbatch --wrap true")
 
 
 @pytest.mark.soak

@@ -56,8 +56,8 @@ mkdir -p /cm/slurm/bin /cm/slurm/sbin /cm/etc /etc/systemd/system/slurmd.service
 cp -L /usr/sbin/slurmd /cm/slurm/sbin
 mv /usr/bin/scontrol /usr/bin/squeue /usr/bin/sinfo /cm/slurm/bin
 mv /etc/slurm/*.conf /cm/etc
-printf '%s\\n' [Service] Environment=SLURM_CONF=/cm/etc/slurm.conf KillMode=control-group ExecStart= \\
-    'ExecStart=/cm/slurm/sbin/slurmd -D -s' > /etc/systemd/system/slurmd.service.d/site.conf
+printf '%s\\n' [Unit] ConditionPathExists= [Service] Environment=SLURM_CONF=/cm/etc/slurm.conf KillMode=control-group \\
+    ExecStart= 'ExecStart=/cm/slurm/sbin/slurmd -D -s' > /etc/systemd/system/slurmd.service.d/site.conf
 systemctl daemon-reload
 """
 AS_IT_IS = """\

@@ -1,8 +1,12 @@
 """An operator, at the lab's admin host."""
 
+import contextlib
 import json
+import os
+import signal
+import subprocess
 
-from labkit.machines.playbooks import run_playbook
+from labkit.machines.playbooks import playbook_command, run_playbook
 
 INSTALL = "apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends"
 
@@ -26,6 +30,24 @@ class Site:
         done = run_playbook(self.machines, *arguments, **variables)
         assert bool(done.code) == fails, done.output[-6000:]
         return done
+
+    @contextlib.contextmanager
+    def playing(self, *arguments, until, **variables):
+        """Give the playbook's process, once it has printed these words."""
+        self.save()
+        command = playbook_command(self.machines, *arguments, **variables)
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(command, **pipes, text=True, start_new_session=True) as run:
+            seen = ""
+            while until not in seen:
+                line = run.stdout.readline()
+                assert line, seen[-5000:]
+                seen += line
+            yield run
+
+    def cut_off(self, *arguments, at, **variables):
+        with self.playing("site.yml", *arguments, until=at, **variables) as run:
+            os.killpg(run.pid, signal.SIGKILL)
 
     def verify(self, *arguments, fails=False, **variables):
         """Each host's report."""

@@ -15,7 +15,7 @@ from labkit.machines.lab import Machines
 from labkit.machines.playbooks import PlaybookRun, run_playbook
 
 SIZES = (4, 32)
-TARGET = 40
+TARGET = 25
 
 
 def run(repeats: int) -> dict[str, Any]:

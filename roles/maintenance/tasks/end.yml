@@ -14,7 +14,7 @@
 - name: Stop after a batch that failed
   ansible.builtin.fail:
     msg: >-
-      Stopped, because {{ _maintenance_batch | difference(ansible_play_batch) | join(', ') }} failed, and stays drained.
+      Stopped, because {{ _maintenance_batch | difference(ansible_play_batch) | join(', ') }} failed. What was drained stays so.
       Later batches were not touched. Mend the fault and run again, or leave the node out with --limit.
   when: _maintenance_batch | difference(ansible_play_batch) | length > 0
   any_errors_fatal: true

@@ -30,14 +30,14 @@ class PlaybookRun:
         return {host: int(count) for host, count in recap if int(count)}
 
 
-def playbook_command(machines: Machines, *arguments: str, **variables: Any) -> list[str]:
+def playbook_command(machines: Machines, *arguments: str, checkout: Path = CHECKOUT, **variables: Any) -> list[str]:
     # ssh itself counts, so that nothing which Ansible sends can be missed.
     counter = machines.folder / "counting-ssh"
     counter.write_text(f'#!/bin/sh\necho "$*" >> {machines.folder}/ssh.log\nexec ssh "$@"\n')
     counter.chmod(0o755)
     settings = [f"ANSIBLE_SSH_EXECUTABLE={counter}", "ANSIBLE_NOCOLOR=1", "LC_ALL=C.UTF-8"]
     program = str(Path(sys.executable).with_name("ansible-playbook"))
-    return machines.command([*settings, program, *arguments, f"--extra-vars={json.dumps(variables)}"], cwd=CHECKOUT)
+    return machines.command([*settings, program, *arguments, f"--extra-vars={json.dumps(variables)}"], cwd=checkout)
 
 
 def run_playbook(machines: Machines, *arguments: str, **variables: Any) -> PlaybookRun:
