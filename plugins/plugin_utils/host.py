@@ -107,6 +107,7 @@ class Host:
             "hardware": hardware,
             "gpus": gpus,
             "gpu_layout": facts["gpu_layout"] if gpus else [],
+            "gpu_cores": it["slurm_gpu_cores"],
             "slurm_release": self._slurm_release(facts, system),
             "keep": [entry for entry in it["rdma_keep"] if entry.startswith("/")],
             "node_options": it["slurm_node_options"],

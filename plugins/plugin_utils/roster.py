@@ -18,7 +18,7 @@ from .variables import Settings
 Member = dict[str, Any]
 _MONITORING = ("monitoring_", "node_exporter_", "prometheus_", "grafana_")
 _SHARED = ("slurm_", "rdma_networks", "time_sync_", "shared_folder_", *_MONITORING)
-_OWN_TO_A_HOST = ("slurm_node_options", "slurm_replace_existing", "monitoring_textfile_folder")
+_OWN_TO_A_HOST = ("slurm_node_options", "slurm_replace_existing", "slurm_gpu_cores", "monitoring_textfile_folder")
 HOSTS_NAMED = 4
 
 
@@ -53,7 +53,10 @@ def merged_roster(
 def _steadied(member: Member, earlier: Member) -> Member:
     """The kernel's share of the memory moves a little with each boot, which must not restart Slurm everywhere."""
     now, then = member["hardware"], earlier["hardware"]
-    # Nor may the GPUs lose their types and cores for as long as their driver is not loaded.
+    # Cores change what a step gets, so a node that 0.1.0 set up stays without them unless the inventory asks.
+    if member["gpu_cores"] is None:
+        member = {**member, "gpu_cores": earlier.get("gpu_cores", False)}
+    # GPUs keep their types and cores while their driver is not loaded.
     if len(layout := earlier.get("gpu_layout", [])) == member["gpus"]:
         gpus = zip(layout, member["gpu_layout"], strict=True)
         member = {**member, "gpu_layout": [{key: new[key] or old[key] for key in new} for old, new in gpus]}

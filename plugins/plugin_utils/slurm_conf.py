@@ -116,7 +116,7 @@ class SlurmConf:
         """Where the inventory states a node's GRES or its sockets, the types or cores that were read need not fit."""
         stated = {key.lower() for key in member["node_options"]}
         other_sockets = stated & _SHAPE or "_as_socket" in str(self.settings["slurm_settings"]).lower()
-        cores = self.settings["slurm_gpu_cores"] and not other_sockets
+        cores = member.get("gpu_cores") is not False and not other_sockets
         return [
             {"type": None if "gres" in stated else it["type"], "cores": it["cores"] if cores else None}
             for it in member.get("gpu_layout") or [{"type": None, "cores": None}] * member["gpus"]

@@ -66,6 +66,17 @@ def test_gpus_keep_their_type_while_it_cannot_be_read():
     )
 
 
+@pytest.mark.parametrize(("asked", "cores"), [(None, None), (True, "0-7")])
+def test_a_node_of_the_first_release_gains_types_and_on_request_cores(asked, cores):
+    it = settings(slurm_gpu_cores=asked)
+    now = member(1, {"gpu_layout": H100S}, it)
+    roster = {"members": {"gpu01": {key: now[key] for key in now if not key.startswith("gpu_")}}}
+    for _ in range(2):
+        roster = merged_roster({"gpu01": now}, [roster], GROUPS, it)
+        conf = SlurmConf(roster["members"], "gpu01", GROUPS, it)
+        assert conf.gpus(roster["members"]["gpu01"])[0] == {"type": "h100", "cores": cores}
+
+
 def partitions(**groups):
     return {"slurm_partitions": [{"name": name, "group": group} for name, group in groups.items()]}
 

@@ -6,7 +6,7 @@ slurm_partitions:
   - name: main
     group: compute
 slurm_cgroups: null
-slurm_gpu_cores: true
+slurm_gpu_cores: null
 slurm_settings: {}
 slurm_node_options: {}
 slurm_replace_existing: false

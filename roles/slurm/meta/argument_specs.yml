@@ -41,8 +41,8 @@ argument_specs:
           21.08 lacks cgroup v2.
       slurm_gpu_cores:
         type: bool
-        default: true
-        description: Tells Slurm which socket each GPU hangs on, so that it prefers the cores beside a job's GPUs.
+        description: Tells Slurm which socket each GPU hangs on, so that it prefers the cores beside a job's GPUs. Unset,
+          on for a new node, and as it was for any other.
       slurm_settings:
         type: dict
         default: {}
