@@ -81,6 +81,8 @@ def cluster_of_three(tmp_path):
 
 @pytest.fixture
 def cluster_of(tmp_path):
-    """Makes one with so many nodes, no GPUs, and unless it is asked for them, no ports."""
+    """Makes one with so many nodes and, unless it is asked for them, no GPUs and no ports."""
     with contextlib.ExitStack() as labs:
-        yield lambda nodes, **more: Cluster(labs.enter_context(Lab.temporary(nodes=nodes, gpus=0, **more)), tmp_path)
+        yield lambda nodes, gpus=0, **more: Cluster(
+            labs.enter_context(Lab.temporary(nodes=nodes, gpus=gpus, **more)), tmp_path
+        )

@@ -1,5 +1,6 @@
 """Real Slurm, with what other sites put in their shells and do to their jobs."""
 
+import re
 import time
 
 import pytest
@@ -13,6 +14,12 @@ import json, os, subprocess
 step = subprocess.check_output(["squeue", "--noheader", "--steps", "--format=%i %l"], text=True)
 print("RESULT", json.dumps({**os.environ, "steps": step}))
 """
+SHOW_GPUS = """
+import json, os, subprocess
+job = subprocess.getoutput("scontrol --details show job $SLURM_JOB_ID")
+step = subprocess.check_output(["srun", "--immediate=5", "printenv", "CUDA_VISIBLE_DEVICES"], text=True)
+print("RESULT", json.dumps({**os.environ, "job": job, "own step": step}))
+"""
 
 
 def test_a_shells_defaults_neither_stop_the_job_nor_shrink_it(cluster):
@@ -24,6 +31,20 @@ def test_a_shells_defaults_neither_stop_the_job_nor_shrink_it(cluster):
     assert (seen["CUDA_VISIBLE_DEVICES"], seen["SLURM_CPUS_ON_NODE"], seen["HF_TOKEN"]) == ("0,1", "8", "hf_secret")
     assert "1.0 UNLIMITED" in seen["steps"]
     assert "hf_secret" not in cluster.on("login", "scontrol", "show", "job", "1")
+
+
+def test_the_program_gets_the_gpus_that_are_far_from_its_cores(cluster_of):
+    cluster = cluster_of(1, gpus=4, sockets=2)
+    # Job 2 keeps the second socket, so later jobs have cores near GPUs 0 and 1 only.
+    cluster.on("login", "sh", "-c", "for job in 1 2; do salloc --no-shell -c4 --mem=1G; done; scancel 1")
+    cluster.job(command=python(SHOW_GPUS), runner="none", gpus_per_node=3, cpus_per_node=4, memory="1G")
+    seen = cluster.submit("--wait").printed()
+    assert re.search(r"CPU_IDs=0-3 .*IDX:0-2", seen["job"])
+    assert (seen["CUDA_VISIBLE_DEVICES"], seen["SLURM_GPUS_PER_NODE"], seen["own step"]) == ("0,1,2", "3", "0,1,2\n")
+    submit = [*cluster.program, "submit", "job.yaml", "--run-dir=borrowed"]
+    cluster.on("login", "salloc", "--gres=gpu:3", "-c4", "--mem=1G", *submit)
+    seen = cluster.run("borrowed").printed()
+    assert (seen["SLURM_JOB_ID"], seen["CUDA_VISIBLE_DEVICES"], seen["own step"]) == ("4", "0,1,2", "0,1,2\n")
 
 
 @pytest.mark.soak

@@ -22,6 +22,8 @@ class Layout:
     hcas: int = 0
     cpus: int = 8
     memory_mib: int = 16384
+    # With more than one, gres.conf says which cores each GPU is near.
+    sockets: int = 1
     # Where another release of Slurm lies, unless this machine's own is used.
     slurm_root: str = ""
 
@@ -58,7 +60,7 @@ class Layout:
             # No name is ever looked up in DNS.
             "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files",
             "slurm.conf": self._slurm_conf(),
-            "gres.conf": "\n".join(f"Name=gpu File=/dev/nvidia{index}" for index in range(self.gpus)),
+            "gres.conf": "\n".join(map(self._gres_line, range(self.gpus))),
             # Named, so that slurmd does not look for this machine's cgroups. Nothing uses it.
             "cgroup.conf": "CgroupPlugin=cgroup/v1",
             "task-prolog": "\n".join(["#!/bin/sh", *(f"echo export {it}" for it in exports)]),
@@ -69,7 +71,14 @@ class Layout:
         for name in ("state", "log", *(f"spool/{node}" for node in self.node_names)):
             (self.folder / name).mkdir(parents=True)
 
+    def _gres_line(self, gpu: int) -> str:
+        each = self.cpus // self.sockets
+        first = gpu * self.sockets // self.gpus * each
+        cores = f" Cores={first}-{first + each - 1}" if self.sockets > 1 else ""
+        return f"Name=gpu File=/dev/nvidia{gpu}{cores}"
+
     def _slurm_conf(self) -> str:
+        sockets = f" Sockets={self.sockets} CoresPerSocket={self.cpus // self.sockets}" if self.sockets > 1 else ""
         gres = f" Gres=gpu:{self.gpus}" if self.gpus else ""
         plugins = f"PluginDir={plugin_folder(Path(self.slurm_root))}\n" if self.slurm_root else ""
         return f"""\
@@ -100,7 +109,7 @@ ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
-NodeName=n[1-{self.nodes}] CPUs={self.cpus} RealMemory={self.memory_mib}{gres}
+NodeName=n[1-{self.nodes}] CPUs={self.cpus}{sockets} RealMemory={self.memory_mib}{gres}
 PartitionName=lab Nodes=ALL Default=YES MaxTime=2-0 State=UP
 PartitionName=lenient Nodes=ALL GraceTime=120 MaxTime=2-0 State=UP
 PartitionName=urgent Nodes=ALL PriorityTier=2 MaxTime=2-0 State=UP"""

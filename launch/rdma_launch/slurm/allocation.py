@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 
 from rdma_launch.slurm.commands import slurm
+from rdma_launch.slurm.step_gpus import with_every_gpu
 from rdma_launch.slurm.units import parse_time_left_s
 
 # Holds the job's id where a run is in an allocation of the user's, and not in a batch job of its own.
@@ -42,7 +43,7 @@ def parse_time_left(row: str) -> tuple[int | None, bool]:
 def srun_command(nodes: int, environ: Mapping[str, str]) -> list[str]:
     # srun in 22.05 and 23.02 does not inherit the CPU count. A job that gave none gets all that it was granted.
     cpus = environ.get("SLURM_CPUS_PER_TASK")
-    return [
+    command = [
         "srun",
         f"--nodes={nodes}",
         f"--ntasks={nodes}",
@@ -58,6 +59,11 @@ def srun_command(nodes: int, environ: Mapping[str, str]) -> list[str]:
         "--kill-on-bad-exit=0",
         "--wait=0",
     ]
+    # Only a batch job has its GPUs in a variable, which spares most jobs a question to Slurm.
+    several_gpus = "," in environ.get("SLURM_JOB_GPUS", "") or in_borrowed_allocation(environ)
+    if several_gpus and environ.get("SLURM_JOB_NUM_NODES") == "1" and (job_id := own_job_id()):
+        return with_every_gpu(command, job_id, environ)
+    return command
 
 
 def failed_nodes(srun_line: str) -> str | None:
