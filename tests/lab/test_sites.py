@@ -41,6 +41,7 @@ def test_the_program_gets_the_gpus_that_are_far_from_its_cores(cluster_of):
     seen = cluster.submit("--wait").printed()
     assert re.search(r"CPU_IDs=0-3 .*IDX:0-2", seen["job"])
     assert (seen["CUDA_VISIBLE_DEVICES"], seen["SLURM_GPUS_PER_NODE"], seen["own step"]) == ("0,1,2", "3", "0,1,2\n")
+    assert "SLURM_GPUS_PER_SOCKET" not in seen
     submit = [*cluster.program, "submit", "job.yaml", "--run-dir=borrowed"]
     cluster.on("login", "salloc", "--gres=gpu:3", "-c4", "--mem=1G", *submit)
     seen = cluster.run("borrowed").printed()

@@ -40,6 +40,7 @@ def job_environment(
     env = {name: str(scratch.cache / folder) for name, folder in compiler_cache.FOLDER_OF.items()}
     env.update(PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1", **engine_defaults(plan))
     env.update({name: value for name, value in inherited.items() if _is_handed_down(name)})
+    env.pop("SLURM_GPUS_PER_SOCKET", None)  # Meant for our step alone: Slurm refuses it beside a type of GPU.
     if plan.runner == "ray":
         env = fit_for_ray(env, plan.uses_gpus and amd_gpus())
     if "CUDA_VISIBLE_DEVICES" in env or plan.verl_on_cpu:
