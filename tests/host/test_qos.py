@@ -14,7 +14,8 @@ from rdma_launch.host import system
 from rdma_launch.host.policy import KEEPABLE, Policy, Qos, Rail
 from rdma_launch.host.qos import found_settings, qos_changes
 from rdma_launch.host.qos_tools import parse_mlnx_qos
-from rdma_launch.host.rails import differences
+from rdma_launch.host.rails import POLICY as STORED
+from rdma_launch.host.rails import differences, undo
 from support.places import ROOT, shared
 from support.sysfs import Tree, roce_gids
 
@@ -126,6 +127,17 @@ def test_with_everything_kept_no_tool_is_needed(card, monkeypatch):
     policy = Policy.from_json({**asdict(POLICY), "qos": asdict(Qos(4, 32, 7, 56)), "keep": list(KEEPABLE)})
     assert policy.mtu is None and differences(policy, card.tree.root) == []
     assert list(qos_changes("ens1", read_ports(card.tree.root)[0], policy, True, card.tree.root)) == []
+
+
+@pytest.mark.parametrize("keep", [(), ("pfc",)])
+def test_removal_restores_a_rail_that_has_left_the_policy_but_not_what_is_now_kept(card, monkeypatch, tmp_path, keep):
+    monkeypatch.setattr(system, "RUN", tmp_path)
+    ecn = card.ecn()
+    card.converge(POLICY)
+    system.save_state(STORED, asdict(replace(POLICY, rails=(), keep=keep)))
+    undo(card.tree.root)
+    found = found_settings("ens1", root=card.tree.root)
+    assert (found["trust"], found["pfc"], card.ecn()) == ("pcp", [3] if keep else [], ecn)
 
 
 def test_what_is_there_can_be_read_without_a_policy(card):

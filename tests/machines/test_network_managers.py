@@ -21,7 +21,7 @@ from support.site import Site
 pytestmark = [pytest.mark.guests, pytest.mark.timeout(1800), pytest.mark.xdist_group("network-managers")]
 
 FIRST_RELEASE = "bfc5ed6"
-INSTALL = "apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends"
+INSTALL = "apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends >/dev/null"
 NETPLAN = f"""{INSTALL} netplan.io
 install -m 600 /dev/stdin /etc/netplan/50-site.yaml <<END
 network:
@@ -32,6 +32,8 @@ network:
       addresses: [192.0.2.11/24]
       routes: [{{to: 198.51.100.0/24, via: 192.0.2.1}}]
 END
+# A container has no udev to tell.
+systemctl is-active -q systemd-udevd || ln -s /bin/true /usr/local/sbin/udevadm
 systemctl enable --now systemd-networkd; netplan apply"""
 NETWORK_MANAGER = f"""mkdir -p /etc/NetworkManager/conf.d
 printf '[keyfile]\\nunmanaged-devices=interface-name:eth0\\n' > /etc/NetworkManager/conf.d/50-site.conf
@@ -125,9 +127,9 @@ def test_our_settings_join_the_sites(site):
 
 def test_the_rails_survive_netplan_and_networkd(site):
     # First, while networkd has not read our files.
-    survives(site, "m1", "networkctl reconfigure eth1; sleep 1")
+    survives(site, "m1", "networkctl reconfigure eth1; sleep 2")
     # From here on, networkd's own settings must do.
-    site.on("m1", "systemctl stop rdma-launch-links.path rdma-launch-links.service")
+    site.on("m1", "systemctl stop rdma-launch-links.path")
     survives(site, "m1", "systemctl restart systemd-networkd", "netplan apply", "networkctl reconfigure eth1")
 
 
@@ -146,6 +148,7 @@ def test_the_rails_survive_a_reboot(site):
     assert [plan["pending"] for (plan,) in site.run("plan").values()] == [[], []]
 
 
+@pytest.mark.soak
 def test_removal_leaves_what_was_found(site):
     # Like a run that was cut off after its first step.
     site.on("m2", "cd /var/lib/rdma-launch; mv rails.json rails-leaving.json")

@@ -124,22 +124,21 @@ class Managers:
         return files
 
     def _for_network_manager(self, links: Sequence[LinkSettings]) -> Files:
-        earlier, ours = self._earlier, network_manager.unmanaged_by_us()
+        earlier = self._earlier
         if not (links or earlier.taken) or not _started_at(network_manager.UNIT):
+            ours = network_manager.unmanaged_by_us()
             profiles = {link.name: earlier.profiles[link.name] for link in links if link.name in earlier.profiles}
             unmanaged = [link.name for link in links if link.addressed and link.name in ours]
             self._record.taken = sorted(set(earlier.taken) & set(unmanaged))
         else:
-            profiles, unmanaged = self._ask_network_manager(links, ours)
+            profiles, unmanaged = self._ask_network_manager(links)
         self._record.profiles = profiles
         return {**network_manager.wanted_files([it for it in links if it.name in profiles], unmanaged, _RESTORE)}
 
-    def _ask_network_manager(self, links: Sequence[LinkSettings], ours: list[str]) -> tuple[dict[str, str], list[str]]:
+    def _ask_network_manager(self, links: Sequence[LinkSettings]) -> tuple[dict[str, str], list[str]]:
         """Sort the links into those that it keeps, with their profiles, and those that it must leave."""
         devices, automatic = network_manager.devices(), network_manager.automatic_profiles()
         dropped = {name for name, device in devices.items() if device.state == network_manager.UNMANAGED}
-        # What the site itself keeps from NetworkManager stays the site's affair.
-        links = [link for link in links if link.name not in dropped or link.name in ours]
         profiles, unmanaged = {}, []
         # A VLAN comes before its parent, which a profile on the VLAN needs managed.
         for link in reversed(links):
