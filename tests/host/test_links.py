@@ -42,15 +42,16 @@ from rdma_launch.host.policy import Policy
 
 folder, case = Path(sys.argv[1]), json.loads(sys.argv[2])
 system.STATE, system.RUN = folder / "state", folder
-(folder / "sys/class/net/a").mkdir(parents=True)
+(folder / "sys/class/net/rail0").mkdir(parents=True)
 policy = Policy.from_json({"fabric": "roce", "mtu": 4200, **case["policy"]})
-look = "ip -o link show a | grep -oE '[<,]UP|mtu [0-9]+'; ip -o -4 address show a | awk '{print $4}'; ip rule | wc -l"
+look = "ip -o link show rail0 | grep -oE '[<,]UP|mtu [0-9]+'; ip -o -4 address show rail0 | awk '{print $4}'"
+look += "; ip rule | wc -l; cat /proc/sys/net/ipv4/conf/rail0/arp_ignore"
 
 def shell(script):
     return system.run("sh", "-ec", script).split()
 
-shell("ip link add a type veth peer b; ip link set b up; " + case["before"])
-said = {"found": shell(look + "; cat /proc/sys/net/ipv4/conf/a/arp_ignore")}
+shell("ip link add rail0 type veth peer far0; ip link set far0 up; " + case["before"])
+said = {"found": shell(look)}
 links.note_what_is_found(policy)
 system.save_state(rails.POLICY, asdict(policy))
 said["set"] = [change.what for change in rails.converge(policy, folder)]
@@ -60,10 +61,10 @@ said["disruptive"] = any(change.disruptive for change in rails.undoing_changes(f
 for change in rails.withdrawal():
     change.apply()
 rails.undo(folder)
-said["left"] = shell(look + "; cat /proc/sys/net/ipv4/conf/a/arp_ignore")
+said["left"] = shell(look)
 print(json.dumps({**said, "state": [path.name for path in system.STATE.glob("*")]}))
 """
-ADDRESSED = {"rails": [{"interface": "a", "address": "192.0.2.1/24", "gateway": "192.0.2.254"}]}
+ADDRESSED = {"rails": [{"interface": "rail0", "address": "192.0.2.1/24", "gateway": "192.0.2.254"}]}
 
 
 @pytest.fixture
@@ -81,22 +82,22 @@ def set_then_undo(tmp_path):
 
 
 def test_what_was_found_comes_back(set_then_undo):
-    said = set_then_undo(ADDRESSED, before="ip link set a mtu 9000")
-    assert "a MTU" in said["set"] and said["disruptive"] and said["left"] == said["found"]
+    said = set_then_undo(ADDRESSED, before="ip link set rail0 mtu 9000")
+    assert "rail0 MTU" in said["set"] and said["disruptive"] and said["left"] == said["found"]
 
 
 def test_what_the_site_has_done_since_stays(set_then_undo):
-    said = set_then_undo(ADDRESSED, between="ip link set a mtu 8000; ip address add 198.51.100.1/24 dev a")
+    said = set_then_undo(ADDRESSED, between="ip link set rail0 mtu 8000; ip address add 198.51.100.1/24 dev rail0")
     assert said["left"][:4] == [",UP", "mtu", "8000", "198.51.100.1/24"]
 
 
 def test_an_address_of_the_sites_stays_even_if_we_set_it_first_at_a_boot(set_then_undo):
-    before = "ip link set a up; ip address add 192.0.2.1/24 dev a"
-    said = set_then_undo(ADDRESSED, before, between="ip address flush a; ip link set a down", reboot=True)
+    before = "ip link set rail0 up; ip address add 192.0.2.1/24 dev rail0"
+    said = set_then_undo(ADDRESSED, before, between="ip address flush rail0; ip link set rail0 down", reboot=True)
     assert said["left"] == said["found"]
 
 
-@pytest.mark.parametrize(("keep", "before"), [(KEEPABLE, ""), ((), "ip link set a up mtu 4200")])
+@pytest.mark.parametrize(("keep", "before"), [(KEEPABLE, ""), ((), "ip link set rail0 up mtu 4200")])
 def test_a_rail_that_we_never_changed_needs_no_drain(set_then_undo, keep, before):
-    said = set_then_undo({"rails": [{"interface": "a"}], "keep": keep}, before)
+    said = set_then_undo({"rails": [{"interface": "rail0"}], "keep": keep}, before)
     assert (said["set"], said["disruptive"], said["left"]) == ([], False, said["found"])

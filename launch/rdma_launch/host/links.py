@@ -190,7 +190,10 @@ def _remove(name: str, arguments: list[str]) -> None:
 
 def _used_by_others(link: dict[str, Any]) -> bool:
     name, made = link["ifname"], load_state(_MADE)
-    above = [it["ifname"] for it in _shown("link", "show") if it.get("link") == name]
+    # The two ends of a veth name each other.
+    above = [
+        it["ifname"] for it in _shown("link", "show") if it.get("link") == name and it["ifname"] != link.get("link")
+    ]
     things = [*(f"{name} address {it}" for it in _addresses(name, "scope", "global")), *(f"VLAN {it}" for it in above)]
     return "master" in link or any(it not in made for it in things)
 
