@@ -6,6 +6,7 @@ tests share their machines, and run in this file's order. Only a guest has udev 
 
 import base64
 import contextlib
+import copy
 import json
 import re
 import subprocess
@@ -106,6 +107,7 @@ def survives(site, host, *commands):
     for command in commands:
         site.on(host, command)
         site.holds(host, site.wanted[host])
+        assert host != "m1" or "failed" not in site.on(host, "networkctl list")
 
 
 def test_our_settings_join_the_sites(site):
@@ -130,7 +132,10 @@ def test_the_rails_survive_netplan_and_networkd(site):
     survives(site, "m1", "networkctl reconfigure eth1; sleep 2")
     # From here on, networkd's own settings must do.
     site.on("m1", "systemctl stop rdma-launch-links.path")
-    survives(site, "m1", "systemctl restart systemd-networkd", "netplan apply", "networkctl reconfigure eth1")
+    site.on("m1", WATCH)
+    survives(site, "m1", "systemctl restart systemd-networkd")
+    assert site.on("m1", LOSSES) == ""
+    survives(site, "m1", "netplan apply", "networkctl reconfigure eth1")
 
 
 def test_the_rails_survive_network_manager(site):
@@ -174,6 +179,9 @@ def test_a_node_of_the_first_release_upgrades_and_leaves_undisturbed(site, tmp_p
     for host, (plan, _, again) in site.run("main", "apply", "plan").items():
         assert (bool(plan["pending"]), plan["disruptive"], again["pending"]) == (True, False, [])
         assert (site.on(host, LOSSES), site.lines(host)) == ("", before[host])
+    site.on("m1", "systemctl stop rdma-launch-links.path")
+    site.on("m1", "netplan apply")
+    site.holds("m1", site.wanted["m1"])
     # That release kept the site's profile from its rail.
     site.each(site.machines.reboot)
     for host in site.compute:
@@ -182,6 +190,22 @@ def test_a_node_of_the_first_release_upgrades_and_leaves_undisturbed(site, tmp_p
     for host in site.compute:
         assert not [line for line in site.lines(host) if "10.78." in line or "10.79." in line]
         assert site.lines(host, FILES) == site.found_files[host]
+
+
+@pytest.mark.soak
+def test_an_address_that_netplan_gives_too_stays_netplans(site):
+    inventory = copy.deepcopy(site.compute["m1"]["rdma_rails"])
+    site.on("m1", "netplan apply")
+    site.compute["m1"]["rdma_rails"][0] = {"interface": "eth1", "address": "192.0.2.11/24"}
+    site.run("main", "apply")
+    site.compute["m1"]["rdma_rails"] = inventory
+    site.wanted["m1"] = site.lines("m1")
+    site.on("m1", "systemctl stop rdma-launch-links.path")
+    survives(site, "m1", "systemctl restart systemd-networkd", "netplan apply")
+    site.machines.reboot("m1")
+    survives(site, "m1", "true")
+    site.run("remove")
+    assert "eth1 192.0.2.11/24" in site.lines("m1")
 
 
 @pytest.mark.soak

@@ -6,7 +6,7 @@ import ipaddress
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ class LinkSettings:
     # Whether the rail has an address, be it here or on the VLAN above.
     addressed: bool = False
     vlan_name: str | None = None
+    broadcast: str | None = None
 
 
 def link_settings(policy: Policy) -> list[LinkSettings]:
@@ -46,9 +47,8 @@ def link_settings(policy: Policy) -> list[LinkSettings]:
             addressed = bool(rail.address)
             if rail.vlan:
                 links.append(LinkSettings(rail.interface, policy.mtu, addressed=addressed, vlan_name=rail.carrier))
-            links.append(
-                LinkSettings(rail.carrier, policy.mtu, rail.address, rail.gateway, _FIRST_TABLE + index, addressed)
-            )
+            link = LinkSettings(rail.carrier, policy.mtu, rail.address, rail.gateway, _FIRST_TABLE + index, addressed)
+            links.append(replace(link, broadcast=_broadcast(rail)))
     return links
 
 
@@ -65,6 +65,7 @@ def note_what_is_found(policy: Policy) -> None:
             entry.setdefault("sysctls", {name: read(_sysctl(link.name, name)) for name in _ARP_SETTINGS})
             held = _addresses(link.name, "scope", "global")
             entry.setdefault("addresses", [it for it in held if f"{link.name} address {it}" not in load_state(_MADE)])
+            entry["broadcasts"] = {link.address: link.broadcast}
     if found != load_state(FOUND):
         save_state(FOUND, found)
 
@@ -132,7 +133,9 @@ def _addressing(rail: Rail, index: int, address: ipaddress.IPv4Interface) -> Ite
         if (found := read(path)) != wanted:
             yield Change(f"{name} {setting}", found or "unset", wanted, partial(path.write_text, wanted))
     if not has_address(rail):
-        yield _making(rail, index, f"{name} address {address}", ["address", "add", str(address), "dev", name])
+        broadcast = ["broadcast", it] if (it := _broadcast(rail)) else []
+        add = ["address", "add", str(address), *broadcast, "dev", name]
+        yield _making(rail, index, f"{name} address {address}", add)
     routes = {
         (route["dst"], route.get("dev"), route.get("gateway")) for route in _shown("route", "show", "table", table)
     }
@@ -206,9 +209,18 @@ def _link(name: str) -> dict[str, Any]:
     return next(iter(_shown("link", "show", "dev", name)), {})
 
 
-def _addresses(name: str, *filters: str) -> list[str]:
+def _broadcast(rail: Rail) -> str | None:
+    """Give the broadcast address that the rail's address has, or last had. Those that we make have none."""
+    if not rail.address:
+        return None
+    last: str | None = load_state(FOUND).get(rail.carrier, {}).get("broadcasts", {}).get(rail.address)
+    return _addresses(rail.carrier).get(str(ipaddress.IPv4Interface(rail.address)), last)
+
+
+def _addresses(name: str, *filters: str) -> dict[str, str | None]:
+    """Map each of the link's addresses to its broadcast address."""
     held = [entry for link in _shown("address", "show", "dev", name, *filters) for entry in link.get("addr_info", [])]
-    return [f"{entry['local']}/{entry['prefixlen']}" for entry in held if entry]
+    return {f"{entry['local']}/{entry['prefixlen']}": entry.get("broadcast") for entry in held if entry}
 
 
 def _shown(*arguments: str) -> list[dict[str, Any]]:

@@ -85,7 +85,8 @@ def _settings(link: LinkSettings) -> str:
         address = ipaddress.IPv4Interface(link.address)
         # With the protocol that `ip` gives, networkd takes over the live routes in place of replacing them.
         route = f"[Route]\nTable={link.table}\nProtocol=boot\n"
-        sections.append(f"[Address]\nAddress={address}\n")
+        # systemd 252 gives up the whole link if a live address has another broadcast address than its files.
+        sections.append(f"[Address]\nAddress={address}\nBroadcast={link.broadcast or 'no'}\n")
         sections.append(f"{route}Destination={address.network}\nScope=link\nPreferredSource={address.ip}\n")
         if link.gateway:
             sections.append(f"{route}Gateway={link.gateway}\n")
