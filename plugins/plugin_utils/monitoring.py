@@ -24,8 +24,7 @@ def _is_server(host: str, groups: Sequence[str], it: Settings) -> bool:
 
 def scraper_is_unknown(it: Settings) -> bool:
     """Say whether the site's own Prometheus scrapes our node_exporter from an address that the inventory leaves out."""
-    named = it["prometheus_enabled"] or it["monitoring_networks"] or it["monitoring_server"]
-    return it["node_exporter_enabled"] and not named
+    return it["node_exporter_enabled"] and not it["prometheus_enabled"] and not it["monitoring_networks"]
 
 
 def scrapers(members: Members, it: Settings) -> list[str]:

@@ -29,7 +29,8 @@ FIREWALLS = {
     "nftables": (
         """echo 'flush ruleset
         table inet site { chain input { type filter hook input priority 0; policy drop;
-        ct state established,related accept; tcp dport 22 accept; };}' > /etc/nftables.conf; nft -f /etc/nftables.conf""",
+        ct state established,related accept; tcp dport 22 accept; };}' > /etc/nftables.conf
+        nft -f /etc/nftables.conf""",
         f"nft 'insert rule inet site input {OLD_RULE}'",
         "systemctl reload nftables; systemctl reload rdma-launch-firewall",
         "nft list ruleset",

@@ -22,6 +22,9 @@ table inet site {
 }
 END
 systemctl reload nftables"""
+# A further machine on the management subnet, with the guest's real NFS client.
+STRANGER = """ip netns add stranger; ip link add link eth0 name eth9 netns stranger type macvlan
+ip -n stranger address add 10.77.0.99/24 dev eth9; ip -n stranger link set eth9 up"""
 # The head listens, and the other node writes into its memory, with the job's own settings.
 VERBS = """\
 set -e
@@ -83,6 +86,22 @@ def test_site_yml_makes_a_cluster_and_a_second_run_changes_nothing(site, again):
     assert qos(site, "m1", "eth1") == f"{pfc(3)} dscp-prio 26:3 48:6"
     assert qos(site, "m1", "eth0") == pfc()
     assert "10.77.0.11" in site.on("m2", "chronyc -n sources")
+
+
+def test_a_host_on_the_subnet_that_is_no_member_cannot_mount_and_gets_no_accept(site):
+    stranger = "ip netns exec stranger"
+    call = "timeout 2 bash -c 'echo > /dev/tcp/10.77.0.11/2049' && echo open || echo shut"
+    mount = "mount -t nfs -o vers=4.2,retry=0 10.77.0.11:/shared /mnt 2>&1 && echo mounted || true"
+    rule = "table inet test { chain input { type filter hook input priority -1; tcp dport 2049 tcp flags syn drop; }; }"
+    try:
+        reached, *refusal = site.on("m2", f"{STRANGER}; {stranger} {call}; {stranger} {mount}").splitlines()
+        assert reached == "open" and "reason given by server: No such file" in refusal[0], refusal
+        site.on("m1", f"echo '{rule}' | nft -f -; systemctl reload rdma-launch-firewall")
+        assert site.on("m2", f"{call}; {stranger} {call}").split() == ["open", "shut"]
+    finally:
+        site.on("m1", "nft delete table inet test || true")
+        site.on("m2", "ip netns delete stranger")
+    assert "nosuid,nodev" in site.on("m2", "findmnt -n -t nfs4 -o OPTIONS /shared")
 
 
 def test_a_job_moves_data_over_verbs(site):
@@ -155,6 +174,7 @@ def fabric_test(site):
 def test_prometheus_scrapes_soft_roce_a_users_job_and_drift(site, tmp_path):
     """As at a site with its own Prometheus, which is on the admin host: installing one under emulation is slow."""
     monitoring = {"monitoring_enabled": True, "prometheus_enabled": False, "monitoring_interval_s": 4}
+    monitoring["monitoring_networks"] = ["10.77.0.1"]
     site.play("site.yml", "--tags=monitoring", monitoring_export_folder=str(tmp_path), **monitoring)
     site.on("m2", "dcb pfc set dev eth1 prio-pfc 4:on")
     job = {**JOB, "command": ["sh", "-c", f"({VERBS}); until [ -e seen ]; do sleep 1; done"], "preflight": False}

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import shlex
+import subprocess
 
 import pytest
 import yaml
@@ -14,9 +16,23 @@ from support.site import Site, flat
 
 pytestmark = [pytest.mark.guests, pytest.mark.timeout(1200), pytest.mark.xdist_group("containers")]
 
+# Like Grafana 13.2.0, it finds its Prometheus plug-in only where it is told to look.
+GRAFANA_SERVER = """#!/usr/bin/python3
+import base64, http.server, os, re, urllib.request
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        login = base64.b64encode(b"admin:" + open("/etc/grafana/admin-password", "rb").read()).decode()
+        status = 200 if os.path.exists(os.environ.get("GF_PATHS_BUNDLED_PLUGINS", "") + "/prometheus") else 404
+        url = re.search("url: (.*)", open("/etc/grafana/provisioning/datasources/rdma-launch.yaml").read())[1]
+        urllib.request.urlopen(url + "/api/v1/query?query=1", timeout=5)
+        self.send_response(status if self.headers["Authorization"] == "Basic " + login else 401)
+        self.end_headers()
+address = os.environ["GF_SERVER_HTTP_ADDR"], int(os.environ["GF_SERVER_HTTP_PORT"])
+http.server.HTTPServer(address, Handler).serve_forever()
+"""
 GRAFANA = {
-    "usr/sbin/grafana-server": '#!/bin/sh\nexec python3 -m http.server -d /usr/share/doc -b "$GF_SERVER_HTTP_ADDR" '
-    '"$GF_SERVER_HTTP_PORT"\n',
+    "usr/sbin/grafana-server": GRAFANA_SERVER,
+    "var/lib/grafana/plugins-bundled/prometheus/plugin.json": "{}",
     "usr/lib/systemd/system/grafana-server.service": "[Service]\nUser=grafana\nExecStart=/usr/sbin/grafana-server\n"
     "[Install]\nWantedBy=multi-user.target\n",
 }
@@ -43,7 +59,7 @@ def watched_site(count):
 @pytest.fixture(scope="module")
 def site():
     with watched_site(2) as site:
-        site.prometheus = Prometheus(site.machines.command, "10.77.0.11:9090")
+        site.prometheus = Prometheus(lambda command: site.machines.command(["python3", shlex.join(command[1:])], "m1"))
         newcomer = site.compute.pop("m2")
         site.on("m2", CLOSED)
         site.dry_run = site.play("site.yml", "--check", "--diff", "--tags=monitoring")
@@ -54,14 +70,26 @@ def site():
 
 
 def test_a_dry_run_shows_the_services_and_a_second_run_changes_nothing(site):
-    for line in ("+prometheus-node-exporter", "+grafana", "tcp 9090 10.77.0.0/24", "rdma_launch.collector"):
+    for line in ("+prometheus-node-exporter", "+grafana", "tcp 9100 10.77.0.11/32", "rdma_launch.collector"):
         assert line in site.dry_run.output
     assert site.play("site.yml", "--tags=monitoring").changed == {}
 
 
-def test_the_services_listen_on_the_clusters_address_and_grafana_has_a_password_of_its_own(site):
-    assert site.on("m1", LISTENERS).split() == ["10.77.0.11:3000", "10.77.0.11:9090", "10.77.0.11:9100"]
+def reaches(site, host, address):
+    """Say whether that machine, or with None the admin host, gets a connection."""
+    call = ["timeout", "0.5", "bash", "-c", f"echo > /dev/tcp/{address.replace(':', '/')}"]
+    command = site.machines.command([shlex.join(call)], host) if host else site.machines.command(call)
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+def test_only_grafana_is_open_to_the_subnet_and_it_has_a_password_of_its_own(site):
+    assert site.on("m1", LISTENERS).split() == ["10.77.0.11:3000", "10.77.0.11:9100", "127.0.0.1:9090"]
     assert site.on("m2", LISTENERS).split() == ["10.77.0.12:9100"]
+    assert [reaches(site, it, "10.77.0.11:9100") for it in ("m1", "m2", None)] == [True, False, False]
+    assert reaches(site, None, "10.77.0.11:3000") and "9090" not in site.on(
+        "m1", "cat /var/lib/rdma-launch/firewall.json"
+    )
+    assert '/api/datasources/uid/rdma-launch/health HTTP/1.1" 200' in site.on("m1", "journalctl -u grafana-server")
     rights, password = site.on("m1", "cd /etc/grafana; stat -c %U:%G:%a admin-password; cat admin-password").split()
     assert (rights, len(password)) == ("root:grafana:640", 32) and password not in site.first_run.output
     assert "=$__file{/etc/grafana/admin-password}" in site.on("m1", "xargs -0 < /proc/$(pgrep -u grafana)/environ")
@@ -69,7 +97,7 @@ def test_the_services_listen_on_the_clusters_address_and_grafana_has_a_password_
         (FILES / "fabric.json").read_text()
     )
     (source,) = yaml.safe_load(site.on("m1", "cat /etc/grafana/provisioning/datasources/*"))["datasources"]
-    assert source["url"] == "http://10.77.0.11:9090"
+    assert source["url"] == "http://127.0.0.1:9090"
 
 
 def test_prometheus_sees_a_dead_port_and_drift_on_a_node_that_came_later_behind_a_firewall(site):
@@ -84,6 +112,19 @@ def test_prometheus_sees_a_dead_port_and_drift_on_a_node_that_came_later_behind_
     prometheus.wait_for("ALERTS", {})
     site.on("m2", "systemctl kill -s KILL rdma-launch-metrics; systemctl stop rdma-launch-metrics")
     prometheus.wait_for('ALERTS{alertname="RdmaMetricsMissing"}', {"m2": 1})
+
+
+@pytest.mark.soak
+def test_monitoring_networks_opens_prometheus_and_grafana_follows(site):
+    site.play("site.yml", "--tags=monitoring", monitoring_networks=["10.77.0.1"])
+    opened = Prometheus(site.machines.command, "10.77.0.11:9090")
+    opened.wait_for("up and time() - timestamp(up) < 2", {"m1": 1, "m2": 1})
+    assert reaches(site, None, "10.77.0.12:9100")
+    assert "http://10.77.0.11:9090" in site.on("m1", "cat /etc/grafana/provisioning/datasources/*")
+    site.play("site.yml", "--tags=monitoring", monitoring_networks=["10.9.0.7"])
+    assert not reaches(site, None, "10.77.0.11:9090") and not reaches(site, None, "10.77.0.12:9100")
+    site.play("site.yml", "--tags=monitoring")
+    assert site.on("m1", "ls /etc/systemd/system/prometheus.service.d") == "rdma-launch.conf\n"
 
 
 def test_a_site_with_its_own_gets_files_and_loses_nothing(site, tmp_path):

@@ -1,9 +1,5 @@
 from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.host import Host
-from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.roster import (
-    cluster_problems,
-    merged_roster,
-    networks,
-)
+from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.roster import cluster_problems, merged_roster
 from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.variables import read_settings
 
 from support.surveys import facts
@@ -27,23 +23,13 @@ def test_a_host_left_out_of_a_run_stays_until_the_inventory_drops_it():
     assert list(merged_roster({"a": member(1)}, [added], {"compute": ["a", "c"]}, settings())["members"]) == ["a", "c"]
 
 
-def test_a_public_subnet_is_not_taken_for_the_clusters_own():
-    rail = member(1, rdma_rails=[{"interface": "ens1", "address": "10.1.0.1/24"}])
-    assert networks({"a": rail, "b": {"addresses": ["128.1.2.3/16"]}}, []) == [
-        "10.0.0.0/24",
-        "10.1.0.0/24",
-        "128.1.2.3/32",
-    ]
-
-
 def test_hosts_that_contradict_each_other():
     rails = [{"interface": "ens1", "address": "10.1.0.1/24"}]
     members = {"a": member(1, rdma_rails=rails), "b": member(2, rdma_rails=rails)}
-    own = {"a": settings(rdma_networks=["10.0.0.0/24"]), "b": settings(rdma_networks=["10.0.0.0/24"], roce_dscp=24)}
+    own = {"a": settings(), "b": settings(roce_dscp=24)}
     assert {problem.message for _, problem in cluster_problems(members, own)} == {
         "more than one host has the address 10.1.0.1",
         "`roce_dscp` differs from that of a",
-        "`rdma_networks` leaves out 10.1.0.0/24, which it uses",
     }
 
 
