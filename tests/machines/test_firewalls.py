@@ -59,13 +59,13 @@ LISTEN = (
     "import socket; server = socket.create_server(('', 6817), backlog=999); "
     "[server.accept()[0].close() for _ in iter(int, 1)]"
 )
-# Calls once, and then until its input closes. A call that the firewall drops is not tried again in that time.
+# Calls once, and then until its input closes. The kernel repeats a dropped call only after a second.
 CALL = """
 import select, socket, sys
 lost = 0
 while True:
     try:
-        socket.create_connection(("10.77.0.11", 6817), 0.9, (sys.argv[1], 0)).close()
+        socket.create_connection(("10.77.0.11", 6817), float(sys.argv[2]), (sys.argv[1], 0)).close()
     except OSError:
         lost += 1
     if select.select([sys.stdin], [], [], 0.02)[0]:
@@ -101,16 +101,16 @@ class Host:
         playbook.write_text(json.dumps([{"hosts": "m1", "gather_facts": False, "become": True, "tasks": tasks}]))
         return self.site.play(str(playbook), *arguments, fails=fails)
 
-    def _caller(self, source):
-        command = self.machines.command([sys.executable, "-I", "-c", CALL, source])
+    def _caller(self, source, patience_s=0.9):
+        command = self.machines.command([sys.executable, "-I", "-c", CALL, source, str(patience_s)])
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def lets_in(self):
         return [it for it in (MEMBER, STRANGER) if self._caller(it).communicate()[0] == "0\n"]
 
     @contextlib.contextmanager
-    def member_never_shut_out(self):
-        with self._caller(MEMBER) as caller:
+    def member_never_shut_out(self, patience_s=0.9):
+        with self._caller(MEMBER, patience_s) as caller:
             yield
             assert caller.communicate()[0] == "0\n"
 
@@ -159,7 +159,9 @@ def test_a_thousand_members_with_nine_scattered_addresses_each(kind):
         host.firewall(state="absent")
         before = host.rules()
         host.on(host.as_released)
-        assert timed("first run", 1000)
+        # firewalld's one reload holds new connections back for a moment.
+        with host.member_never_shut_out(patience_s=5 if kind == "firewalld" else 0.9):
+            assert timed("first run", 1000)
         assert host.lets_in() == [MEMBER]
         with host.member_never_shut_out():
             assert not timed("no change", 1000)
@@ -168,6 +170,11 @@ def test_a_thousand_members_with_nine_scattered_addresses_each(kind):
         host.on(host.reload)
         seconds["reload"] = round(time.monotonic() - started, 1)
         assert host.lets_in() == [MEMBER]
+        # Nothing stores this site's iptables rules.
+        if kind != "iptables":
+            host.machines.reboot("m1")
+            host.on(f'systemd-run -q python3 -c "{LISTEN}"; until ss -ltn | grep -q :6817; do sleep 0.1; done')
+            assert host.lets_in() == [MEMBER]
         host.firewall(state="absent")
         assert host.rules() == before
     print(kind, seconds)

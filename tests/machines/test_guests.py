@@ -22,9 +22,17 @@ table inet site {
 }
 END
 systemctl reload nftables"""
-# A further machine on the management subnet, with the guest's real NFS client.
-STRANGER = """ip netns add stranger; ip link add link eth0 name eth9 netns stranger type macvlan
-ip -n stranger address add 10.77.0.99/24 dev eth9; ip -n stranger link set eth9 up"""
+# The stranger is a further address on the management subnet, with the guest's real NFS client.
+AS_MEMBER_AND_STRANGER = """\
+ip netns add stranger; ip link add link eth0 name eth9 netns stranger type macvlan
+ip -n stranger address add 10.77.0.99/24 dev eth9; ip -n stranger link set eth9 up
+for host in "" "ip netns exec stranger"; do
+    $host timeout 3 bash -c 'echo > /dev/tcp/10.77.0.11/2049' && echo open || echo shut
+done
+ip netns exec stranger mount -t nfs -o vers=4.2,retry=0 10.77.0.11:/shared /mnt 2>&1 && echo mounted
+ip netns delete stranger
+findmnt -n -t nfs4 -o OPTIONS /shared
+"""
 # The head listens, and the other node writes into its memory, with the job's own settings.
 VERBS = """\
 set -e
@@ -89,19 +97,15 @@ def test_site_yml_makes_a_cluster_and_a_second_run_changes_nothing(site, again):
 
 
 def test_a_host_on_the_subnet_that_is_no_member_cannot_mount_and_gets_no_accept(site):
-    stranger = "ip netns exec stranger"
-    call = "timeout 2 bash -c 'echo > /dev/tcp/10.77.0.11/2049' && echo open || echo shut"
-    mount = "mount -t nfs -o vers=4.2,retry=0 10.77.0.11:/shared /mnt 2>&1 && echo mounted || true"
-    rule = "table inet test { chain input { type filter hook input priority -1; tcp dport 2049 tcp flags syn drop; }; }"
+    # The site drops plain calls. An NFS client calls from a low port, so that only the export decides on the mount.
+    rule = "type filter hook input priority -1; tcp sport > 1023 tcp dport 2049 drop;"
+    site.on("m1", f"nft 'table inet test {{ chain input {{ {rule} }}; }}'; systemctl reload rdma-launch-firewall")
     try:
-        reached, *refusal = site.on("m2", f"{STRANGER}; {stranger} {call}; {stranger} {mount}").splitlines()
-        assert reached == "open" and "reason given by server: No such file" in refusal[0], refusal
-        site.on("m1", f"echo '{rule}' | nft -f -; systemctl reload rdma-launch-firewall")
-        assert site.on("m2", f"{call}; {stranger} {call}").split() == ["open", "shut"]
+        as_member, as_stranger, mount, options = site.on("m2", AS_MEMBER_AND_STRANGER).splitlines()
     finally:
-        site.on("m1", "nft delete table inet test || true")
-        site.on("m2", "ip netns delete stranger")
-    assert "nosuid,nodev" in site.on("m2", "findmnt -n -t nfs4 -o OPTIONS /shared")
+        site.on("m1", "nft delete table inet test")
+    assert (as_member, as_stranger) == ("open", "shut")
+    assert "access denied by server" in mount and "nosuid,nodev" in options
 
 
 def test_a_job_moves_data_over_verbs(site):
