@@ -35,9 +35,12 @@ class System:
     def name(self) -> str:
         return f"rhel{self.version.partition('.')[0]}" if self.family == "redhat" else self.distribution + self.version
 
-    @property
-    def kernel_headers(self) -> str:
-        return f"{'kernel-devel' if self.family == 'redhat' else 'linux-headers'}-{self.kernel}"
+    def headers_of(self, kernel: str) -> str:
+        """The package with a kernel's headers. RHEL's flavours, such as +64k, have packages of their own."""
+        if self.family != "redhat":
+            return f"linux-headers-{kernel}"
+        release, _, flavour = kernel.partition("+")
+        return f"kernel-{flavour}-devel-{release}" if flavour else f"kernel-devel-{release}"
 
 
 def numbers(version: str) -> tuple[int, ...]:

@@ -3,8 +3,10 @@ from __future__ import annotations
 from functools import partial
 
 from ..module_utils.drivers.catalogue import NAMES
+from ..module_utils.drivers.kernel import OFED_MODULES, require_safe_reboot
 from ..module_utils.drivers.ofed import Ofed, restart_driver
 from ..module_utils.drivers.progress import Progress
+from ..module_utils.operating_system import System
 from ..module_utils.outcome import Outcome, Params, run_module
 from ..module_utils.packages.manager import has_version, package_manager
 from ..module_utils.packages.sources import SOURCES_OPTION, Sources
@@ -16,7 +18,7 @@ module: ofed
 short_description: Install a pinned MLNX_OFED or DOCA-OFED
 description:
   - Internal to the roles. The stage C(plan) only reports. C(fetch) downloads and verifies, while jobs still run.
-  - C(apply) installs and loads the driver, and says when that takes a reboot.
+  - C(apply) installs and loads the driver. It returns C(reboot) when that takes one, as C(plan) does where it can tell.
 author: rdma-launch
 """
 OPTIONS = {
@@ -53,27 +55,41 @@ def work(params: Params, outcome: Outcome) -> None:
         progress.installed()
 
     def load() -> None:
+        ofed.require_modules()
         # Restarting the driver would cut our own connection. New firmware takes a reboot in any case.
         obstacle = "it takes a reboot" if must_reboot else restart_driver()
         if obstacle and not params["allow_reboot"]:
             raise LaunchError.of(f"{name} is installed, but cannot be loaded: {obstacle}", _CONSENT)
-        outcome.result["reboot"] = bool(obstacle)
-        if not obstacle:
+        if obstacle:
+            require_safe_reboot(System.here(), OFED_MODULES)
+        else:
             progress.loaded()
+        outcome.result["reboot"] = bool(obstacle)
 
     found, must_reboot = ofed.found_version(), params["management_on_card"] or params["update_firmware"]
     outdated = not has_version(found, params["version"]) or progress.half_installed
-    changes = [Change(name, found or "", params["version"], install, True)] if outdated else []
+    changes = []
+    if outdated:
+        ofed.check_host()
+        if replaced := ofed.replaced_packages():
+            found = f"MLNX_OFED ({' '.join(replaced)})"
+        changes.append(Change(name, found or "", params["version"], install, True))
     changes += (
         [Change(f"{name}'s modules", "not loaded", "loaded", load, True)] if outdated or progress.not_loaded else []
     )
+    if params["stage"] == "plan":
+        outcome.result["reboot"] = bool(changes and must_reboot)
+    if changes and must_reboot:
+        require_safe_reboot(System.here(), OFED_MODULES)
     if changes and must_reboot and not params["allow_reboot"] and not outcome.check_mode:
         why = "new firmware" if params["update_firmware"] else "the management interface is on a Mellanox card"
         raise LaunchError.of(f"{name} needs a reboot here ({why}), so nothing was installed", _CONSENT)
     if params["stage"] == "apply":
         outcome.apply(changes)
     elif params["stage"] == "fetch":
-        outcome.apply([Change(f"{name}'s packages", "", "verified", ofed.prepare)] if outdated else [])
+        # Only an install can mend what a cut-off one has left, and that node is still drained.
+        due = outdated and not progress.half_installed
+        outcome.apply([Change(f"{name}'s packages", "", "verified", ofed.prepare)] if due else [])
     else:
         outcome.defer(changes)
 

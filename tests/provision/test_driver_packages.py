@@ -42,8 +42,9 @@ def test_modules_are_rebuilt_only_where_dkms_does_not(kind, version, system, reb
 def test_a_tarball_on_rocky_gets_what_its_rebuild_needs(monkeypatch):
     monkeypatch.setattr(System, "here", lambda: ROCKY)
     params = {"kind": "mlnx_ofed", "version": "24.10", "rebuild": None, "tarball": "a.tgz", "extra_packages": []}
+    params.update(package=None, installer_options=[])
     wanted = {"autoconf", "automake", "libtool", "patch", "gcc-gfortran", "kernel-devel-5.14.0-427.el9.x86_64"}
-    assert wanted <= set(ofed.Ofed(params, None)._request().packages)
+    assert wanted <= set(ofed.Ofed(params, None)._request({}).packages)
 
 
 @pytest.mark.parametrize(("product", "bridge"), [(b"SMDL=SW_MNG", True), (b"MODL=CX755106A", False)])
@@ -61,7 +62,7 @@ def test_fabric_manager_gets_nvlsm_only_with_a_bridge(monkeypatch, bridge):
     monkeypatch.setattr(gpu, "has_nvswitch_bridge", lambda: bridge)
     params = dict.fromkeys(["repository", "key", "fingerprints"])
     params.update(version="580.95.05", modules="open", fabric_manager=True, extra_packages=[])
-    packages = gpu.GpuDriver(params, None).request.packages
+    packages = gpu.GpuDriver(params, None).request({}).packages
     assert (packages["nvidia-fabricmanager"], "nvlsm" in packages) == ("580.95.05", bridge)
 
 

@@ -16,6 +16,10 @@ FIRMWARE_UPDATER = "mlnx-fw-updater"
 _FIRST_DOCA_WITH_DKMS_ONLY = (3, 2)
 _NETWORK_REPOSITORIES = "https://linux.mellanox.com/public/repo"
 _OFED_KEY = "https://www.mellanox.com/downloads/ofed/RPM-GPG-KEY-Mellanox"
+# RHEL 9 refuses the SHA-1 signatures in that one.
+_OFED_RPM_KEY = f"{_OFED_KEY}-SHA256"
+_DOCA_APT_KEY = f"{_NETWORK_REPOSITORIES}/doca/public_keys/nvidia-doca-debian-gpg-public-key.gpg"
+_DOCA_RPM_KEY = f"{_NETWORK_REPOSITORIES}/doca/public_keys/nvidia-doca-rpm-gpg-public-key.asc"
 _DOCA_APT_FINGERPRINT = "70454E6BF5D9C2D3B78709E8DC726C5E41B9CC50"
 _GPU_REPOSITORIES = "https://developer.download.nvidia.com/compute/cuda/repos"
 _GPU_KEYS = {
@@ -66,11 +70,17 @@ def system_tag(kind: str, version: str, system: System) -> str:
 def network_repository(kind: str, version: str, system: System, url: str | None) -> Repository:
     tag, arm = system_tag(kind, version, system), system.architecture == "aarch64"
     if kind == "mlnx_ofed":
-        return Repository(url or f"{_NETWORK_REPOSITORIES}/mlnx_ofed/{version}/{tag}/{system.architecture}", _OFED_KEY)
-    url = url or f"{_NETWORK_REPOSITORIES}/doca/{version}/{tag}/{'arm64-sbsa' if arm else system.architecture}"
+        key = _OFED_RPM_KEY if system.family == "redhat" else _OFED_KEY
+        return Repository(url or f"{_NETWORK_REPOSITORIES}/mlnx_ofed/{version}/{tag}/{system.architecture}", key)
+    folder = url or f"{_NETWORK_REPOSITORIES}/doca/{version}/{tag}/{'arm64-sbsa' if arm else system.architecture}"
     if system.family == "redhat":
-        return Repository(url, f"{_NETWORK_REPOSITORIES}/doca/public_keys/nvidia-doca-rpm-gpg-public-key.asc")
-    return Repository(url, f"{url.rstrip('/')}/doca_keyring.gpg", [_DOCA_APT_FINGERPRINT])
+        # Releases from before DOCA had its own key are signed with MLNX_OFED's.
+        return Repository(folder, _DOCA_RPM_KEY, more_keys=[_OFED_RPM_KEY])
+    if url:
+        # Only some releases have the key in their folder, and so in a mirror of it.
+        key = f"{url.rstrip('/')}/doca_keyring.gpg"
+        return Repository(url, key, [_DOCA_APT_FINGERPRINT], more_keys=[_DOCA_APT_KEY])
+    return Repository(folder, _DOCA_APT_KEY, [_DOCA_APT_FINGERPRINT])
 
 
 def gpu_repository(system: System, url: str | None) -> Repository:
@@ -90,4 +100,4 @@ def fabric_manager_package(version: str, system: System) -> str:
 def with_own_key(repository: Repository, key: str | None, fingerprints: Sequence[str] | None) -> Repository:
     """NVIDIA's fingerprint says nothing about a key that the site names."""
     pinned = fingerprints or (() if key else repository.fingerprints)
-    return Repository(repository.url, key or repository.key, pinned)
+    return Repository(repository.url, key or repository.key, pinned, more_keys=() if key else repository.more_keys)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,9 @@ from ..packages.sources import INSTALL_TIMEOUT_S, Request
 from ..rdma_launch.files import entries, read
 from ..rdma_launch.host.system import Change, load_state, run, save_state
 from .catalogue import fabric_manager_package, gpu_repository, with_own_key
+from .kernel import GPU_MODULES, build_packages, require_modules, target_kernels
 from .ofed import ofed_version
+from .secure_boot import require_trusted_signer
 
 _DRIVER_PACKAGES = ("*nvidia*", "libnv*", "libcuda*", "cuda-drivers*", "libxnvctrl*")
 _DRIVER_PACKAGE = re.compile(r"nvidia|^libnv|^libcuda|^cuda-drivers|^libxnvctrl")
@@ -60,10 +62,23 @@ class GpuDriver:
         # Fabric Manager then starts a subnet manager for NVLink, which works through ib_umad.
         self.bridged = bool(self.fabric_manager) and has_nvswitch_bridge()
 
-    @property
-    def request(self) -> Request:
+    def request(self, installed: Mapping[str, str]) -> Request:
         params, version = self._params, self._params["version"]
-        packages: dict[str, str | None] = dict.fromkeys([self._system.kernel_headers, *params["extra_packages"]])
+        # Those of the container toolkit have such names too.
+        old = [name for name in installed if _DRIVER_PACKAGE.search(name) and "container" not in name]
+        repository = gpu_repository(self._system, params["repository"])
+        return Request(
+            {**dict.fromkeys(build_packages(self._system, installed, True)), **self._packages()},
+            [with_own_key(repository, params["key"], params["fingerprints"])],
+            pins={" ".join(_DRIVER_PACKAGES): version},
+            # dnf's pins bind only our own repository, and the site may have the same one.
+            repositories_first=self._system.family == "redhat",
+            may_remove=old,
+        )
+
+    def _packages(self) -> dict[str, str | None]:
+        params, version = self._params, self._params["version"]
+        packages: dict[str, str | None] = dict.fromkeys(params["extra_packages"])
         packages["nvidia-open" if params["modules"] == "open" else "cuda-drivers"] = version
         if self.fabric_manager:
             packages[fabric_manager_package(version, self._system)] = version
@@ -71,13 +86,21 @@ class GpuDriver:
             packages["nvlsm"] = None
         if self._system.family == "redhat":
             packages["python3-dnf-plugin-versionlock"] = None
-        repository = with_own_key(
-            gpu_repository(self._system, params["repository"]), params["key"], params["fingerprints"]
-        )
-        return Request(packages, [repository], pins={" ".join(_DRIVER_PACKAGES): version})
+        return packages
 
     def missing_packages(self) -> list[str]:
-        return list(missing(self.request, self._manager.installed()))
+        wanted = Request({self._system.headers_of(self._system.kernel): None, **self._packages()})
+        return list(missing(wanted, self._manager.installed()))
+
+    def check_host(self) -> None:
+        require_trusted_signer(GPU_MODULES.title, "dkms", self._system)
+
+    def prepare(self) -> None:
+        """Fetches and verifies everything, and installs nothing."""
+        self._manager.download(self.request(self._manager.installed()))
+
+    def require_modules(self) -> None:
+        require_modules(GPU_MODULES, self._params["version"], target_kernels(self._system))
 
     def needs_reboot(self) -> bool:
         """A GPU driver that is in use cannot be swapped."""
@@ -93,14 +116,17 @@ class GpuDriver:
             self._manager.release(ours)
         save_state(_HELD, {})
 
-    def install(self) -> None:
-        fresh = not any(has_version(it, self._params["version"]) for it in self._installed_driver().values())
-        if self.missing_packages():
-            self._manager.install(self.request)
-        if self.peer_memory_is_stale():
-            if not fresh:
+    def install(self, cut_off: bool) -> None:
+        version, installed = self._params["version"], self._manager.installed()
+        fresh = not any(has_version(it, version) for it in self._installed_driver().values())
+        if cut_off or self.missing_packages() or build_packages(self._system, installed, False):
+            self._manager.install(self.request(installed))
+        if self.peer_memory_is_stale() and not fresh:
+            for kernel in target_kernels(self._system):
                 for step in ("build", "install"):
-                    run("dkms", step, "--force", dkms_module(self._params["version"]), timeout_s=INSTALL_TIMEOUT_S)
+                    run("dkms", step, "--force", dkms_module(version), "-k", kernel, timeout_s=INSTALL_TIMEOUT_S)
+        self.require_modules()
+        if self.peer_memory_is_stale():
             save_state(_PEER_MEMORY, {"ofed": ofed_version()})
 
     def hold_changes(self) -> Iterator[Change]:

@@ -10,13 +10,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ..operating_system import System
+from ..operating_system import System, numbers
 from ..outcome import Params
 from ..packages.manager import Manager, has_version, missing
 from ..packages.sources import BUNDLE, INSTALL_TIMEOUT_S, Request, check_sha256, sha256_of
 from ..rdma_launch.errors import LaunchError
-from ..rdma_launch.host.system import STATE, attempt, has, make_folder, run
-from .catalogue import FIRMWARE_UPDATER, needs_rebuild, network_repository, with_own_key
+from ..rdma_launch.host.system import STATE, attempt, make_folder, run
+from .catalogue import FIRMWARE_UPDATER, NAMES, needs_rebuild, network_repository, with_own_key
+from .kernel import OFED_MODULES, build_packages, next_kernel, rebuild_initramfs, require_modules, target_kernels
+from .old_stack import MlnxOfed, refuse_installers_losses, replaceable_packages, sites_mpi
+from .secure_boot import Signer, require_trusted_signer
 
 TARBALL = STATE / "MLNX_OFED.tgz"
 # In place of /tmp, where the installer's folders have names that any user could take first.
@@ -54,50 +57,98 @@ class Ofed:
         self._params, self._manager, self._system = params, manager, System.here()
         by_default = needs_rebuild(params["kind"], params["version"], self._system)
         self._rebuild = by_default if params["rebuild"] is None else params["rebuild"]
+        self._old = MlnxOfed(manager)
+        # Such as doca-ofed-userspace and mlnx-ofed-hpc-user-only, which run on the kernel's own modules.
+        self._has_modules = not re.search(
+            r"user-?(space|only)", " ".join([params["package"] or "", *params["installer_options"]])
+        )
 
     def found_version(self) -> str | None:
         return installed_version(self._params["kind"], self._params["package"], self._manager.installed())
+
+    def replaced_packages(self) -> list[str]:
+        """The packages of an MLNX_OFED that must go before DOCA is installed."""
+        return self._old.packages() if self._params["kind"] == "doca" else []
+
+    def check_host(self) -> None:
+        """Raises for what can be known to go wrong, and needs no download."""
+        system, name = self._system, NAMES[self._params["kind"]]
+        if self._has_modules:
+            require_trusted_signer(name, self._signer, system)
+        if self._signer == "nobody" and (kernel := next_kernel(system.kernel)) != system.kernel:
+            raise LaunchError.of(
+                f"{name} would be rebuilt for kernel {system.kernel}, but the next boot starts {kernel}",
+                f"Reboot first, or make {system.kernel} the default. Nothing was installed.",
+            )
+        if self._params["tarball"]:
+            refuse_installers_losses(self._manager)
 
     def prepare(self) -> None:
         """Fetches and verifies everything, and installs nothing."""
         if self._params["tarball"]:
             self._fetch_tarball()
-        self._manager.download(self._request())
+        if (request := self._request(self._manager.installed())).packages:
+            self._manager.download(request, self.replaced_packages())
 
     def collect(self, folder: Path) -> None:
         if self._params["tarball"]:
             shutil.copy(self._fetch_tarball(), folder / TARBALL.name)
-        self._manager.collect(self._request(), folder / "packages")
+        self._manager.collect(self._request({}), folder / "packages")
 
     def install(self) -> None:
         params = self._params
+        if replaced := self.replaced_packages():
+            # Again, since the drain may have taken days.
+            if not self._old.removal_has_begun:
+                self.prepare()
+            self._old.remove(replaced)
         if params["tarball"]:
             self._install_tarball()
         else:
             if params["kind"] == "doca" and self._rebuild:
                 self._rebuild_doca()
-            self._manager.install(self._request())
+            self._manager.install(self._request(self._manager.installed()))
         if not has_version(found := self.found_version(), params["version"]):
             raise LaunchError.of(
                 f"the install left version {found}, not {params['version']}",
                 "Check what the repository or tarball holds.",
             )
-        # Or the next boot would load the old modules from it.
-        for command in (["dracut", "--force"], ["update-initramfs", "-u"]):
-            if has(command[0]):
-                run(*command, timeout_s=INSTALL_TIMEOUT_S)
-                break
+        self._old.forget()
+        self.require_modules()
+        rebuild_initramfs(target_kernels(self._system))
 
-    def _request(self) -> Request:
+    def require_modules(self) -> None:
+        # Only the year and month of an OFED's version are sure to be its modules' too.
+        release = ".".join(map(str, numbers(ofed_version() or "")[:2]))
+        require_modules(OFED_MODULES, release, target_kernels(self._system) if self._has_modules else [])
+
+    @property
+    def _signer(self) -> Signer:
+        params = self._params
+        if self._rebuild and (params["tarball"] or params["kind"] == "doca"):
+            return "nobody"
+        return "nvidia" if needs_rebuild(params["kind"], params["version"], self._system) else "dkms"
+
+    def _request(self, installed: Mapping[str, str]) -> Request:
         params, system = self._params, self._system
-        packages: dict[str, str | None] = dict.fromkeys([system.kernel_headers, *params["extra_packages"]])
+        needed = build_packages(system, installed, self._signer == "dkms")
+        packages: dict[str, str | None] = dict.fromkeys([*needed, *params["extra_packages"]])
         if params["tarball"]:
-            return Request({**packages, **dict.fromkeys(_BUILD_TOOLS[system.family])})
+            tools = Request({**packages, **dict.fromkeys(_BUILD_TOOLS[system.family])}, may_remove=())
+            return replace(tools, packages=missing(tools, installed))
         packages[params["package"] or _DEFAULT_PACKAGE[params["kind"]]] = params["version"]
         packages.update({"doca-extra": None} if params["kind"] == "doca" and self._rebuild else {})
         repository = network_repository(params["kind"], params["version"], system, params["repository"])
         repository = with_own_key(repository, params["key"], params["fingerprints"])
-        request = Request(packages, [repository], built_here="doca-kernel*" if self._rebuild else None)
+        request = Request(
+            packages,
+            [repository],
+            built_here="doca-kernel*" if self._rebuild else None,
+            # The CUDA repository has a newer mft than DOCA accepts.
+            repositories_first=True,
+            may_remove=replaceable_packages(installed),
+            keep=sites_mpi(installed),
+        )
         if params["update_firmware"]:
             return replace(request, packages={**packages, FIRMWARE_UPDATER: None})
         # Installing that package is what flashes the cards.
@@ -118,9 +169,9 @@ class Ofed:
         return path
 
     def _install_tarball(self) -> None:
-        tarball, request = self._fetch_tarball(), self._request()
-        if absent := missing(request, self._manager.installed()):
-            self._manager.install(replace(request, packages=absent))
+        tarball = self._fetch_tarball()
+        if (request := self._request(self._manager.installed())).packages:
+            self._manager.install(request)
         options = ["--force", "--force-fw-update" if self._params["update_firmware"] else "--without-fw-update"]
         options += ["--add-kernel-support", "--skip-repo"] if self._rebuild else []
         options += ["--distro", f"rhel{self._system.version}"] if self._system.family == "redhat" else []
@@ -147,9 +198,9 @@ class Ofed:
 
     def _rebuild_doca(self) -> None:
         """DOCA's modules are built for one kernel of each release. This builds a repository of them for ours."""
-        self._manager.install(
-            replace(self._request(), packages=dict.fromkeys(["doca-extra", self._system.kernel_headers]))
-        )
+        installed = self._manager.installed()
+        tools = dict.fromkeys(["doca-extra", *build_packages(self._system, installed, False)])
+        self._manager.install(replace(self._request(installed), packages=tools))
         output = run("/opt/mellanox/doca/tools/doca-kernel-support", timeout_s=INSTALL_TIMEOUT_S)
         built = [path for path in re.findall(r"/\S*doca-kernel-repo\S*\.(?:rpm|deb)", output) if os.path.exists(path)]
         if not built:

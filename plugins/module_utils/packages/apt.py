@@ -8,17 +8,20 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..rdma_launch.files import entries, read
 from ..rdma_launch.host.system import attempt, replace_file, run
 from .signing_keys import write_key
 from .sources import BUNDLE, INSTALL_TIMEOUT_S, Request, Sources
+from .transaction import Transaction, failure, harmless
 
 _QUIET = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1", "RDMA_LAUNCH_INSTALLING": "1"}
 _OPTIONS = ["DPkg::Lock::Timeout=600", "APT::Get::List-Cleanup=false", "APT::Install-Recommends=false"]
 _OPTIONS += ["Dpkg::Options::=--force-confold", "Dpkg::Options::=--force-confdef", "Acquire::Retries=3"]
+_OPTIONS += ["Dpkg::Use-Pty=false"]
 _UPDATED = Path("/run/rdma-launch-apt-updated")
 _FRESH_S = 600
 _UCF = Path("/var/lib/ucf")
@@ -28,7 +31,7 @@ _OFFLINE += ["Dir::Cache::srcpkgcache=", "APT::Get::AutomaticRemove=false"]
 _POLICY_FILE = Path("/usr/sbin/policy-rc.d")
 # It binds our own installs only, so it does no harm if a run that is cut off leaves it.
 _START_NOTHING = b'#!/bin/sh\n[ -z "$RDMA_LAUNCH_INSTALLING" ] || exit 101\n'
-_NO_SOURCE = "Check the repository's URL and key. On a closed site, set `rdma_proxy`, `rdma_mirrors` or `bundle_file`."
+_APT_GET = ["apt-get", "--yes", "--quiet"]
 
 
 class Apt:
@@ -36,22 +39,23 @@ class Apt:
         self.sources = sources
 
     def installed(self) -> dict[str, str]:
-        rows = (
-            line.split()
-            for line in run("dpkg-query", "-W", "-f=${db:Status-Status} ${Package} ${Version}\n").splitlines()
-        )
-        return {row[1]: row[2].rpartition(":")[2] for row in rows if row[0] == "installed"}
+        return {name: version.rpartition(":")[2] for state, name, version in _records() if state == "installed"}
 
-    def download(self, request: Request) -> None:
-        """Proves that the signatures hold and that everything can be had."""
-        with self._prepared(request) as options:
-            self._install(request, options, "--download-only")
+    def download(self, request: Request, without: Sequence[str] = ()) -> None:
+        """Proves that the signatures hold, and that everything can be had and does no harm once `without` is gone."""
+        installed = {name: version for name, version in self.installed().items() if name not in without}
+        with self._prepared(request) as options, _status_without(without) as status:
+            options = [*options, *status]
+            self._install(self._harmless(request, options, installed), options, "--download-only")
 
     def install(self, request: Request) -> None:
         with self._prepared(request) as options, _no_daemon_starts():
-            # Mends what a run that was cut off left half done.
-            attempt(["dpkg", "--configure", "--pending"], INSTALL_TIMEOUT_S, {**_QUIET, **request.env})
-            self._install(request, options, "--fix-broken")
+            # These two mend what a run that was cut off left half done. The check also waits for any other apt.
+            _configure_pending(request.env)
+            if attempt([*_APT_GET, *options, "check"], 900).code:
+                repair, mending = replace(request, packages={}, may_remove=request.may_remove or ()), [*options, "-f"]
+                self._install(self._harmless(repair, mending, self.installed()), mending)
+            self._install(self._harmless(request, options, self.installed()), options)
 
     def collect(self, request: Request, folder: Path) -> None:
         """For a host that has nothing, and for one like this, whose own packages may need an upgrade."""
@@ -93,22 +97,37 @@ class Apt:
 
     def remove(self, names: Sequence[str], purge: bool) -> list[str]:
         """Removes the named packages that no other needs, and returns those that stay. A held one stays too."""
-        present = sorted(set(names) & set(self.installed()))
-        free = set(present) - self.held()
-        command = ["apt-get", "--yes", "--quiet", *(f"-o{option}" for option in [*_OPTIONS, *_OFFLINE])]
+        # apt refuses to work after a dpkg that was cut off.
+        if attempt(["dpkg", "--audit"]).stdout:
+            with _no_daemon_starts():
+                _configure_pending({})
+        present, going = sorted(set(names) & set(self.installed())), self.removable(names)
+        if going:
+            run(*_offline("purge" if purge else "remove", going), env=_QUIET, timeout_s=INSTALL_TIMEOUT_S)
+        return [name for name in present if name not in going]
 
-        def removable(chosen: set[str]) -> set[str]:
-            trial = attempt([*command, "--simulate", "remove", "--", *sorted(chosen)])
-            removed = set(re.findall(r"^(?:Remv|Purg) ([^\s:]+)", trial.stdout, re.MULTILINE))
-            return removed if not trial.code and removed <= free else set()
+    def removable(self, names: Sequence[str]) -> list[str]:
+        """The packages that `remove` would remove."""
+        installed = set(self.installed())
+        # Also those that a cut-off run left half installed or half removed.
+        present = {name for state, name, _ in _records() if state not in ("not-installed", "config-files")}
+        free = (set(names) & present) - self.held()
 
-        going = removable(free) if free else set()
+        def alone(chosen: set[str]) -> set[str]:
+            trial = attempt(_offline("remove", sorted(chosen), "--simulate"))
+            removed = Transaction.of_apt(trial.stdout).removes
+            return free & removed if not trial.code and removed & installed <= free else set()
+
+        going = alone(free) if free else set()
         for name in sorted(free):
             if name not in going:
-                going = removable({*going, name}) or going
-        if going:
-            run(*command, "purge" if purge else "remove", "--", *sorted(going), env=_QUIET, timeout_s=INSTALL_TIMEOUT_S)
-        return [name for name in present if name not in going]
+                going = alone({*going, name}) or going
+        return sorted(going)
+
+    def dependents(self, names: Sequence[str]) -> list[str]:
+        """The other packages that would go, if these did."""
+        command = _offline("remove", names, "--simulate", "--allow-change-held-packages")
+        return sorted(Transaction.of_apt(run(*command)).removes - set(names)) if names else []
 
     def held(self) -> set[str]:
         return set(run("apt-mark", "showhold").split())
@@ -119,19 +138,26 @@ class Apt:
     def release(self, names: Sequence[str]) -> None:
         run("apt-mark", "unhold", *names)
 
-    def _install(self, request: Request, options: list[str], *flags: str) -> None:
+    def _harmless(self, request: Request, options: list[str], installed: Mapping[str, str]) -> Request:
+        return harmless(request, installed, lambda it: Transaction.of_apt(self._install(it, options, "--simulate")))
+
+    def _install(self, request: Request, options: list[str], *flags: str) -> str:
         wanted = [f"{name}={version}*" if version else name for name, version in request.packages.items()]
-        flags += ("--allow-downgrades",) if any(request.packages.values()) else ()
+        flags += ("--allow-downgrades",) if any(request.packages.values()) or request.repositories_first else ()
         flags += ("--ignore-hold", "--allow-change-held-packages") if request.pins else ()
-        env = {**_QUIET, **self.sources.env, **request.env}
-        command = ["apt-get", "--yes", "--quiet", *options, *flags, "install", "--", *wanted]
-        run(
-            *command,
-            env=env,
-            timeout_s=INSTALL_TIMEOUT_S,
-            fix=_NO_SOURCE,
-            shown_as=f"apt-get install {' '.join(wanted)}",
-        )
+        rules = [_pin(name, "*", -1) for name in request.forbidden]
+        rules += [_pin(pattern, f"{version}*", 1001) for pattern, version in request.pins.items()]
+        rules += [_pin(pattern, version, 1001) for pattern, version in request.matching.items()]
+        # apt reads this file before the others, and the first rule that matches a package counts.
+        with tempfile.NamedTemporaryFile("w") as preferences:
+            preferences.write("".join(rules))
+            preferences.flush()
+            command = [*_APT_GET, *options, f"-oDir::Etc::preferences={preferences.name}", *flags]
+            env = {**_QUIET, **self.sources.env, **request.env}
+            result = attempt([*command, "install", "--", *wanted], INSTALL_TIMEOUT_S, env)
+        if result.code:
+            raise failure(f"apt-get install {' '.join(wanted) or '--fix-broken'}", result)
+        return result.stdout
 
     @contextlib.contextmanager
     def _prepared(self, request: Request) -> Iterator[list[str]]:
@@ -147,11 +173,17 @@ class Apt:
             ]
             options = [f"-o{option}" for option in options]
             alone = [*options, "-oDir::Etc::sourcelist=/dev/null"]
-            self._write_preferences(request, folder / "preferences")
+            for path in entries(Path("/etc/apt/preferences.d")):
+                (folder / "preferences" / path.name).symlink_to(path)
+            if os.path.exists("/etc/apt/preferences"):
+                (folder / "preferences/00-1-site").symlink_to("/etc/apt/preferences")
             if ours := self._source_lines(request, folder):
                 replace_file(folder / "sources/rdma-launch.list", "".join(ours).encode(), 0o600)
                 update = ["apt-get", "--quiet", *alone, "-oAPT::Update::Error-Mode=any", "update"]
-                run(*update, env=self.sources.env, timeout_s=900, fix=_NO_SOURCE, shown_as="apt-get update")
+                if (result := attempt(update, 900, self.sources.env)).code:
+                    raise failure("apt-get update", result)
+                if request.repositories_first and not self.sources.bundle:
+                    _pin_versions_of(ours[len(self.sources.mirrors) :], folder)
             if self.sources.bundle or self.sources.only_mirrors:
                 yield alone
                 return
@@ -180,15 +212,49 @@ class Apt:
             lines.append(f"deb {signed_by}{repository.url} {repository.suite} {repository.components}\n")
         return lines
 
-    def _write_preferences(self, request: Request, folder: Path) -> None:
-        rules = [(name, "version *", -1) for name in request.forbidden]
-        rules += [(pattern, f"version {version}*", 1001) for pattern, version in request.pins.items()]
-        # The first rule that matches a package counts.
-        (folder / "00-rdma-launch").write_text(
-            "".join(f"Package: {n}\nPin: {p}\nPin-Priority: {w}\n\n" for n, p, w in rules)
-        )
-        for path in entries(Path("/etc/apt/preferences.d")):
-            (folder / path.name).symlink_to(path)
+
+def _records() -> list[list[str]]:
+    """Each package's state, name and version."""
+    listing = run("dpkg-query", "-W", "-f=${db:Status-Status} ${Package} ${Version}\n")
+    return [line.split(" ") for line in listing.splitlines()]
+
+
+def _pin(pattern: str, version: str, priority: int) -> str:
+    return f"Package: {pattern}\nPin: version {version}\nPin-Priority: {priority}\n\n"
+
+
+def _pin_versions_of(source_lines: list[str], folder: Path) -> None:
+    """By name and version, since a site's mirrors of two repositories have one origin."""
+    replace_file(folder / "first.list", "".join(source_lines).encode(), 0o600)
+    options = [*_OFFLINE, f"Dir::Etc::sourcelist={folder}/first.list", "Dir::State::status=/dev/null"]
+    options += ["Dir::Etc::preferences=/dev/null", "Dir::Etc::preferencesparts=/dev/null"]
+    offered = run("apt-cache", *(f"-o{option}" for option in options), "dumpavail")
+    records = (dict(re.findall(r"^(Package|Version): (\S+)", it, re.MULTILINE)) for it in offered.split("\n\n"))
+    # DKMS also builds the site's other modules, so the site's own rules choose it.
+    rules = [_pin(it["Package"], it["Version"], 1001) for it in records if it and it["Package"] != "dkms"]
+    (folder / "preferences/00-0-rdma-launch").write_text("".join(rules))
+
+
+def _offline(action: str, names: Sequence[str], *flags: str) -> list[str]:
+    return [*_APT_GET, *(f"-o{option}" for option in [*_OPTIONS, *_OFFLINE]), *flags, action, "--", *names]
+
+
+def _configure_pending(env: Mapping[str, str]) -> None:
+    command = ["dpkg", "--force-confold", "--force-confdef", "--configure", "--pending"]
+    attempt(command, INSTALL_TIMEOUT_S, {**_QUIET, **env})
+
+
+@contextlib.contextmanager
+def _status_without(names: Sequence[str]) -> Iterator[list[str]]:
+    """Options with which apt takes those packages for gone."""
+    if not names:
+        yield []
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        records = run("dpkg-query", "--status").split("\n\n")
+        kept = [it for it in records if it.partition("\n")[0].removeprefix("Package: ") not in names]
+        Path(folder, "status").write_text("\n\n".join(kept) + "\n", encoding="utf-8")
+        yield [f"-oDir::State::status={folder}/status", "-oDir::Cache::pkgcache="]
 
 
 def _same_file(name: str, path: Path) -> bool:

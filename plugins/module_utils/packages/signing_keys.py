@@ -24,11 +24,26 @@ def write_key(repository: Repository, sources: Sources, target: Path) -> None:
     elif "://" in key:
         if not key.startswith("https://") and not repository.fingerprints:
             raise LaunchError.of(f"the key {key} could be anyone's", "Give its fingerprint, or an https URL.")
-        sources.download(key, target)
-        data = target.read_bytes()
+        data = _download_keys(repository, sources, target)
     else:
         data = Path(key).read_bytes()
     target.write_text(trusted_keys(data, repository.fingerprints))
+
+
+def _download_keys(repository: Repository, sources: Sources, target: Path) -> bytes:
+    found, errors = [], []
+    for url in [repository.key or "", *(() if sources.only_mirrors else repository.more_keys)]:
+        try:
+            sources.download(url, target)
+        except LaunchError as error:
+            errors.append(error)
+            continue
+        found.append(_without_armour(target.read_bytes()))
+        if repository.fingerprints:
+            break
+    if not found:
+        raise errors[0]
+    return b"".join(found)
 
 
 def trusted_keys(data: bytes, fingerprints: Sequence[str]) -> str:

@@ -38,6 +38,8 @@ class Repository:
     fingerprints: Sequence[str] = ()
     suite: str = "./"
     components: str = ""
+    # Other URLs with the vendor's keys. With fingerprints, they are tried only until one can be downloaded.
+    more_keys: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ class Request:
     env: Mapping[str, str] = field(default_factory=dict)
     # A pattern for dnf's repository files that were made on this node, and so count on a closed site too.
     built_here: str | None = None
+    # Whether a package comes from `repositories` even when another repository has a newer one of that name.
+    repositories_first: bool = False
+    # Name patterns, and the whole version that a new package must have, so as to match those that are installed.
+    matching: Mapping[str, str] = field(default_factory=dict)
+    # The packages that the install may remove. None means any but the kernel and Slurm.
+    may_remove: Sequence[str] | None = None
+    # Installed packages that it may not upgrade.
+    keep: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
