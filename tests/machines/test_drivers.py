@@ -85,11 +85,12 @@ def refused(site, **variables):
     return output
 
 
-def module(site, which, fails=False, check=False, **options):
-    """One module's result. It takes a fifth of the time of site.yml."""
+def module(site, which, fails=False, check=False, collect_into=None, **options):
+    """Runs one module, which is much quicker than site.yml, and returns its result."""
     playbook = site.machines.folder / "module.json"
     options["sources"] = {
         "mirrors": site.variables["rdma_mirrors"],
+        "collect_into": collect_into,
         "only_mirrors": "rdma_only_mirrors" in site.variables,
     }
     tasks = [
@@ -107,6 +108,13 @@ def ofed(site, stage, fails=False, **options):
     given = {name: site.variables.get(f"rdma_driver_{name}") for name in ("kind", "version", "repository", "key")}
     given["fingerprints"] = site.variables["rdma_driver_key_fingerprints"]
     return module(site, "ofed", fails, **{**given, "stage": stage, **options})
+
+
+def collected(site):
+    """What a bundle would hold of the RDMA driver."""
+    site.on("m1", "mkdir -p /var/tmp/bundle/packages")
+    ofed(site, "fetch", collect_into="/var/tmp/bundle")
+    return site.on("m1", "ls /var/tmp/bundle/packages")
 
 
 def use_doca(site, folder="doca"):
@@ -168,14 +176,16 @@ def test_mlnx_ofed_from_a_repository(site):
     assert site.on("m1", "ofed_info -s; ls /etc/apt/sources.list.d") == f"MLNX_OFED_LINUX-{OFED}:\n"
 
 
-def test_mlnx_ofed_from_a_tarball(site, tmp_path):
-    path, checksum = vendor.tarball(tmp_path, OFED)
+def test_mlnx_ofed_from_a_tarball(site, published):
+    path, checksum = vendor.tarball(published, OFED)
     site.variables.update(rdma_driver_kind="mlnx_ofed", rdma_driver_version=OFED)
     site.variables.update(rdma_driver_tarball=str(path), rdma_driver_tarball_sha256=checksum)
-    assert f"has the checksum {checksum}" in refused(site, rdma_driver_tarball_sha256="0" * 64)
-    copied = {"tarball": f"/var/lib/rdma-launch/{path.name}", "sha256": checksum}
+    before = site.packages("m1")
+    assert f"has the checksum {checksum}" in ofed(site, "apply", True, tarball=url(path.name), sha256="0" * 64)["msg"]
+    assert site.packages("m1") == before
     site.on("m1", "echo 171 > /run/installer-exit-code")
-    assert "171: it is not for this system or kernel" in ofed(site, "apply", True, **copied)["msg"]
+    message = ofed(site, "apply", True, tarball=url(path.name), sha256=checksum)["msg"]
+    assert "171: it is not for this system or kernel" in message
     site.on("m1", "echo 2 > /run/installer-exit-code")
     fabric(site, rdma_driver_rebuild=True)
     assert log(site)[1:] == [
@@ -189,10 +199,6 @@ def test_doca_and_the_gpu_driver(site):
     site.cards("m1", gpus=2)
     use_doca(site)
     add_cuda_repository(site)
-    before = site.packages("m1")
-    assert "not 70454E6BF5D9C2D3B78709E8DC726C5E41B9CC50" in ofed(site, "fetch", True, fingerprints=[])["msg"]
-    assert "Depends: mlnx-fw-updater" in ofed(site, "fetch", True, package="doca-all")["msg"]
-    assert site.packages("m1") == before
     site.variables.update(gpu_driver_version=GPU, gpu_driver_repository=url("cuda"), gpu_driver_gpudirect="peermem")
     site.variables.update(gpu_driver_extra_packages=["linux-image-amd64"], rdma_gpus_per_node=2)
     fabric(site)
@@ -204,12 +210,25 @@ def test_doca_and_the_gpu_driver(site):
 
     site.variables["gpu_driver_version"] = NEWER_GPU
     plan = {"stage": "plan", "version": NEWER_GPU}
-    assert "rdma_allow_reboot" in module(site, "gpu_driver", True, **plan)["msg"]
-    assert module(site, "gpu_driver", check=True, **plan)["reboot"]
+    assert "rdma_allow_reboot" in (refusal := module(site, "gpu_driver", True, **plan))["msg"] and refusal["reboot"]
     fabric(site, rdma_allow_reboot=True)
     (host,) = site.verify().values()
     assert (host["summary"]["driver"], host["summary"]["gpu_driver"]) == (f"DOCA {DOCA}-019000", NEWER_GPU)
     assert "flashed" not in log(site) and site.on("m1", "apt-mark showhold").split() == held
+
+
+@pytest.mark.soak
+def test_what_is_known_before_doca_is_installed(site):
+    use_doca(site)
+    add_cuda_repository(site)
+    before = site.packages("m1")
+    assert "not 70454E6BF5D9C2D3B78709E8DC726C5E41B9CC50" in ofed(site, "fetch", True, fingerprints=[])["msg"]
+    assert "Depends: mlnx-fw-updater" in ofed(site, "fetch", True, package="doca-all")["msg"]
+    reboots = [ofed(site, "plan", check=True, management_on_card=it)["reboot"] for it in (True, False)]
+    assert reboots == [True, False]
+    site.on("m1", "mkdir /sys/module/nouveau")
+    assert module(site, "gpu_driver", check=True, stage="plan", version=GPU)["reboot"]
+    assert "mft_4.34.1-10_all.deb" in collected(site) and site.packages("m1") == before
 
 
 @pytest.mark.soak
@@ -374,6 +393,7 @@ def test_doca_and_the_gpu_driver_with_dnf(rocky):
     rocky.cards("m1", kernel="5.14.0-284.el9.x86_64")
     assert "Rocky's vault" in ofed(rocky, "fetch", True)["msg"] and rpms_of(rocky) == before
     rocky.cards("m1", gpus=1, kernel=vendor.RHEL_KERNEL)
+    assert "kernel-devel-matched-5.14.0-427" in collected(rocky)
     rocky.variables.update(gpu_driver_version=GPU, gpu_driver_repository=url("rpms/cuda"))
     fabric(rocky)
     assert fabric(rocky).changed == {}
