@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..module_utils.rdma_launch.errors import name_some
+from .generations import Generation
 from .roster import HOSTS_NAMED
 
 Finding = dict[str, str]
@@ -20,6 +21,11 @@ class Report:
     fabric: str = ""
     partner: str | None = None
     links: list[dict[str, Any]] = field(default_factory=list)
+    generation: Generation = field(default_factory=Generation)
+
+    @property
+    def rails_tried(self) -> int:
+        return sum(link["rail"] >= 0 for link in self.links)
 
     @property
     def failed(self) -> bool:
@@ -28,16 +34,6 @@ class Report:
 
 def finding(id: str, severity: str, message: str, fix: str) -> Finding:
     return {"id": id, "severity": severity, "message": message, "fix": fix}
-
-
-def partners(hosts: Sequence[str], fabrics: Mapping[str, str], spare: Sequence[str]) -> dict[str, str]:
-    """A ring on each fabric, so that each host is tested with two others. A lone host borrows one of `spare`."""
-    chosen: dict[str, str] = {}
-    for fabric in {fabrics[host] for host in hosts}:
-        ring = [host for host in hosts if fabrics[host] == fabric]
-        others = [host for host in spare if fabrics.get(host) == fabric and host not in hosts]
-        chosen.update(zip(ring, [*ring[1:], ring[0]] if len(ring) > 1 else others, strict=False))
-    return chosen
 
 
 def judge(reports: dict[str, Report], ignored: Collection[str], only: Mapping[str, Collection[str]]) -> None:
@@ -51,27 +47,46 @@ def judge(reports: dict[str, Report], ignored: Collection[str], only: Mapping[st
                 found["severity"] = "warning"
 
 
+def coverage(report: Report, stranded: bool) -> tuple[bool, Finding | None]:
+    """Say whether the host's traffic test was due and not sent at all, and warn of whatever it left out."""
+    partner, tried, active = report.partner, report.rails_tried, len(report.summary.get("rates_gbps", ()))
+    if stranded:
+        message, fix = "No traffic was sent: no other node on its fabric works.", "Run again when one is up."
+    elif partner and not tried:
+        message = f"No traffic was sent: {partner} could not be reached, or could not start its end."
+        fix = "Run again when that host is up."
+    elif partner and tried < active:
+        message = f"Traffic was sent on {tried} of {active} rails: {partner} has no match for the others."
+        fix = "Verify it together with a working node that has the same rails."
+    else:
+        return False, None
+    return not tried, finding("traffic-untested", "warning", message, fix)
+
+
 def _unlike_the_others(reports: Mapping[str, Report]) -> Iterator[tuple[str, Finding]]:
-    # What is compared, then each host's value. Cards are compared only with cards of their model.
-    values: dict[tuple[str, str, str], dict[str, Any]] = collections.defaultdict(dict)
+    # What is compared and among which hosts, then each host's value.
+    values: dict[tuple[str, object, str], dict[str, Any]] = collections.defaultdict(dict)
     for host, report in reports.items():
         if summary := report.summary:
-            values["driver-differs", report.fabric, "The driver"][host] = summary["driver"]
+            declared = report.generation
+            values["driver-differs", (report.fabric, declared.driver), "The driver"][host] = summary["driver"]
+            # The inventory names no firmware, so any declared difference may explain another one.
+            alike = (report.fabric, declared.rails, declared.driver, declared.gpus)
             for model, versions in summary["firmware"].items():
-                values["firmware-differs", report.fabric, f"The firmware of {model}"][host] = "/".join(versions)
-            values["rails-differ", report.fabric, "The rails' count and rate"][host] = _rails(summary)
+                values["firmware-differs", alike, f"The firmware of {model}"][host] = "/".join(versions)
+            values["rails-differ", (report.fabric, declared.rails), "The rails' count and rate"][host] = _rails(summary)
             if summary["gpus"]:
-                values["gpus-differ", "", "The GPU count"][host] = summary["gpus"]
-                values["driver-differs", "", "The GPU driver"][host] = summary["gpu_driver"]
+                values["gpus-differ", declared.gpus, "The GPU count"][host] = summary["gpus"]
+                values["driver-differs", declared.gpu_driver, "The GPU driver"][host] = summary["gpu_driver"]
     fixes = {
-        "driver-differs": ("error", "Pin one version in the inventory, and run site.yml."),
+        "driver-differs": ("error", "Pin its version in the inventory, for all hosts or by group, and run site.yml."),
         "firmware-differs": (
             "error",
             "Flash one version on all cards (mlxfwmanager), or add this id to `verify_ignore`.",
         ),
         "rails-differ": (
             "error",
-            "Check its cards and cables; or, if it is of another kind, add this id to `verify_ignore`.",
+            "Check its cards and cables. For another generation, set its `rdma_min_rate_gbps` and `rdma_rails`.",
         ),
         "gpus-differ": ("warning", "Look in dmesg for Xid 79. `rdma_gpus_per_node` makes this an error."),
     }
@@ -94,13 +109,15 @@ def _amount(id: str, summary: Mapping[str, Any]) -> float:
 
 def _link_faults(reports: Mapping[str, Report]) -> Iterator[tuple[str, Finding]]:
     links = [(host, report.partner or "", link) for host, report in reports.items() for link in report.links]
-    proved = {(end, link["rail"]) for *ends, link in links for end in ends if not link["fault"]}
+    # By port, since a rail may have another number in a pair of two generations.
+    proved = {end for *ends, link in links if not link["fault"] for end in zip(ends, link["ports"], strict=True)}
     for near, far, link in links:
         if fault := link["fault"]:
             named = {"here": [near], "there": [far]}.get(fault["culprit"])
-            suspects = named or [end for end in (near, far) if (end, link["rail"]) not in proved] or [near, far]
+            ports = list(zip((near, far), link["ports"], strict=True))
+            suspects = named or [end for end, port in ports if (end, port) not in proved] or [near, far]
             where = f"The fault is on {suspects[0]}." if len(suspects) == 1 else "It may be either host, or the path."
-            ends = [f"{end} {port}".strip() for end, port in zip((near, far), link["ports"], strict=True)]
+            ends = [f"{end} {port}".strip() for end, port in ports]
             # A rail of -1 stands for the TCP connection, whose message says what is known.
             message = f"From {' to '.join(ends)}, {fault['message']} {where if link['rail'] >= 0 else ''}".strip()
             # A borrowed partner has no row of its own.

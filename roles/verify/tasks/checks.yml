@@ -20,39 +20,42 @@
     _verify_change_only: "{{ _verify_lenient }}"
 
 - name: Pair each node with a neighbour # noqa: run-once[task]
-  ansible.builtin.set_fact:
-    _verify_partners: >-
-      {{ ansible_play_batch | map('extract', hostvars) | rejectattr('_verify_change_only')
-         | selectattr('_verify_node.summary.rates_gbps') | map(attribute='inventory_hostname') | list
-         | rdma_launch.cluster.traffic_partners(_rdma_cluster.members, _verify_spare)
-         if verify_traffic | bool else {} }}
+  rdma_launch.cluster.traffic_pairs:
+    hosts: "{{ _verify_hosts }}"
+    spare: "{{ _verify_spare }}"
+    wanted: "{{ verify_traffic | bool }}"
   run_once: true
+  register: _verify_pairs
 
-- name: Start the neighbour's end
-  rdma_launch.cluster.traffic:
-    end: far
-    policy: "{{ _rdma_cluster.members[_verify_partner].policy }}"
-    management: "{{ _rdma_cluster.members[_verify_partner].management }}"
-    near_address: "{{ _rdma_host.address }}"
-    far_address: "{{ _rdma_cluster.members[_verify_partner].address }}"
-    wait_s: "{{ 600 * (1 + ansible_play_batch | length // ansible_forks) }}"
-  delegate_to: "{{ _verify_partner }}"
-  ignore_unreachable: true
-  when: _verify_partner != inventory_hostname
-  register: _verify_far_end
+- name: Test the rails with that neighbour
+  vars:
+    _verify_pair: "{{ _verify_pairs.pairs[inventory_hostname] | default({'partner': inventory_hostname}) }}"
+  block:
+    - name: Start the neighbour's end
+      rdma_launch.cluster.traffic:
+        end: far
+        policy: "{{ _verify_pair.far_policy }}"
+        management: "{{ _rdma_cluster.members[_verify_pair.partner].management }}"
+        near_address: "{{ _rdma_host.address }}"
+        far_address: "{{ _rdma_cluster.members[_verify_pair.partner].address }}"
+        wait_s: "{{ 600 * (1 + ansible_play_batch | length // ansible_forks) }}"
+      delegate_to: "{{ _verify_pair.partner }}"
+      ignore_unreachable: true
+      when: inventory_hostname in _verify_pairs.pairs
+      register: _verify_far_end
 
-- name: Send traffic over each rail
-  rdma_launch.cluster.traffic:
-    end: near
-    policy: "{{ _rdma_host.policy }}"
-    management: "{{ _rdma_host.management }}"
-    near_address: "{{ _rdma_host.address }}"
-    far_address: "{{ _rdma_cluster.members[_verify_partner].address }}"
-    port: "{{ _verify_far_end.port }}"
-    timeout_s: "{{ verify_timeout_s }}"
-    min_gbps: "{{ verify_min_bandwidth_gbps }}"
-  when: _verify_far_end.port is defined
-  register: _verify_traffic
+    - name: Send traffic over each rail
+      rdma_launch.cluster.traffic:
+        end: near
+        policy: "{{ _verify_pair.near_policy }}"
+        management: "{{ _rdma_host.management }}"
+        near_address: "{{ _rdma_host.address }}"
+        far_address: "{{ _rdma_cluster.members[_verify_pair.partner].address }}"
+        port: "{{ _verify_far_end.port }}"
+        timeout_s: "{{ verify_timeout_s }}"
+        min_gbps: "{{ _verify_pair.min_gbps }}"
+      when: _verify_far_end.port is defined
+      register: _verify_traffic
 
 - name: Give the verdict # noqa: run-once[task]
   rdma_launch.cluster.verdict:
