@@ -14,5 +14,9 @@ argument_specs:
       container_runtime_packages:
         type: list
         default: []
-        description: Unset, `apptainer`, or `enroot` and `nvslurm-plugin-pyxis`.
+        description: Unset, `apptainer`; or `enroot`, `nvslurm-plugin-pyxis` and [what enroot needs](containers.md#setting-up-pyxis).
         elements: str
+      container_runtime_folder:
+        type: str
+        default: /var/lib/rdma-launch-enroot
+        description: Where enroot unpacks images, in a subfolder for each user. It must be on each node's own disk.
