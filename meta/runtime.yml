@@ -13,5 +13,6 @@ plugin_routing:
     maintenance: *change
     ofed: *change
     python_environment: *change
+    pyxis: *change
     rails: *change
     uninstall: *change

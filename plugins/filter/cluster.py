@@ -7,7 +7,6 @@ from typing import Any
 
 from ..plugin_utils.claims import mount_unit
 from ..plugin_utils.health import health_needs_timer, health_settings
-from ..plugin_utils.verdict import partners
 
 
 def stated(mapping: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,11 +22,6 @@ def with_templated_address(hosts: Sequence[str], hostvars: Any) -> list[str]:
     return [host for host in hosts if "{" in str(hostvars.raw_get(host).get("ansible_host", ""))]
 
 
-def traffic_partners(hosts: list[str], members: Mapping[str, Any], spare: list[str]) -> dict[str, str]:
-    fabrics = {host: member["policy"]["fabric"] for host, member in members.items() if member["policy"]}
-    return partners(hosts, fabrics, spare)
-
-
 def own_faults(errors: Mapping[str, Sequence[str]], nodes: Sequence[str]) -> dict[str, list[str]]:
     """Leave out an error that every node has. It is the fabric's or the inventory's, and would drain them all."""
     shared = set.intersection(*(set(errors.get(node, ())) for node in nodes)) if len(nodes) > 1 else set()
@@ -37,5 +31,5 @@ def own_faults(errors: Mapping[str, Sequence[str]], nodes: Sequence[str]) -> dic
 class FilterModule:
     def filters(self) -> dict[str, Callable[..., Any]]:
         health = (health_needs_timer, health_settings)
-        filters = (mount_unit, stated, with_part, with_templated_address, traffic_partners, own_faults, *health)
+        filters = (mount_unit, stated, with_part, with_templated_address, own_faults, *health)
         return {it.__name__: it for it in filters}

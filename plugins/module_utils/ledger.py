@@ -32,24 +32,31 @@ SLURM_FILES = (SLURM_CONF, "/etc/slurm/gres.conf", "/etc/slurm/cgroup.conf", MUN
 GRAFANA_PASSWORD = "/etc/grafana/admin-password"
 NAMING_RULE = "/etc/udev/rules.d/60-rdma-persistent-naming.rules"
 LAUNCHER_FILES = ("/usr/local/bin/rdma-launch", "/usr/local/share/bash-completion/completions/rdma-launch")
-# Where the roles write files under the kit's own name.
+_SERVICES_WITH_DROP_INS = ("grafana-server", "prometheus", "prometheus-node-exporter", "slurmdbd")
+# The files under the kit's own name that 0.1.0 wrote as well.
 OUR_NAMES = (
-    "/etc/*/rdma-launch*.conf",
-    "/etc/*/*.d/[0-9z][0-9z]-rdma-launch*",
-    "/etc/my.cnf.d/90-rdma-launch.cnf",
+    "/etc/NetworkManager/conf.d/90-rdma-launch.conf",
+    "/etc/enroot/environ.d/50-rdma-launch.env",
     "/etc/exports.d/rdma-launch.exports",
-    "/etc/grafana/provisioning/*/rdma-launch.yaml",
+    "/etc/grafana/provisioning/dashboards/rdma-launch.yaml",
+    "/etc/grafana/provisioning/datasources/rdma-launch.yaml",
     "/etc/grafana/rdma-launch/fabric.json",
     "/etc/grafana/rdma-launch/training.json",
+    "/etc/modprobe.d/rdma-launch-gpu.conf",
+    *(f"/etc/modules-load.d/rdma-launch{part}.conf" for part in ("", "-gpu", "-ipoib", "-rxe")),
+    "/etc/my.cnf.d/90-rdma-launch.cnf",
+    "/etc/mysql/mariadb.conf.d/90-rdma-launch.cnf",
     SITE_FILE,
     "/etc/rdma-launch/prometheus/prometheus.yml",
-    "/etc/rdma-launch/prometheus/*/rdma-launch.*",
-    "/etc/systemd/system/rdma-launch-firewall.service",
-    "/etc/systemd/system/rdma-launch-health.service",
+    "/etc/rdma-launch/prometheus/rules/rdma-launch.yml",
+    "/etc/rdma-launch/prometheus/targets/rdma-launch.json",
+    "/etc/security/limits.d/zz-rdma-launch.conf",
+    *(f"/etc/systemd/system/rdma-launch-{name}.service" for name in ("firewall", "health", "metrics", "rails")),
     "/etc/systemd/system/rdma-launch-health.timer",
-    "/etc/systemd/system/rdma-launch-metrics.service",
-    "/etc/systemd/system/rdma-launch-rails.service",
-    "/etc/systemd/system/*.service.d/rdma-launch*.conf",
+    *(f"/etc/systemd/system/{name}.service.d/rdma-launch.conf" for name in _SERVICES_WITH_DROP_INS),
+    "/etc/systemd/system/openibd.service.d/rdma-launch-peermem.conf",
+    "/etc/systemd/system/slurmd.service.d/rdma-launch-memlock.conf",
+    "/etc/udev/rules.d/99-rdma-launch.rules",
     "/opt/rdma-launch/health-hook",
     "/opt/rdma-launch/slurm-health-check",
     "/opt/rdma-launch/slurm-prolog",
@@ -172,7 +179,7 @@ def _of_first_release() -> Ledger:
     def begun_with(path: str, line: str) -> bool:
         return (read(Path(path)) or "").startswith(line)
 
-    paths = [path for pattern in (*OUR_NAMES, *LAUNCHER_FILES) for path in glob.glob(pattern)]
+    paths = [path for path in (*OUR_NAMES, *LAUNCHER_FILES) if os.path.exists(path)]
     paths += filter(None, [system.load_state("health-prolog").get("path")])
     services = re.findall(r"^/etc/systemd/system/(rdma-launch-\w+(?:\.timer)?)", "\n".join(paths), re.MULTILINE)
     services += re.findall(r"/([\w-]+)\.service\.d/rdma-launch\.conf", "\n".join(paths))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import glob
 import os
 import stat
 from collections.abc import Iterator, Mapping
@@ -64,8 +63,7 @@ def conflict_at(path: str, ledger: Ledger) -> Conflict | None:
 
 def conflicts(claims: Mapping[str, bool], ledger: Ledger) -> Iterator[Conflict]:
     """Look at all that is ours or has our name. `claims` says of further paths whether this inventory writes them."""
-    named = [path for pattern in OUR_NAMES for path in glob.glob(pattern)]
-    for path in sorted({*ledger.files, *named, *claims}):
+    for path in sorted({*ledger.files, *OUR_NAMES, *claims}):
         if claims.get(path, True) and (conflict := conflict_at(path, ledger)):
             yield conflict
 

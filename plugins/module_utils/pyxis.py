@@ -16,7 +16,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from .managed_files import BEGIN, FILE_OPTIONS, file_changes, whole_file, with_block
+from .blocks import block_of, with_block
+from .managed_files import FILE_OPTIONS, file_changes, whole_file
 from .operating_system import numbers
 from .rdma_launch.errors import LaunchError
 from .rdma_launch.files import read
@@ -118,7 +119,7 @@ def stack_lines(path: Path, depth: int = 0) -> Iterator[tuple[str, str]]:
 
 
 def _we_load_it() -> bool:
-    return DROP_IN.exists() or BEGIN in (read(STACK) or "")
+    return DROP_IN.exists() or bool(block_of(read(STACK) or ""))
 
 
 def _site_loads_it() -> bool:
@@ -133,7 +134,7 @@ def _needs_block() -> bool:
     if any(kind == "include" and fnmatch.fnmatchcase(str(DROP_IN), name) for kind, name in stack_lines(STACK)):
         return False
     text = read(STACK)
-    return text is None or BEGIN in text
+    return text is None or bool(block_of(text))
 
 
 def _block(text: str) -> Iterator[Change]:

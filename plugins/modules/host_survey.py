@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict
 from pathlib import Path
 
-from ..module_utils import survey
+from ..module_utils import pyxis, survey
 from ..module_utils.drivers.gpu import loaded_version
 from ..module_utils.gpu_layout import gpu_layout
 from ..module_utils.ledger import Ledger
@@ -78,6 +78,7 @@ def work(params: Params, outcome: Outcome) -> None:
         "foreign_grafana": os.path.exists("/var/lib/grafana/grafana.db")
         and not os.path.exists("/etc/grafana/admin-password"),
         "shared_folder": shared_folder_facts(params["shared_folder"]),
+        "pyxis_in_place": pyxis.in_place(),
         "bundle_sha256": read(STATE / "bundle/sha256"),
         "in_maintenance": bool(load_state("maintenance")),
         "roster": load_state("roster"),

@@ -39,6 +39,7 @@ _FORMS = {
     "gpu_driver_key_fingerprints": (_FINGERPRINT, "40 hex digits"),
     "bundle_sha256": (_SHA256, "64 hex digits"),
     "container_runtime_packages": (_PACKAGE, "a package's name"),
+    "container_runtime_folder": (r"(/\w[\w.-]*)+", "an absolute path of letters, digits and `._-`"),
     "firewall_extra_ports": (rf"(tcp|udp)/{_PORT}(-{_PORT})?", "tcp/PORT or udp/FIRST-LAST"),
     "rdma_batches": (r"[1-9][0-9]*%?", "a count or a percentage"),
     "slurm_cluster_name": (r"[a-z][a-z0-9_-]{0,39}", "a short name in lower case"),

@@ -74,7 +74,7 @@ def submit(site, **keys):
 
 
 def test_a_dry_run_shows_a_bare_hosts_drift_and_a_contradiction_stops_before_any_change(bare):
-    for line in ("+slurmd", "+NodeName=m2", "+* - memlock unlimited", "udp 4791 10.78.0.0/24", "+++ after: eth1 PFC"):
+    for line in ("+slurmd", "+NodeName=m2", "+* - memlock unlimited", "udp 4791 10.78.0.12/32", "+++ after: eth1 PFC"):
         assert line in bare.dry_run.output
     for words in ("`rdma_rails` names the interface eth7", "eth0, the management interface", "`slurm_uid`"):
         assert words in bare.refused.output
@@ -103,14 +103,14 @@ def test_limit_adds_a_node_and_then_nothing_is_left_to_change(site):
 def test_each_firewall_keeps_its_rules_and_is_mended_by_a_limited_run(site):
     for host, command in SHOW_RULES.items():
         rules = site.on(host, command)
-        assert all(it in rules for it in ("8443", "4791", "10.77.0.0/24", "10.79.0.0/24"))
+        assert all(it in rules for it in ("8443", "4791", "10.77.0.11", "10.79.0.12")) and ".0.0/24" not in rules
     site.on("m1", "systemctl reload nftables")
     wait_for(lambda: "rdma-launch udp 4791" in site.on("m1", SHOW_RULES["m1"]))
-    site.on("m3", "ufw prepend deny 20000:60999/tcp")
+    site.on("m3", "iptables -I INPUT -p tcp --syn --dport 20000:60999 -j DROP")
     hosts = site.verify(fails=True, verify_timeout_s=2)
     assert [list(errors(host)) for host in hosts.values()] == [[], [], ["tcp-blocked"]]
     assert site.play("site.yml", "--limit=m3").changed == {"m3": 1}
-    assert "20000:60999" in site.on("m3", "ufw status")
+    assert "20000:60999" in site.on("m3", "iptables -S INPUT")
     assert site.on("m3", "grep -c ^NodeName /etc/slurm/slurm.conf; grep -c ^10.77 /etc/hosts") == "3\n3\n"
 
 

@@ -1,2 +1,0 @@
----
-_verify_partner: "{{ _verify_partners[inventory_hostname] | default(inventory_hostname) }}"
