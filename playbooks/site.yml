@@ -78,8 +78,11 @@
     - role: rdma_launch.cluster.health
       tags: [slurm, health]
   tasks:
+    # It says what Slurm has been told. To a limited run it also says that the other hosts know everything.
     - name: Store the list of members
       ansible.builtin.import_role: {name: rdma_launch.cluster.rdma, tasks_from: store}
+      tags: [always]
+      when: ansible_run_tags | intersect(['all', 'untagged'] + ([] if _rdma_cluster.left_out else ['slurm'])) | length > 0
 
 # Before verification, which drops the very hosts that most need watching.
 - name: Set up monitoring

@@ -44,7 +44,7 @@
   tasks:
     - name: Resume a node that waits for verification
       ansible.builtin.import_role: {name: rdma_launch.cluster.maintenance, tasks_from: admit}
-      when: _rdma_host.facts.unverified and not _rdma_host.facts.slurm.ours
+      when: _rdma_host.facts.unverified and not _rdma_host.settings.slurm_enabled
 
 # A client would hang on the shared folder once its server has gone.
 - name: Remove the kit from all hosts but the controller

@@ -40,7 +40,7 @@ class ActionModule(ActionBase):
         arguments = {
             "policy": host.policy,
             "accounts": host.accounts,
-            "claims": claims_of(host),
+            "claims": claims_of(host, playbook),
             "shared_folder": settings["shared_folder_path"],
             "address": reached_at if is_address(reached_at) else None,
         }
@@ -57,7 +57,7 @@ class ActionModule(ActionBase):
             "member": member,
             "settings": without_secrets(settings),
             "facts": facts,
-            "claims": claims_of(host),
+            "claims": claims_of(host, playbook),
             "gpu_driver": host.installs_gpu_driver(facts),
             "problems": [asdict(problem) for problem in host_problems(host, facts, playbook in ("site", "bundle"))],
         }

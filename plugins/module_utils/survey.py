@@ -150,9 +150,8 @@ def slurm(ledger: Ledger) -> dict[str, Any]:
 
 
 def what_jobs_rely_on(ledger: Ledger) -> list[str]:
-    """Name those of our parts without which a job would fail."""
+    """Name those of our parts, besides Slurm, without which a job would fail."""
     there = {
-        "Slurm": SLURM_CONF in ledger.files,
         "the shared folder": any(path.endswith((".mount", ".exports")) for path in ledger.files),
         "the VERL environment": any(KIT.parent.glob("verl-*")),
         "the container runtime": "containers" in ledger.packages.values()

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from functools import partial
@@ -25,6 +26,8 @@ description:
 author: rdma-launch
 """
 OPTIONS = {
+    # Whether the site has made the Slurm that the roles set up its own, with `slurm_enabled: false`.
+    "slurm_stays": {"type": "bool", "default": False},
     "packages": {"type": "bool", "default": True},
     # Whether to remove the cluster's munge key even where the host had it before the roles came.
     "expel": {"type": "bool", "default": False},
@@ -32,6 +35,8 @@ OPTIONS = {
 # Purging their packages would delete job records, logs and metrics.
 _COMPONENTS_WITH_DATA = ("slurm", "accounting-database", "prometheus", "grafana-package")
 _OF_THE_GPU_DRIVER = ("rdma-launch-gpu.conf", "rdma-launch-peermem.conf")
+_COMPONENTS_OF_SLURM = ("epel", "time", "munge", "accounting-database", "slurm")
+_OF_SLURM = re.compile(r"^slurm|/(slurm|gres|cgroup)\.conf$|/slurm-|slurmdbd|munge|mariadb|\.cnf$|chrony|^/etc/hosts$")
 # What must read a file of ours again once it is gone.
 _READERS = {
     "/etc/chrony/chrony.conf": ["systemctl", "try-restart", "chrony"],
@@ -41,6 +46,15 @@ _READERS = {
 }
 # Mounts first: one that is in use stops the run before Slurm has gone. munge last, since the others use it.
 _STOP_ORDER = (".mount", "slurmd", "slurmctld", "slurmdbd", "")
+
+
+def _hand_over_slurm(ledger: Ledger) -> None:
+    """Forget Slurm, with the names and the clock that it needs."""
+    if SLURM_CONF in ledger.files:
+        ledger.files = {path: it for path, it in ledger.files.items() if not _OF_SLURM.search(path)}
+        ledger.services = {name: it for name, it in ledger.services.items() if not _OF_SLURM.search(name)}
+        ledger.packages = {name: it for name, it in ledger.packages.items() if it not in _COMPONENTS_OF_SLURM}
+        ledger.folders = [path for path in ledger.folders if "slurm" not in path]
 
 
 def _stop_services(ledger: Ledger) -> Iterator[Change]:
@@ -111,6 +125,7 @@ def _remove_kit(ledger: Ledger) -> None:
     with edited() as left:
         left.files = {path: entry for path, entry in left.files.items() if path.endswith(_OF_THE_GPU_DRIVER)}
         left.folders, left.services = [], {}
+        left.packages = {name: it for name, it in left.packages.items() if name in ledger.packages}
     for path in entries(STATE):
         if path.is_dir() and path != folder():
             shutil.rmtree(path)
@@ -124,6 +139,8 @@ def _remove_kit(ledger: Ledger) -> None:
 
 def work(params: Params, outcome: Outcome) -> None:
     ledger = Ledger.load()
+    if params["slurm_stays"]:
+        _hand_over_slurm(ledger)
     outcome.apply(_stop_services(ledger))
     # After a run that was cut off, the key may be the site's earlier one again.
     key = our_part(MUNGE_KEY, False) if params["expel"] and SLURM_CONF in ledger.files else None

@@ -14,6 +14,7 @@ from .variables import Settings
 
 # Other playbooks may write any file.
 _WRITTEN_BY = {"verify": (), "bundle": (), "rollback": (SITE_FILE, "/etc/nccl.conf")}
+_ACCOUNTING = "/etc/slurm/slurmdbd.conf"
 _BLOCKS = {
     "/etc/hosts": "hosts_file_enabled",
     "/etc/chrony.conf": "time_sync_enabled",
@@ -26,13 +27,18 @@ def mount_unit(path: str) -> str:
     return path.strip("/").replace("-", "\\x2d").replace("/", "-") + ".mount"
 
 
-def claims_of(host: Host) -> dict[str, bool]:
+def claims_of(host: Host, playbook: str) -> dict[str, bool]:
     """Say, of each file that only some inventories write, whether this one does."""
     it, controller = host.settings, "controller" in host.parts
+    if playbook in ("uninstall", "decommission"):
+        # They take away all that is ours, unless the site has made Slurm its own.
+        return dict.fromkeys(
+            [*SLURM_FILES, *([] if it["slurm_enabled"] else [*_BLOCKS, _ACCOUNTING])], it["slurm_enabled"]
+        )
     claims: dict[str, Any] = {
         **dict.fromkeys(SLURM_FILES, it["slurm_enabled"]),
         **dict.fromkeys(LAUNCHER_FILES, "login" in host.parts),
-        "/etc/slurm/slurmdbd.conf": it["slurm_accounting_enabled"] and controller,
+        _ACCOUNTING: it["slurm_accounting_enabled"] and controller,
         NAMING_RULE: it["rdma_driver_kind"] == "inbox" and "fabric" in host.parts,
         # A random password stays whatever it is.
         GRAFANA_PASSWORD: bool(it["grafana_admin_password"]) and "grafana" in services_of(host.name, host.groups, it),

@@ -19,12 +19,20 @@ def leaving_problems(
             yield host, Problem("no host would be left", "Name the nodes with --limit, or run playbooks/uninstall.yml.")
         elif playbook == "decommission" and "controller" in survey["parts"]:
             yield host, Problem("the controller cannot leave its cluster", "Take it out of --limit.")
-        elif playbook == "uninstall" and survey["facts"]["slurm"]["ours"] and not everyone <= set(surveys):
-            message = "the kit's Slurm can be uninstalled only from all hosts at once, and some are not in this run"
-            yield (
-                host,
-                Problem(message, "For some nodes, run playbooks/decommission.yml. Drop dead ones from the inventory."),
-            )
+        elif playbook == "uninstall" and _binds_the_hosts(survey) and not everyone <= set(surveys):
+            message = "the kit's Slurm and shared folder go only from all hosts at once, and some are not in this run"
+            fix = "For some nodes, run playbooks/decommission.yml. Drop dead ones from the inventory."
+            yield host, Problem(message, fix)
+
+
+def _has_our_slurm(survey: Mapping[str, Any]) -> bool:
+    """With `slurm_enabled: false`, the site has made it its own."""
+    return bool(survey["facts"]["slurm"]["ours"] and survey["settings"]["slurm_enabled"])
+
+
+def _binds_the_hosts(survey: Mapping[str, Any]) -> bool:
+    exports = "controller" in survey["parts"] and "the shared folder" in survey["facts"]["jobs_rely_on"]
+    return _has_our_slurm(survey) or exports
 
 
 def what_jobs_would_lose(
@@ -34,9 +42,10 @@ def what_jobs_would_lose(
     facts = {host: survey["facts"] for host, survey in surveys.items()}
     asked = [host for part in ("slurmctld", "slurmd") for host, it in facts.items() if it["slurm"][part]]
     if playbook == "uninstall":
-        lost = [f"{what} would be removed" for it in facts.values() for what in it["jobs_rely_on"]]
+        ours = any(map(_has_our_slurm, surveys.values()))
+        lost = ["Slurm"] if ours else [what for it in facts.values() for what in it["jobs_rely_on"]]
         if lost and asked:
-            return {"host": asked[0], "fatal_change": min(lost), "close": facts[asked[0]]["slurm"]["ours"]}
+            return {"host": asked[0], "fatal_change": f"{lost[0]} would be removed", "close": ours}
     if playbook == "site" and slurm["files"] and controller in asked and not facts[controller]["slurm"]["ours"]:
         return {"host": controller, "fatal_change": "the site's Slurm would be replaced", "close": True}
     if playbook in ("site", "decommission") and slurm["changes"]:

@@ -197,3 +197,16 @@ def test_uninstall_waits_for_an_empty_queue_and_site_yml_can_follow_it(site):
     site.play("site.yml")
     assert json.loads(site.on("m2", "cat /etc/rdma-launch/site.yaml"))["dscp"] == 26
     assert sorted(site.on("m2", "srun -N3 hostname").split()) == ["m1", "m2", "m3"]
+
+
+def test_uninstall_leaves_a_slurm_that_the_site_has_made_its_own(site):
+    for host in site.compute:
+        site.on(host, "echo MinJobAge=5 >> /etc/slurm/slurm.conf; rm -f /tmp/go")
+    site.on("m1", f"sbatch -w m1 {WORK}")
+    waiting = site.play("playbooks/uninstall.yml", slurm_enabled=False, rdma_drain_timeout_s=1, fails=True)
+    assert "m1 still has jobs" in flat(waiting.output) and site.on("m1", JOBS) == "RUNNING main\n"
+    site.on("m1", "touch /tmp/go")
+    site.play("playbooks/uninstall.yml", slurm_enabled=False)
+    assert sorted(site.on("m2", "srun -N3 hostname").split()) == ["m1", "m2", "m3"]
+    left = site.on("m2", "tail -n 1 /etc/slurm/slurm.conf; ls /opt/rdma-launch; ls /var/lib | grep rdma-launch || true")
+    assert left.split() == ["MinJobAge=5", "slurm-health-check", "slurm-prolog"]

@@ -5,6 +5,7 @@
 
 - name: Stop our services, and put the files back as they were
   rdma_launch.cluster.uninstall:
+    slurm_stays: "{{ not _rdma_host.settings.slurm_enabled }}"
     packages: "{{ _rdma_host.settings.uninstall_packages and _rdma_purpose == 'uninstall' }}"
     expel: "{{ _rdma_purpose == 'decommission' }}"
   register: _uninstall_done
