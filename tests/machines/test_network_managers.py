@@ -47,7 +47,8 @@ ip -o -4 address | awk '{print $2, $4}'
 ip -4 route show table all | grep -v 'table local' | sed -E 's/ (proto|metric) \\w+//g'
 ip -4 rule
 grep . /proc/sys/net/ipv4/conf/eth*/{rp_filter,arp_ignore,arp_announce}"""
-FILES = """cd /etc; find netplan systemd/network NetworkManager -printf '%p %l\\n' -type f -exec md5sum {} + 2>&- || true
+FILES = """cd /etc
+find netplan systemd/network NetworkManager -printf '%p %l\\n' -type f -exec md5sum {} + 2>&- || true
 ls /var/lib/rdma-launch 2>&- | grep json || true"""
 WATCH = "systemd-run -q --unit=events -p StandardOutput=truncate:/run/events ip -4 monitor address route rule"
 LOSSES = "systemctl stop events; grep Deleted /run/events || true"
