@@ -139,7 +139,8 @@ class Managers:
         """Sort the links into those that it keeps, with their profiles, and those that it must leave."""
         devices, automatic = network_manager.devices(), network_manager.automatic_profiles()
         dropped = {name for name, device in devices.items() if device.state == network_manager.UNMANAGED}
-        profiles, unmanaged = {}, []
+        profiles: dict[str, str] = {}
+        unmanaged: list[str] = []
         # A VLAN comes before its parent, which a profile on the VLAN needs managed.
         for link in reversed(links):
             known = self._earlier.profiles.get(link.name, "")
