@@ -20,11 +20,12 @@ def member_addresses(
     The first has all that its traffic can come from: routes and jobs choose among the interfaces, and a rail keeps its
     present address until its batch comes. The second has those from which it reaches other subnets.
     """
-    found, routed_from = {rail.address for rail in rails if rail.address}, set()
+    found = {rail.address for rail in rails if rail.address}
+    routed_from: set[str] = set()
     named = {runtime_interface, *facts["rail_interfaces"]}
     for name, interface in facts["interfaces"].items():
         own = [it for it in map(IPv4Interface, interface["addresses"]) if not it.ip.is_loopback]
-        routes = name in facts["management"] or address in (str(it.ip) for it in own)
+        routes = name in facts["management"] or any(str(it.ip) == address for it in own)
         if routes or named & {name, *interface["lower"]}:
             found.update(map(str, own))
         # Every host has the same addresses on a container bridge, or on the link to its BMC.

@@ -94,7 +94,9 @@ class _Table:
         self._sets = {it["name"]: it for kind, it in items if kind == "set"}
         self._rules: dict[str, list[Json]] = {name: [] for name in self._chains}
         for rule in (it for kind, it in items if kind == "rule"):
-            self._rules[rule["chain"]].append(rule)
+            # nft gives as text what it cannot put in JSON.
+            parts = [part for part in rule.get("expr", []) if isinstance(part, dict)]
+            self._rules[rule["chain"]].append({**rule, "expr": parts})
         self._base = {
             name: chain
             for name, chain in self._chains.items()
@@ -229,7 +231,7 @@ def _is_ours(rule: Json) -> bool:
 
 
 def _may_drop(rule: Json) -> bool:
-    return not _is_ours(rule) and any(_MAY_DROP & set(part) for part in rule["expr"] if isinstance(part, dict))
+    return not _is_ours(rule) and any(_MAY_DROP & set(part) for part in rule["expr"])
 
 
 def _expression(rule: Json) -> Expression:
