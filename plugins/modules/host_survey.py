@@ -65,7 +65,6 @@ def work(params: Params, outcome: Outcome) -> None:
         "gpu_layout": gpu_layout(),
         "gpu_driver": loaded_version(),
         "ofed": has("ofed_info"),
-        "network_manager": os.path.isdir("/etc/NetworkManager"),
         "account_conflicts": {name: conflict for name, conflict in accounts.items() if conflict},
         "conflicts": [asdict(it) for it in conflicts(params["claims"], ledger)] if params["claims"] else [],
         "slurm": survey.slurm(ledger),

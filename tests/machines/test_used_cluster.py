@@ -135,9 +135,10 @@ def test_bare_host_names_give_a_draft_that_agrees_with_the_example(site, tmp_pat
     site.groups.update(draft["children"])
 
 
-def test_adoption_adds_the_launcher_and_disturbs_nothing(site):
-    first = site.play("site.yml")
-    assert first.output.count("111 Gb/s to m") == 2 and site.play("site.yml").changed == {}
+def test_adoption_adds_the_launcher_and_disturbs_nothing(site, tmp_path):
+    site.play("site.yml", verify_report_file=str(tmp_path / "verdict.json"))
+    assert [len(it["links"]) for it in json.loads((tmp_path / "verdict.json").read_text())["hosts"].values()] == [2, 2]
+    assert site.play("site.yml").changed == {}
     for before, after in zip(site.as_it_began, state(site), strict=True):
         assert {line for line in set(before) - set(after) if not line.startswith("find:")} == set()
     assert site.on("m1", JOBS) == BOTH_JOBS and site.on("m1", "sinfo --list-reasons --noheader") == ""
