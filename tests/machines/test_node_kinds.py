@@ -81,7 +81,8 @@ def test_a_slower_node_with_fewer_rails_passes_only_once_it_is_declared(site):
         site.compute["m2"].update(rdma_min_rate_gbps=200, rdma_rails=declared["rdma_rails"][1:])
         site.compute["m1"]["verify_min_bandwidth_gbps"] = 340
         for arguments in [(), ("--limit=m1",)]:
-            fast = site.verify(*arguments)["m1"]
+            # The rails are not set again, so the slow node's routing tables are still numbered for two.
+            fast = site.verify(*arguments, verify_ignore=["memlock-limit", "qos-drift"])["m1"]
             if not arguments:
                 assert [link["ports"] for link in fast["links"]] == [["mlx5_1:1", "mlx5_1:1"]]
                 assert any("on 1 of 2 rails" in it["message"] for it in fast["findings"])
@@ -124,6 +125,7 @@ def test_the_sites_own_plugstack_conf_is_never_edited(with_pyxis):
     site = with_pyxis
     texts = {"m1": "required /usr/lib/spank_pyxis.so\n", "m2": "# Nothing yet.\n"}
     for host, text in texts.items():
+        put_plugin(site, host, "fitting")
         site.on(host, f"printf '{text}' > {STACK}")
     done = apply(site, "pyxis", fails=True)
     assert "Add `include /etc/slurm/plugstack.conf.d/rdma-launch-pyxis.conf`" in flat(done.output)

@@ -16,6 +16,7 @@
     sources: "{{ _rdma_sources }}"
   loop: "{{ _container_runtime_helpers if _container_runtime_pyxis and not container_runtime_packages else [] }}"
   register: _container_runtime_helper
+  changed_when: _container_runtime_helper is changed and _container_runtime_helper is not failed
   failed_when: _container_runtime_helper is failed and _rdma_collect_into is defined
 
 - name: Set pyxis and enroot up, or take their settings away
