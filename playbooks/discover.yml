@@ -11,5 +11,5 @@
 
     - name: Draft the inventory # noqa: run-once[task]
       rdma_launch.cluster.draft:
-        file: "{{ draft_file | default(none) }}"
+        file: "{{ rdma_draft_file | default(none) }}"
       run_once: true

@@ -62,8 +62,8 @@ def test_job_files_load_and_shell_parses(page, tmp_path):
 @each_page
 def test_the_launchers_commands(page):
     for words in commands(page, "rdma-launch"):
-        # The health check's reason for a drain starts so.
-        if words == ["health"] or {"--help", "--version"} & set(words):
+        # The reasons for a drain start so.
+        if words in (["health"], ["verification"]) or {"--help", "--version"} & set(words):
             continue
         given = parsed(words)
         assert given.get("--recipe") in (None, "NAME", *recipes())
@@ -87,7 +87,7 @@ def test_the_playbooks_commands(page):
     parts = [part for play in plays for part in [play, *play.get("roles", [])] if isinstance(part, dict)]
     for words in commands(page, "ansible-playbook"):
         line = " ".join(words)
-        for playbook in re.findall(r"(?<!-i )(?<!\S)(\S+\.yml)", line):
+        for playbook in re.findall(r"(?<!-i )(?<!\S)([^\s=]+\.yml)", line):
             assert (ROOT / playbook).exists()
         for tag in re.findall(r"--tags[ =](\w+)", line):
             assert any(tag in part.get("tags", []) for part in parts), tag

@@ -34,5 +34,5 @@ class ActionModule(ActionBase):
                 with Path(file).expanduser().open("x") as new:
                     new.write(text)
             except OSError as error:
-                return {"failed": True, "msg": f"cannot write `draft_file`, which must be a new file: {error}"}
+                return {"failed": True, "msg": f"cannot write `rdma_draft_file`, which must be a new file: {error}"}
         return {}

@@ -120,7 +120,7 @@ def test_bare_host_names_give_a_draft_that_agrees_with_the_example(site, tmp_pat
     bare = {"all": {"vars": connection, "hosts": {host: {"ansible_host": address(host)} for host in site.compute}}}
     (tmp_path / "bare.json").write_text(json.dumps(bare))
     found = site.play(
-        "playbooks/discover.yml", "-i", str(tmp_path / "bare.json"), draft_file=str(tmp_path / "draft.yml")
+        "playbooks/discover.yml", "-i", str(tmp_path / "bare.json"), rdma_draft_file=str(tmp_path / "draft.yml")
     )
     assert "Slurm: 22.05 in /cm/slurm/bin, slurmd" in found.output and "MTU 9000, trust dscp, PFC 4" in found.output
     draft = yaml.safe_load((tmp_path / "draft.yml").read_text())["all"]

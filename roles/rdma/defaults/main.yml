@@ -14,6 +14,7 @@ rdma_batches:
   - 1
   - 25%
 rdma_drain_timeout_s: 86400
+rdma_draft_file: null
 rdma_proxy: null
 rdma_mirrors: []
 rdma_only_mirrors: false
