@@ -119,7 +119,7 @@ def header_files(kernel):
 
 
 def image_files(kernel):
-    return {f"boot/vmlinuz-{kernel}": "", **rdma_modules(kernel, "kernel/drivers", "inbox")}
+    return {f"boot/vmlinuz-{kernel}": "", **rdma_modules(kernel, "kernel/drivers", "5.0-0")}
 
 
 def gpu_files(version):
