@@ -43,6 +43,10 @@ def _begin(params: Params, outcome: Outcome) -> None:
         outcome.apply([Change("maintenance", "", "begun", partial(save_state, _NOTE, {"in_slurm": state is not None}))])
     if state and not state.out_of_service:
         outcome.apply([_drain(name, REASON)])
+    if not params["drain"]:
+        # Also where an earlier run drained it for a change that the inventory has since taken back.
+        outcome.result.update(in_slurm=state is not None, idle=True)
+        return
     deadline = time.monotonic() + params["wait_s"]
     # Asked again after the drain: a job may have started just before it.
     while state and (state := node_state(name, 30)) and state.busy and time.monotonic() < deadline:
