@@ -208,5 +208,6 @@ def _of_first_release() -> Ledger:
         for path in [*paths, *blocks]
         if (part := our_part(path, path in blocks)) is not None
     }
-    folders = [it for it in ("/etc/rdma-launch", "/etc/rdma-launch/prometheus") if os.path.isdir(it)]
+    parents = {str(it) for path in files for it in Path(path).parents}
+    folders = sorted(it for it in parents if "rdma-launch" in it or it.endswith(".service.d"))
     return Ledger(files, folders, services={name: {"enabled": False, "active": False} for name in services})

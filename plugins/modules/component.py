@@ -7,7 +7,7 @@ from functools import partial
 
 from ..module_utils.ledger import edited
 from ..module_utils.managed_files import FILE_OPTIONS, claiming, file_changes
-from ..module_utils.outcome import Outcome, Params, run_module
+from ..module_utils.outcome import Outcome, Params, run_module, state_changes
 from ..module_utils.packages.manager import Manager, package_changes, package_manager
 from ..module_utils.packages.sources import SOURCES_OPTION, Repository, Request, Sources
 from ..module_utils.rdma_launch.host.system import Change, load_state, run, save_state
@@ -28,6 +28,8 @@ OPTIONS = {
     # Besides the system's: each with url, and perhaps key, fingerprints, suite and components.
     "repositories": {"type": "list", "elements": "dict", "default": []},
     "files": {"type": "list", "elements": "dict", "options": FILE_OPTIONS, "default": []},
+    # The kit's own state on the host, by name. It is no file of the site's, so the ledger has no say in it.
+    "stored": {"type": "dict", "default": {}},
     "kernel_modules": {"type": "list", "elements": "str", "default": []},
     "services": {"type": "list", "elements": "dict", "options": SERVICE_OPTIONS, "default": []},
     # Each a list of words, run after the services when anything has changed.
@@ -71,6 +73,7 @@ def work(params: Params, outcome: Outcome) -> None:
     installs = package_changes(manager, request)
     outcome.apply(noted(replace(it, apply=partial(_install, it, manager, params)) for it in installs))
     outcome.apply(noted(change for spec in params["files"] for change in file_changes(spec)))
+    outcome.apply(change for name, it in params["stored"].items() for change in state_changes(name, name, it))
     due = bool(outcome.changes or load_state(note))
     if due and not outcome.check_mode and any("/systemd/system/" in spec["path"] for spec in params["files"]):
         run("systemctl", "daemon-reload")

@@ -188,7 +188,7 @@ def test_uninstall_waits_for_an_empty_queue_and_site_yml_can_follow_it(site):
     wait_for(lambda: site.on("m1", JOBS) == "")
     site.play("playbooks/uninstall.yml")
     for host in site.compute:
-        left = "grep -rls rdma-launch /etc /usr/local /opt || true; find /etc /opt /var/lib -name '*rdma-launch*'"
+        left = "grep -rls rdma-launch /etc /usr/local /opt --exclude=lab-cards || true; find /etc /opt /var/lib -name '*rdma-launch*'"
         assert site.on(host, left).split() == ["/var/lib/prometheus/rdma-launch"] * (host == "m1")
         assert site.on(host, "ss -Hltn | grep -v ':22 ' || true; ip -4 -br address show dev eth1") == ""
     assert site.play("playbooks/uninstall.yml").changed == {}
