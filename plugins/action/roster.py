@@ -49,7 +49,7 @@ class ActionModule(ActionBase):
             problems.append(
                 (left_out[0], Problem("no host outside --limit answers, so the cluster's members are unknown", fix))
             )
-        slurm: dict[str, Any] = {"files": {}, "changes": False, "nodes_first": False, "newcomers": []}
+        slurm: dict[str, Any] = {"files": {}, "changes": False, "nodes_first": False, "moves": False, "newcomers": []}
         if reference["slurm_enabled"] and controller in members:
             slurm = _slurm(roster, surveys, newest(stored).get("members", {}), groups, controller)
             problems += release_problems(members, controller) if playbook == "site" else ()
@@ -112,6 +112,10 @@ def _slurm(
         "changes": found.get("conf_checksum") != checksum(os.fsencode(files[SLURM_CONF])),
         # A controller that learns of a GPU's type before the node does gives jobs no GPU, until it restarts again.
         "nodes_first": any(conf.gpus(earlier[host]) != conf.gpus(roster["members"][host]) for host in staying),
+        "moves": any(
+            "controller" in it["parts"] and it["hostname"] != roster["members"][controller]["hostname"]
+            for it in earlier.values()
+        ),
         "newcomers": [
             host
             for host, survey in surveys.items()

@@ -68,7 +68,8 @@ def _close(old: Layout, new: Layout) -> list[list[str]]:
 
 def work(params: Params, outcome: Outcome) -> None:
     new, fatal = Layout.parse(params["slurm_conf"] or ""), params["fatal_change"]
-    if not fatal:
+    # On a bare host, the user and the plug-ins that it names are still missing.
+    if not fatal and SLURM_CONF in Ledger.load().files:
         _refuse_unreadable(params["slurm_conf"])
     if not daemon("slurmctld") and not (fatal and (daemon("slurmd") or steps_run_here())):
         if not fatal:

@@ -48,6 +48,9 @@ def what_jobs_would_lose(
             return {"host": asked[0], "fatal_change": f"{lost[0]} would be removed", "close": ours}
     if playbook == "site" and slurm["files"] and controller in asked and not facts[controller]["slurm"]["ours"]:
         return {"host": controller, "fatal_change": "the site's Slurm would be replaced", "close": True}
+    # The queue stays behind, on the old controller's disk.
+    if playbook == "site" and slurm["moves"] and asked:
+        return {"host": asked[0], "fatal_change": "the controller would change", "close": False}
     if playbook in ("site", "decommission") and slurm["changes"]:
         leaving = [survey["name"] for survey in surveys.values()] if playbook == "decommission" else []
         return {"host": controller, "slurm_conf": slurm["files"][SLURM_CONF], "leaving": leaving, "close": True}

@@ -83,6 +83,13 @@ def test_a_setting_that_would_end_jobs_is_refused_before_any_change(site, variab
     assert words in flat(refused.output) and refused.changed == {}
 
 
+def test_another_controller_is_refused_while_there_are_jobs(site):
+    site.groups["controller"] = {"hosts": {"m2": None}}
+    refused = site.play("site.yml", fails=True)
+    site.groups["controller"] = {"hosts": {"m1": None}}
+    assert "the controller would change, and these jobs with it" in flat(refused.output) and refused.changed == {}
+
+
 def test_a_job_that_slips_into_a_partition_during_the_run_still_saves_it(site):
     site.variables["slurm_partitions"] = [{"name": name, "group": "compute"} for name in ("main", "spare")]
     site.play("site.yml", "--tags=slurm")
@@ -188,7 +195,8 @@ def test_uninstall_waits_for_an_empty_queue_and_site_yml_can_follow_it(site):
     wait_for(lambda: site.on("m1", JOBS) == "")
     site.play("playbooks/uninstall.yml")
     for host in site.compute:
-        left = "grep -rls rdma-launch /etc /usr/local /opt --exclude=lab-cards || true; find /etc /opt /var/lib -name '*rdma-launch*'"
+        left = "grep -rls --exclude=lab-cards rdma-launch /etc /usr/local /opt || true"
+        left += "; find /etc /opt /var/lib -name '*rdma-launch*'"
         assert site.on(host, left).split() == ["/var/lib/prometheus/rdma-launch"] * (host == "m1")
         assert site.on(host, "ss -Hltn | grep -v ':22 ' || true; ip -4 -br address show dev eth1") == ""
     assert site.play("playbooks/uninstall.yml").changed == {}
