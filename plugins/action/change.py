@@ -20,6 +20,8 @@ class ActionModule(ActionBase):
         result: dict[str, Any] = self._execute_module(module_args=arguments, task_vars=task_vars)
         self._remove_tmp_path(self._connection._shell.tmpdir)
         if self._task.check_mode and result.get("changes"):
-            drain, reboot = (bool(result.get(name)) for name in ("disruptive", "reboot"))
+            slurm = survey["facts"]["slurm"] if survey else {}
+            drain = bool(result.get("disruptive") and (slurm.get("slurmd") or slurm.get("busy")))
+            reboot = bool(result.get("reboot"))
             note(Planned(host, self._task.name, list(result["changes"]), drain, reboot))
         return result

@@ -64,6 +64,12 @@ class ActionModule(ActionBase):
                 for host, report in reports.items()
             },
             "untested": untested,
+            "measured": [
+                end
+                for host, report in reports.items()
+                if any(link["gbps"] is not None for link in report.links)
+                for end in (host, report.partner)
+            ],
         }
 
 

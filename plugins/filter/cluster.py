@@ -22,10 +22,20 @@ def with_templated_address(hosts: Sequence[str], hostvars: Any) -> list[str]:
     return [host for host in hosts if "{" in str(hostvars.raw_get(host).get("ansible_host", ""))]
 
 
-def own_faults(errors: Mapping[str, Sequence[str]], nodes: Sequence[str]) -> dict[str, list[str]]:
-    """Leave out an error that every node has. It is the fabric's or the inventory's, and would drain them all."""
-    shared = set.intersection(*(set(errors.get(node, ())) for node in nodes)) if len(nodes) > 1 else set()
-    return {host: [id for id in ids if id not in shared] for host, ids in errors.items()}
+def own_faults(verdict: Mapping[str, Any], nodes: Sequence[str]) -> dict[str, list[str]]:
+    """Leave out an error that every node has. It is the fabric's or the inventory's, and would drain them all.
+
+    A node that did not answer says nothing either way, and nor does a busy one of the bandwidth.
+    """
+    errors, measured = verdict["errors"], set(verdict["measured"])
+    answered = [node for node in nodes if "host-failed" not in errors.get(node, ())]
+
+    def shared(id: str) -> bool:
+        judged = [node for node in answered if id != "bandwidth-low" or node in measured]
+        return len(judged) > 1 and all(id in errors.get(node, ()) for node in judged)
+
+    common = set(filter(shared, {id for ids in errors.values() for id in ids}))
+    return {host: [id for id in ids if id not in common] for host, ids in errors.items()}
 
 
 class FilterModule:

@@ -182,7 +182,7 @@ def test_rollback_moves_jobs_to_tcp_and_site_yml_brings_rdma_back(site):
     site.play("site.yml", rdma_batches=[3])
     # The stand-in cards can carry no exchange.
     assert "TCP" not in submit(site, rdma="require", preflight=False, sbatch={"nodelist": "m1,m2"})
-    assert site.on("m2", "cat /etc/nccl.conf") == ""
+    assert "nccl.conf" not in site.on("m2", "ls /etc")
 
 
 def test_a_decommissioned_node_cannot_submit(site):

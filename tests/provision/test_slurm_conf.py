@@ -145,6 +145,8 @@ def test_slurms_commands_are_found_beside_its_daemon(tmp_path, words):
 
 
 def test_an_error_that_every_node_has_drains_none():
-    errors = {"a": ["bandwidth-low"], "b": ["bandwidth-low", "port-down"]}
-    assert own_faults(errors, ["a", "b"]) == {"a": [], "b": ["port-down"]}
-    assert own_faults(errors, ["a", "b", "c"]) == errors
+    errors = {"a": ["bandwidth-low", "mtu-low"], "b": ["bandwidth-low", "mtu-low", "port-down"]}
+    errors.update(busy=["mtu-low"], dead=["host-failed"])
+    verdict = {"errors": errors, "measured": ["a", "b"]}
+    assert own_faults(verdict, list(errors)) == {"a": [], "b": ["port-down"], "busy": [], "dead": ["host-failed"]}
+    assert own_faults({**verdict, "measured": ["a", "b", "fine"]}, [*errors, "fine"]) == errors

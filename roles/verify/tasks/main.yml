@@ -32,9 +32,10 @@
         why: "{{ _verify_faults | join(', ') }}"
       environment: "{{ _rdma_host.settings.health_environment }}"
       vars:
-        _verify_errors: "{{ _verify_verdict.errors | default({}) }}"
         _verify_nodes: "{{ _rdma_cluster.members | rdma_launch.cluster.with_part('compute') }}"
         _verify_faults: >-
-          {{ (_verify_errors if _verify_held else _verify_errors | rdma_launch.cluster.own_faults(_verify_nodes))[inventory_hostname]
-             | default([]) }}
-      when: _verify_admitting and (_verify_held or _rdma_host.settings.verify_drain) and _verify_faults | length > 0
+          {{ (_verify_verdict.errors if _verify_held else _verify_verdict | rdma_launch.cluster.own_faults(_verify_nodes))[inventory_hostname] }}
+      when:
+        - _verify_admitting and (_verify_held or _rdma_host.settings.verify_drain)
+        - _verify_verdict.errors[inventory_hostname] | default([]) | length > 0
+        - _verify_faults | length > 0
