@@ -41,7 +41,7 @@
       ansible.builtin.debug:
         msg: >-
           {{ inventory_hostname }} has left. Take it out of the inventory, or the next site.yml adds it again.
-          {{- '' if _rdma_host.settings.slurm_enabled else " It stays drained in the site's own Slurm, with slurmd and the key." }}
+          {{ '' if _rdma_host.settings.slurm_enabled else "It stays drained in the site's own Slurm, with slurmd and the key." }}
       when: not ansible_check_mode
 
 - name: Sum up a dry run

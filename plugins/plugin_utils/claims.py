@@ -32,9 +32,9 @@ def claims_of(host: Host, playbook: str) -> dict[str, bool]:
     it, controller = host.settings, "controller" in host.parts
     if playbook in ("uninstall", "decommission"):
         # They take away all that is ours, unless the site has made Slurm its own.
-        return dict.fromkeys(
-            [*SLURM_FILES, *([] if it["slurm_enabled"] else [*_BLOCKS, _ACCOUNTING])], it["slurm_enabled"]
-        )
+        if it["slurm_enabled"]:
+            return dict.fromkeys(SLURM_FILES, True)
+        return dict.fromkeys([*SLURM_FILES, *_BLOCKS, _ACCOUNTING], False)
     claims: dict[str, Any] = {
         **dict.fromkeys(SLURM_FILES, it["slurm_enabled"]),
         **dict.fromkeys(LAUNCHER_FILES, "login" in host.parts),
