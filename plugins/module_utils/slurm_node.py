@@ -14,7 +14,6 @@ from .rdma_launch.errors import LaunchError
 from .rdma_launch.files import read
 from .rdma_launch.host.slurm_steps import real_user, steps_run_here
 from .rdma_launch.host.system import Result, attempt, environment, run
-from .services import show
 
 REASON = "rdma-launch maintenance"
 UNVERIFIED = "rdma-launch verification"
@@ -54,7 +53,7 @@ class NodeState:
 
 def daemon(name: str) -> int | None:
     """Find the process of slurmd or slurmctld. Anyone can name a process so: only systemd's word counts, or root's."""
-    if pid := int(show([name])[0]["MainPID"]):
+    if pid := int(attempt(["systemctl", "show", "--property=MainPID", "--value", name]).stdout or 0):
         return pid
     for pid in sorted(int(it) for it in os.listdir("/proc") if it.isdigit()):
         # One in a container belongs to another cluster.

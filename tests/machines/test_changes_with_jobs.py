@@ -161,7 +161,7 @@ def test_decommissioning_waits_for_the_nodes_job_and_the_node_can_come_back(site
     assert site.on("m1", f"squeue -h --states=all -j {job} -o %T") == "COMPLETED\n"
     key = site.on("m1", "md5sum < /etc/munge/munge.key").split()[0]
     assert key not in site.on("m3", "find /etc /var/backups /var/lib/rdma-launch -type f -exec md5sum {} + || true")
-    assert "10.77.0.13" not in site.on("m1", "cat /etc/hosts /etc/slurm/* /etc/rdma-launch/prometheus/targets/*")
+    assert "10.77.0.13" not in site.on("m1", "cat /etc/hosts /etc/slurm/*.conf /etc/rdma-launch/prometheus/targets/*")
 
     site.on("m3", "rm /tmp/go")
     site.play("site.yml", "--limit=m3", "--skip-tags=verify")

@@ -93,7 +93,7 @@ def test_broken_output_is_read_as_little_and_never_crashes(text):
 )
 def test_slurm_node_states(text, out, ours, busy):
     state = NodeState.parse(text)
-    assert (state.out_of_service, state.ours, state.busy) == (out, ours, busy)
+    assert (state.out_of_service, state.in_maintenance, state.busy) == (out, ours, busy)
 
 
 def test_a_narrow_link_and_acs_between_gpu_and_nic(tree, program):
