@@ -52,7 +52,11 @@ class ActionModule(ActionBase):
         slurm: dict[str, Any] = {"files": {}, "changes": False, "nodes_first": False, "moves": False, "newcomers": []}
         if reference["slurm_enabled"] and controller in members:
             slurm = _slurm(roster, surveys, newest(stored).get("members", {}), groups, controller)
-            problems += release_problems(members, controller) if playbook == "site" else ()
+            releases = {
+                it["item"]: it["facts"]["slurm"]["release"] for it in self._task.args["left_out"] if "facts" in it
+            }
+            releases.update({host: survey["slurm_release"] for host, survey in surveys.items()})
+            problems += release_problems(releases, controller) if playbook == "site" else ()
         key = self._munge_key(surveys, controller)
         for host, survey in surveys.items():
             problems += [(host, it) for it in file_problems(survey, playbook, slurm["files"], key)]

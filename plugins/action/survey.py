@@ -58,6 +58,7 @@ class ActionModule(ActionBase):
             "settings": without_secrets(settings),
             "facts": facts,
             "claims": claims_of(host, playbook),
+            "slurm_release": host.slurm_release(facts),
             "gpu_driver": host.installs_gpu_driver(facts),
             "problems": [asdict(problem) for problem in host_problems(host, facts, playbook in ("site", "bundle"))],
         }

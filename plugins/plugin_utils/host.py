@@ -108,7 +108,6 @@ class Host:
             "gpus": gpus,
             "gpu_layout": facts["gpu_layout"] if gpus else [],
             "gpu_cores": it["slurm_gpu_cores"],
-            "slurm_release": self._slurm_release(facts, system),
             "keep": [entry for entry in it["rdma_keep"] if entry.startswith("/")],
             "node_options": it["slurm_node_options"],
             "policy": self.policy,
@@ -117,7 +116,9 @@ class Host:
             "hosts_file": it["hosts_file_enabled"],
         }
 
-    def _slurm_release(self, facts: Facts, system: System) -> str | None:
+    def slurm_release(self, facts: Facts) -> str | None:
         """Give the one that is installed, or else the one that will be. A mirror's or a bundle's is not known."""
         own_sources = self.settings["rdma_mirrors"] or self.settings["bundle_file"]
-        return facts["slurm"]["release"] or (None if own_sources else PACKAGED_RELEASES.get(system.name))
+        return facts["slurm"]["release"] or (
+            None if own_sources else PACKAGED_RELEASES.get(System(**facts["system"]).name)
+        )

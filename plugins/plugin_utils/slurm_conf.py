@@ -175,9 +175,9 @@ def with_feature(options: Mapping[str, Any], feature: str) -> Options:
     return {"Features": features, **{key: value for key, value in options.items() if key not in keys}}
 
 
-def release_problems(members: Mapping[str, Member], controller: str) -> Iterator[tuple[str, Problem]]:
+def release_problems(found: Mapping[str, str | None], controller: str) -> Iterator[tuple[str, Problem]]:
     """A controller understands its own release and the two before it; from 24.11 on, three. It understands no later."""
-    releases = {host: it["slurm_release"] for host, it in members.items() if it.get("slurm_release")}
+    releases = {host: text for host, text in found.items() if text}
     places = {host: _RELEASES.index(it) for host, text in releases.items() if (it := numbers(text)[:2]) in _RELEASES}
     if controller not in places:
         return

@@ -128,10 +128,14 @@ def test_the_guard_reads_what_the_roles_write(options):
 )
 def test_slurms_that_cannot_talk_are_refused(controller, node, refused):
     systems = [{"distribution": name[:6], "version": name[6:]} for name in (controller, node)]
-    members = {str(number): member(number, {"system": it}, settings()) for number, it in enumerate(systems, 1)}
-    assert [host for host, _ in release_problems(members, "1")] == ["2"] * refused
-    members["2"] = member(2, {"system": systems[1], "slurm": {"release": members["1"]["slurm_release"]}}, settings())
-    assert list(release_problems(members, "1")) == []
+    host = Host("gpu01", settings(), ["compute"])
+    releases = {
+        "head": host.slurm_release(facts(system=systems[0])),
+        "node": host.slurm_release(facts(system=systems[1])),
+    }
+    assert [name for name, _ in release_problems(releases, "head")] == ["node"] * refused
+    releases["node"] = host.slurm_release(facts(system=systems[1], slurm={"release": releases["head"]}))
+    assert list(release_problems(releases, "head")) == []
 
 
 @pytest.mark.parametrize("words", ["-D\0-f\0/cm/a.conf", "-Df/cm/a.conf", "-Dvf\0/cm/a.conf\0-L\0/log"])
