@@ -151,7 +151,10 @@ def slurm(ledger: Ledger) -> dict[str, Any]:
 
 def what_jobs_rely_on(ledger: Ledger) -> list[str]:
     """Name those of our parts, besides Slurm, without which a job would fail."""
+    started = [name for name, found in ledger.services.items() if not found["active"]]
     there = {
+        "the subnet manager": any(name.startswith("opensm") for name in started),
+        "the verbs libraries": any("ibverbs" in name for name in ledger.packages),
         "the shared folder": any(path.endswith((".mount", ".exports")) for path in ledger.files),
         "the VERL environment": any(KIT.parent.glob("verl-*")),
         "the container runtime": "containers" in ledger.packages.values()

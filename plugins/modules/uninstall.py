@@ -32,8 +32,16 @@ OPTIONS = {
     # Whether to remove the cluster's munge key even where the host had it before the roles came.
     "expel": {"type": "bool", "default": False},
 }
-# Purging their packages would delete job records, logs and metrics.
-_COMPONENTS_WITH_DATA = ("slurm", "accounting-database", "prometheus", "grafana-package")
+# Purging their packages would delete job records, logs, metrics, or settings that the site has added since.
+_COMPONENTS_WITH_DATA = (
+    "slurm",
+    "accounting-database",
+    "prometheus",
+    "grafana-package",
+    "nfs-server",
+    "time",
+    "opensm",
+)
 _OF_THE_GPU_DRIVER = ("rdma-launch-gpu.conf", "rdma-launch-peermem.conf")
 _COMPONENTS_OF_SLURM = ("epel", "time", "munge", "accounting-database", "slurm")
 _OF_SLURM = re.compile(r"^slurm|/(slurm|gres|cgroup)\.conf$|/slurm-|slurmdbd|munge|mariadb|\.cnf$|chrony|^/etc/hosts$")

@@ -14,13 +14,17 @@ def leaving_problems(
     playbook: str, surveys: Mapping[str, Any], groups: Mapping[str, Sequence[str]], in_run: Collection[str]
 ) -> Iterator[tuple[str, Problem]]:
     everyone = {host for group in GROUPS for host in groups.get(group, [])}
+    managers = set(groups.get("subnet_manager", []))
     for host, survey in surveys.items():
         if playbook == "decommission" and everyone <= set(in_run):
             yield host, Problem("no host would be left", "Name the nodes with --limit, or run playbooks/uninstall.yml.")
         elif playbook == "decommission" and "controller" in survey["parts"]:
             yield host, Problem("the controller cannot leave its cluster", "Take it out of --limit.")
+        elif playbook == "decommission" and "subnet_manager" in survey["parts"] and managers <= set(in_run):
+            fix = "First add another host to the group `subnet_manager`, and run site.yml."
+            yield host, Problem("the fabric would have no subnet manager", fix)
         elif playbook == "uninstall" and _binds_the_hosts(survey) and not everyone <= set(surveys):
-            message = "the kit's Slurm and shared folder go only from all hosts at once, and some are not in this run"
+            message = "other hosts count on it, so the kit goes only from all at once, and some are not in this run"
             fix = "For some nodes, run playbooks/decommission.yml. Drop dead ones from the inventory."
             yield host, Problem(message, fix)
 
@@ -32,7 +36,7 @@ def _has_our_slurm(survey: Mapping[str, Any]) -> bool:
 
 def _binds_the_hosts(survey: Mapping[str, Any]) -> bool:
     exports = "controller" in survey["parts"] and "the shared folder" in survey["facts"]["jobs_rely_on"]
-    return _has_our_slurm(survey) or exports
+    return _has_our_slurm(survey) or exports or "the subnet manager" in survey["facts"]["jobs_rely_on"]
 
 
 def what_jobs_would_lose(

@@ -1,9 +1,10 @@
 """The ledger, on real files in a folder of the test's own."""
 
 import base64
+from types import SimpleNamespace
 
 import pytest
-from ansible_collections.rdma_launch.cluster.plugins.module_utils import ledger, managed_files, ownership
+from ansible_collections.rdma_launch.cluster.plugins.module_utils import ledger, managed_files, ownership, survey
 from ansible_collections.rdma_launch.cluster.plugins.module_utils.managed_files import (
     FILE_OPTIONS,
     claiming,
@@ -12,8 +13,11 @@ from ansible_collections.rdma_launch.cluster.plugins.module_utils.managed_files 
 )
 from ansible_collections.rdma_launch.cluster.plugins.module_utils.rdma_launch.errors import LaunchError
 from ansible_collections.rdma_launch.cluster.plugins.module_utils.rdma_launch.host import system
+from ansible_collections.rdma_launch.cluster.plugins.modules import uninstall
+from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.leaving import leaving_problems, what_jobs_would_lose
 
 from support.needs import needs
+from support.surveys import facts
 
 
 @pytest.fixture
@@ -150,3 +154,40 @@ def test_a_damaged_ledger_is_not_taken_for_an_empty_one(file):
     (ledger.folder() / "ledger.json").write_text("{")
     with pytest.raises(LaunchError, match="is damaged"):
         write(file, content="b\n")
+
+
+def surveyed(record, *parts):
+    found = facts(slurm={"slurmd": True}, jobs_rely_on=survey.what_jobs_rely_on(record))
+    return {"a": {"facts": found, "parts": parts, "settings": {"slurm_enabled": False}}}
+
+
+@pytest.mark.parametrize(
+    ("record", "lost"),
+    [
+        (ledger.Ledger(services={"opensmd": {"enabled": False, "active": False}}), "the subnet manager"),
+        (ledger.Ledger(packages={"libibverbs1": "rdma"}), "the verbs libraries"),
+        (ledger.Ledger(packages={"pciutils": "rdma"}, services={"opensm": {"enabled": False, "active": True}}), None),
+    ],
+)
+def test_uninstall_asks_for_an_empty_queue_where_jobs_would_lose_the_fabric(record, lost):
+    guard = what_jobs_would_lose("uninstall", surveyed(record, "compute"), "", {})
+    assert guard.get("fatal_change") == (lost and f"{lost} would be removed")
+
+
+@pytest.mark.parametrize(
+    ("playbook", "managers", "refused"),
+    [("decommission", ["a"], True), ("decommission", ["a", "b"], False), ("uninstall", ["a"], True)],
+)
+def test_the_other_hosts_are_not_left_without_a_subnet_manager(playbook, managers, refused):
+    record = ledger.Ledger(services={"opensm": {"enabled": False, "active": False}})
+    groups = {"compute": ["a", "b"], "subnet_manager": managers}
+    assert bool(list(leaving_problems(playbook, surveyed(record, "subnet_manager"), groups, ["a"]))) == refused
+
+
+def test_uninstall_purges_no_package_whose_settings_the_site_may_have_added_to(file, monkeypatch):
+    purged = []
+    manager = SimpleNamespace(remove=lambda names, purge: purged.extend(names if purge else []) or [])
+    monkeypatch.setattr(uninstall, "package_manager", lambda sources: manager)
+    packages = {"nfs-kernel-server": "nfs-server", "chrony": "time", "opensm": "opensm", "pciutils": "rdma"}
+    uninstall._remove_packages(ledger.Ledger(packages=packages), SimpleNamespace(result={}))
+    assert purged == ["pciutils"]
