@@ -12,17 +12,20 @@ from support.places import ROOT
 LAYERS = [
     "__main__",
     "cli",
+    "from_script",
     "job report collector",
     "ray_up host recipes",
     "supervisor agent",
     "verl_plugin fabric_test diagnose",
     "reward preflight",
     "run guard",
-    "slurm nccl preload container",
+    "verl",
+    "plan",
+    "slurm nccl container",
     "fabric",
-    "site_file mounts",
-    "text_file withheld",
-    "errors files channel helper_protocol kit processes secrecy strict_json",
+    "site_file channel kit",
+    "util",
+    "errors",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
 SOURCES = {

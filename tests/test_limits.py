@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from rdma_launch.job.from_script.convert import convert
+from rdma_launch.from_script.convert import convert
 from rdma_launch.job.load import load_job
 
 MOST_BYTES, MOST_CPU_S = 512 << 20, 60

@@ -9,8 +9,17 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rdma_launch.secrecy import Redactor, excerpt, find_secrets, is_secret, secrets_among
-from rdma_launch.withheld import CARRIER_PREFIX, mark, restored, restored_by_bash
+from rdma_launch.util.secrets import (
+    CARRIER_PREFIX,
+    Redactor,
+    excerpt,
+    find_secrets,
+    is_secret,
+    mark,
+    restored,
+    restored_by_bash,
+    secrets_among,
+)
 from support.places import ROOT
 from support.texts import TEXT
 

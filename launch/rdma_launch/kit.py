@@ -1,10 +1,16 @@
-"""The copy of this package that travels with a run, so that a queued job survives an upgrade."""
+"""The copy of this package that travels with a run, and running its modules as processes of their own."""
 
 from __future__ import annotations
 
 import io
+import json
+import sys
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from rdma_launch.util import strict_json
 
 _MAIN = """\
 import sys
@@ -13,7 +19,7 @@ if sys.version_info < (3, 9):
 from rdma_launch.supervisor.main import main
 sys.exit(main(sys.argv[1:]))
 """
-_NOT_FOR_JOBS = ("cli", "collector", "host", "job", "recipes", "report")
+_NOT_FOR_JOBS = ("cli", "collector.py", "from_script", "host", "job", "recipes", "report")
 
 # The agent's code arrives on standard input, so no node waits for a shared file to show.
 BOOTSTRAP = (
@@ -23,6 +29,10 @@ BOOTSTRAP = (
     "kit = '/proc/self/fd/%d' % file.fileno(); sys.path.insert(0, kit); "
     "from rdma_launch.agent.keeper import main; sys.exit(main(briefing, kit))"
 )
+
+_MARK = b"rdma-launch-answer "
+
+_RESULT_MARK = "rdma-launch-result "
 
 
 def build_kit() -> bytes:
@@ -35,3 +45,44 @@ def build_kit() -> bytes:
             if inside.parts[0] not in _NOT_FOR_JOBS:
                 archive.writestr(f"rdma_launch/{inside}", source.read_bytes())
     return buffer.getvalue()
+
+
+def helper_command(python: str, kit: Path, module: str, bare: bool = False) -> list[str]:
+    """Runs one of our modules without putting the kit on the job's PYTHONPATH, or the job's folder on ours.
+
+    A bare helper needs the standard library only, and starts sooner.
+    """
+    # Only our package is taken from that folder, which for the launcher is its own site-packages.
+    load = f"sys.path.insert(0, {str(kit)!a}); import rdma_launch; del sys.path[0]"
+    code = f"import sys; sys.path[:] = filter(None, sys.path); {load}; from {module} import main; main()"
+    return [python, *(["-I", "-S"] if bare else []), "-c", code]
+
+
+def encode_order(kind: str, **fields: Any) -> bytes:
+    return json.dumps({"kind": kind, **fields}).encode() + b"\n"
+
+
+def orders() -> Iterator[dict[str, Any]]:
+    return map(json.loads, sys.stdin.buffer)
+
+
+def answer(kind: str, **fields: Any) -> None:
+    sys.stdout.buffer.write(b"\n" + _MARK + encode_order(kind, **fields))
+    sys.stdout.buffer.flush()
+
+
+def answer_in(line: bytes) -> dict[str, Any] | None:
+    return json.loads(line[len(_MARK) :]) if line.startswith(_MARK) else None
+
+
+def print_result(result: object) -> None:
+    print(_RESULT_MARK + strict_json.dumps(result))
+
+
+def result_in(output: str) -> Any:
+    """The last one. None where there is none, or only a part of it has arrived."""
+    _, mark, rest = output.rpartition(_RESULT_MARK)
+    try:
+        return json.loads(rest.partition("\n")[0]) if mark else None
+    except ValueError:
+        return None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError, suggest
-from .text_file import left_behind, read_text
+from .util.files import left_behind, read_text
 
 SITE_PATH = "etc/rdma-launch/site.yaml"
 SITE_VARIABLE = "RDMA_LAUNCH_SITE"

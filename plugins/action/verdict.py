@@ -9,7 +9,7 @@ from typing import Any
 
 from ansible.plugins.action import ActionBase
 
-from ..module_utils.rdma_launch.strict_json import dumps
+from ..module_utils.rdma_launch.util.strict_json import dumps
 from ..plugin_utils.generations import Generation
 from ..plugin_utils.verdict import Report, coverage, finding, judge, render
 

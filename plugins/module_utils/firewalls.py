@@ -10,9 +10,9 @@ from ipaddress import IPv4Network, collapse_addresses
 from pathlib import Path
 
 from .rdma_launch.errors import LaunchError
-from .rdma_launch.files import read
 from .rdma_launch.host.nftables import COMMENT, Opening
 from .rdma_launch.host.system import Change, attempt, run
+from .rdma_launch.util.files import read
 
 # Both tools take rules one at a time, each more slowly than the last.
 MOST_RULES = 100

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from .rdma_launch.fabric.gpus import read_gpus
-from .rdma_launch.files import read, read_count
+from .rdma_launch.util.files import read, read_count
 
 # By PCI device id, which needs no driver. Jobs ask for these names, so none may ever change.
 _DEVICE_IDS = {

@@ -19,8 +19,8 @@ from pathlib import Path
 
 from .blocks import block_of
 from .rdma_launch.errors import LaunchError, refuse_newer_format
-from .rdma_launch.files import read
 from .rdma_launch.host import system
+from .rdma_launch.util.files import read
 
 FORMAT = 1
 BACKUPS = Path("/var/backups/rdma-launch")

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .rdma_launch.files import read
+from .rdma_launch.util.files import read
 
 # Each supported system, with the kernel series that it ships. NVIDIA builds and tests its drivers for that one.
 STOCK_KERNELS = {"ubuntu22.04": "5.15", "ubuntu24.04": "6.8", "debian12": "6.1", "debian13": "6.12", "rhel9": "5.14"}

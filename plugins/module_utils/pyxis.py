@@ -20,8 +20,8 @@ from .blocks import block_of, with_block
 from .managed_files import FILE_OPTIONS, file_changes, whole_file
 from .operating_system import numbers
 from .rdma_launch.errors import LaunchError
-from .rdma_launch.files import read
 from .rdma_launch.host.system import NOT_FOUND, Change, attempt, has, make_folder
+from .rdma_launch.util.files import read
 
 STACK = Path("/etc/slurm/plugstack.conf")
 DROP_IN = Path("/etc/slurm/plugstack.conf.d/rdma-launch-pyxis.conf")

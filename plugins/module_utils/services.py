@@ -12,8 +12,8 @@ from .ledger import edited
 from .operating_system import System
 from .outcome import Params
 from .rdma_launch.errors import LaunchError
-from .rdma_launch.files import read
 from .rdma_launch.host.system import Change, attempt, run
+from .rdma_launch.util.files import read
 
 SERVICE_OPTIONS = {
     "name": {"required": True},

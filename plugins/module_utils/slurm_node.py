@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .rdma_launch.errors import LaunchError
-from .rdma_launch.files import read
-from .rdma_launch.host.slurm_steps import real_user, steps_run_here
-from .rdma_launch.host.system import Result, attempt, environment, run
+from .rdma_launch.host.system import Result, attempt, environment, real_user, run, steps_run_here
+from .rdma_launch.util.files import read
 
 REASON = "rdma-launch maintenance"
 UNVERIFIED = "rdma-launch verification"

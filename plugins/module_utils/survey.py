@@ -16,9 +16,8 @@ from typing import Any
 from .blocks import without_block
 from .ledger import KIT, MUNGE_KEY, SITE_FILE, SLURM_CONF, Ledger, checksum, our_part
 from .operating_system import System
-from .rdma_launch.files import entries, read
-from .rdma_launch.host.slurm_steps import steps_run_here
-from .rdma_launch.host.system import attempt, run
+from .rdma_launch.host.system import attempt, run, steps_run_here
+from .rdma_launch.util.files import entries, read
 from .slurm_node import daemon, slurm_environment
 
 MELLANOX = "0x15b3"

@@ -9,8 +9,8 @@ from ..module_utils.outcome import Outcome, Params, run_module
 from ..module_utils.packages.manager import package_manager
 from ..module_utils.packages.sources import BUNDLE, INSTALL_TIMEOUT_S, SOURCES_OPTION, Sources, check_sha256, sha256_of
 from ..module_utils.rdma_launch.errors import LaunchError
-from ..module_utils.rdma_launch.files import read
 from ..module_utils.rdma_launch.host.system import Change, make_folder, run
+from ..module_utils.rdma_launch.util.files import read
 
 DOCUMENTATION = """
 module: bundle

@@ -14,11 +14,11 @@ from ..module_utils.rdma_launch.fabric.adapters import read_ports
 from ..module_utils.rdma_launch.fabric.facts import ROCE
 from ..module_utils.rdma_launch.fabric.gpus import read_gpus
 from ..module_utils.rdma_launch.fabric.rails import compute_ports
-from ..module_utils.rdma_launch.files import read, read_count
 from ..module_utils.rdma_launch.host.policy import interface_of
 from ..module_utils.rdma_launch.host.qos import found_settings
 from ..module_utils.rdma_launch.host.system import has
 from ..module_utils.rdma_launch.site_file import Site
+from ..module_utils.rdma_launch.util.files import read, read_count
 from ..module_utils.slurm_node import ask
 
 DOCUMENTATION = """

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..module_utils.firewalls import excerpt, firewalld_changes, openings_of, ufw_changes, ufw_runs, ufws_share
 from ..module_utils.managed_files import whole_file
 from ..module_utils.outcome import Outcome, Params, run_module
-from ..module_utils.rdma_launch.fabric.firewall import FIRST_PORT
+from ..module_utils.rdma_launch.fabric.facts import FIRST_PORT
 from ..module_utils.rdma_launch.host.nftables import RULES, Opening, nftables_changes
 from ..module_utils.rdma_launch.host.system import Change, load_state, locked, run, save_state
 from ..module_utils.services import service_changes

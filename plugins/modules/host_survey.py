@@ -12,10 +12,10 @@ from ..module_utils.operating_system import System
 from ..module_utils.outcome import Outcome, Params, run_module
 from ..module_utils.ownership import conflicts
 from ..module_utils.rdma_launch.fabric.gpus import read_gpus
-from ..module_utils.rdma_launch.files import read
 from ..module_utils.rdma_launch.host.policy import Policy
 from ..module_utils.rdma_launch.host.qos import found_settings
 from ..module_utils.rdma_launch.host.system import STATE, has, load_state
+from ..module_utils.rdma_launch.util.files import read
 from ..module_utils.shared_folder import shared_folder_facts
 
 DOCUMENTATION = """

@@ -6,9 +6,8 @@ from pathlib import Path
 from ..module_utils.ledger import SLURM_CONF, Ledger
 from ..module_utils.outcome import Outcome, Params, run_module
 from ..module_utils.rdma_launch.errors import LaunchError
-from ..module_utils.rdma_launch.files import read
-from ..module_utils.rdma_launch.host.slurm_steps import steps_run_here
-from ..module_utils.rdma_launch.host.system import NOT_FOUND, attempt
+from ..module_utils.rdma_launch.host.system import NOT_FOUND, attempt, steps_run_here
+from ..module_utils.rdma_launch.util.files import read
 from ..module_utils.slurm_jobs import Layout, jobs_by_harm, read_jobs, refusals, removed, running_layout
 from ..module_utils.slurm_node import REASON, daemon, node_state, update
 

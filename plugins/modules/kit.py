@@ -12,8 +12,8 @@ from pathlib import Path
 
 from ..module_utils.ledger import edited
 from ..module_utils.outcome import Outcome, Params, run_module
-from ..module_utils.rdma_launch.files import entries
 from ..module_utils.rdma_launch.host.system import Change
+from ..module_utils.rdma_launch.util.files import entries
 
 DOCUMENTATION = """
 module: kit

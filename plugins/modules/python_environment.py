@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..module_utils.outcome import Outcome, Params, run_module
 from ..module_utils.packages.sources import BUNDLE, INSTALL_TIMEOUT_S, SOURCES_OPTION, Sources
-from ..module_utils.rdma_launch.files import read
 from ..module_utils.rdma_launch.host.system import Change, replace_file, run
+from ..module_utils.rdma_launch.util.files import read
 
 DOCUMENTATION = """
 module: python_environment

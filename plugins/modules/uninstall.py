@@ -13,8 +13,8 @@ from ..module_utils.managed_files import removal
 from ..module_utils.outcome import Outcome, Params, run_module
 from ..module_utils.packages.manager import package_manager
 from ..module_utils.packages.sources import Sources
-from ..module_utils.rdma_launch.files import entries
 from ..module_utils.rdma_launch.host.system import STATE, Change, attempt, run
+from ..module_utils.rdma_launch.util.files import entries
 from ..module_utils.services import show, systemctl
 
 DOCUMENTATION = """

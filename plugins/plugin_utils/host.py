@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..module_utils.operating_system import System
-from ..module_utils.rdma_launch.fabric.firewall import ROCE_PORT
+from ..module_utils.rdma_launch.fabric.facts import ROCE_PORT
 from ..module_utils.rdma_launch.host.policy import KEEPABLE, Policy, Qos, Rail
 from .networks import member_addresses
 from .slurm_conf import PACKAGED_RELEASES

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rdma_launch.agent.bytecode import bytecode_variables
+from rdma_launch.agent.environment import bytecode_variables
 
 NO_WRITING = {"PYTHONDONTWRITEBYTECODE": "1"}
 
@@ -14,7 +14,7 @@ def package(tmp_path, monkeypatch):
     (tmp_path / "site/large").mkdir(parents=True)
     (tmp_path / "site/large/__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path / "site")
-    monkeypatch.setattr("rdma_launch.agent.bytecode._LARGEST_FIRST", ("not_installed", "large"))
+    monkeypatch.setattr("rdma_launch.agent.environment._LARGEST_FIRST", ("not_installed", "large"))
     return tmp_path / "site/large"
 
 

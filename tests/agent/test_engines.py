@@ -1,7 +1,7 @@
 import pytest
 
-from rdma_launch.agent.engines import fit_for_ray, ray_problems
-from rdma_launch.container.gpu_driver import with_the_driver
+from rdma_launch.agent.environment import fit_for_ray, ray_problems
+from rdma_launch.container import with_the_driver
 
 
 @pytest.mark.parametrize("slurms", [["ROCR_VISIBLE_DEVICES"], ["ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"]])

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rdma_launch.agent.compiler_cache import CompilerCache, remove_abandoned_caches
-from rdma_launch.agent.shared_memory import SharedMemoryWatch, remove_noted
+from rdma_launch.agent.scratch import CompilerCache, SharedMemoryWatch, remove_abandoned_caches, remove_noted
 from support.launcher import python
 
 COMPILES = """

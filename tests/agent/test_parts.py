@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from rdma_launch.agent import ports
+from rdma_launch.agent import resources
 from rdma_launch.agent.environment import job_environment
-from rdma_launch.agent.grant import MIB, Grant, read_grant
+from rdma_launch.agent.resources import MIB, Grant, read_grant
 from rdma_launch.agent.scratch import LONGEST_RAY_PATH, Scratch, unsuitable
 from rdma_launch.errors import LaunchError
-from rdma_launch.run.plan import Plan
+from rdma_launch.plan import Plan
 
 SCRATCH = Scratch(Path("/scratch"))
 
@@ -20,8 +20,8 @@ def plan(**fields):
 
 
 def test_port_blocks_never_overlap_and_lie_below_the_ephemeral_range():
-    blocks = [ports.reserve_ports(workers) for workers in (0, 230, 900) * 4]
-    used = [port for block in blocks for port in [*map(block.of, ports.SERVICES), *block.workers]]
+    blocks = [resources.reserve_ports(workers) for workers in (0, 230, 900) * 4]
+    used = [port for block in blocks for port in [*map(block.of, resources.SERVICES), *block.workers]]
     assert len(used) == len(set(used))
     assert min(used) > 1024 and max(used) < 32768
     assert len(blocks[2].workers) >= 900
@@ -30,13 +30,13 @@ def test_port_blocks_never_overlap_and_lie_below_the_ephemeral_range():
 
 
 def test_a_block_with_a_busy_port_is_passed_over(monkeypatch):
-    block = ports.reserve_ports(0)
+    block = resources.reserve_ports(0)
     block.release()
-    monkeypatch.setattr(ports, "FIRST_PORT", block.first)
-    monkeypatch.setattr(ports, "_first_ephemeral_port", lambda: block.last + 1)
+    monkeypatch.setattr(resources, "FIRST_PORT", block.first)
+    monkeypatch.setattr(resources, "_first_ephemeral_port", lambda: block.last + 1)
     with socket.create_server(("127.0.0.1", block.of("gcs"))), pytest.raises(LaunchError, match="no block"):
-        ports.reserve_ports(0)
-    assert ports.reserve_ports(0).first == block.first
+        resources.reserve_ports(0)
+    assert resources.reserve_ports(0).first == block.first
 
 
 @pytest.mark.parametrize("tmpdir", ["/tmp/" + "long" * 20, "/absent"])

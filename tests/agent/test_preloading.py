@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 import rdma_launch
-from rdma_launch.agent import preloading
 from rdma_launch.agent.children import Children
+from rdma_launch.agent.preload import client
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target, resolve
+from rdma_launch.plan import JOB_PYTHON, Plan
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.plan import JOB_PYTHON, Plan
 from rdma_launch.site_file import Site
 from support.launcher import wait_for
 
@@ -47,23 +47,23 @@ def test_vllm_is_preloaded_only_for_a_job_that_uses_it(tmp_path, keys, preloaded
     (tmp_path / "own.yaml").write_text("actor_rollout_ref: {rollout: {name: vllm}}")
     (tmp_path / "job.yaml").write_text(f"name: test\n{keys}")
     resolved = resolve(load_job(tmp_path / "job.yaml", []), RunFolder(tmp_path / "run"), Target(Site(), local=True))
-    assert any("vllm" in group for group in preloading.libraries_for(resolved.plan)) == preloaded
+    assert any("vllm" in group for group in client.libraries_for(resolved.plan)) == preloaded
 
 
 @pytest.mark.parametrize("cpus", [1, 8])
 def test_the_agent_passes_each_warning_on_once_and_reports_the_servers_death(tmp_path, monkeypatch, cpus):
-    monkeypatch.setattr(preloading, "libraries_for", lambda _: [("json",)])
+    monkeypatch.setattr(client, "libraries_for", lambda _: [("json",)])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cpus))
     (tmp_path / "program.py").write_text("print('ran')")
     scratch, children, channel = Scratch.create({}), Children(str(tmp_path)), Channel()
     scratch.kit.symlink_to(Path(rdma_launch.__file__).parents[1])
-    node = preloading.Preloading(plan("-m", "program"), scratch, os.environ, children, channel)
+    node = client.Preloading(plan("-m", "program"), scratch, os.environ, children, channel)
     server = node._server.process
     try:
         assert server.stdin.closed == (cpus == 8)
         node.begin()
         wait_for(lambda: b"imported" in channel.log)
-        command = [sys.executable, str(preloading.relay_of(scratch)), "--program", "-m", "program"]
+        command = [sys.executable, str(client.relay_of(scratch)), "--program", "-m", "program"]
         for _ in range(2):
             program = children.start(command, {**os.environ, "UNHEARD_OF": "1"}, lambda _: None)
             program.close_input()

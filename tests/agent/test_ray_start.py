@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import rdma_launch
-from rdma_launch.helper_protocol import encode_order, helper_command
-from rdma_launch.preload import NOTICE
+from rdma_launch.agent.preload import NOTICE
+from rdma_launch.kit import encode_order, helper_command
 
 COMMAND_LINE = """
 import importlib, os, types
@@ -43,7 +43,7 @@ def test_the_raylet_starts_all_the_same_with_the_settled_environment(tmp_path, c
     for name, text in {"__init__.py": "", **RAY, **changes}.items():
         (tmp_path / "ray" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "ray" / name).write_text(text)
-    command = helper_command(sys.executable, Path(rdma_launch.__file__).parents[1], "rdma_launch.agent.ray_start")
+    command = helper_command(sys.executable, Path(rdma_launch.__file__).parents[1], "rdma_launch.agent.ray.start")
     env = {"PYTHONPATH": str(tmp_path), "NCCL_NET": "IB", "PATH": os.defpath}
     release = encode_order("go", env={"NCCL_NET": "Socket"})
     *said, last = subprocess.check_output([*command, "/home", "relay"], env=env, input=release).decode().splitlines()

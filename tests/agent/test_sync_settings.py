@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdma_launch.agent import ports
-from rdma_launch.agent.nccl_logs import NcclLogs
+from rdma_launch.agent import resources
+from rdma_launch.agent.evidence import NcclLogs
+from rdma_launch.agent.preload.imports import Imported
+from rdma_launch.agent.preload.request import why_too_late
 from rdma_launch.agent.sync_settings import sync_settings
 from rdma_launch.fabric.facts import EFA, INFINIBAND, ROCE, Interface, NodeFacts, Port
 from rdma_launch.guard.sync_hooks import mooncake_ports
-from rdma_launch.preload.imports import Imported
-from rdma_launch.preload.request import why_too_late
 from support.launcher import python
 from support.nccl import rank_log
 from support.sysfs import Tree, roce_gids
@@ -103,13 +103,13 @@ def test_a_job_on_one_node_gets_none_of_it(launcher):
 def test_port_blocks_keep_out_of_mooncakes_range(env):
     theirs = {*range(15000, 17001), *(range(20000, 26001) if env else ())}
     for workers in (0, 300, 900) * 30:
-        block = ports.reserve_ports(workers, env)
+        block = resources.reserve_ports(workers, env)
         block.release()
         assert theirs.isdisjoint(range(block.first, block.last + 1))
 
 
 def test_a_range_that_leaves_no_other_block_does_not_stop_the_job():
-    ports.reserve_ports(0, {"MC_MIN_RPC_PORT": "1024", "MC_MAX_RPC_PORT": "32767"}).release()
+    resources.reserve_ports(0, {"MC_MIN_RPC_PORT": "1024", "MC_MAX_RPC_PORT": "32767"}).release()
 
 
 @given(*[st.text() | st.integers(-1, 70000).map(str)] * 2)

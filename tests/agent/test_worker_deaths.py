@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from rdma_launch.agent.worker_deaths import WorkerDeaths
-from rdma_launch.run.plan import Plan
-from rdma_launch.supervisor.pace import Pace
+from rdma_launch.agent.ray.daemons import WorkerDeaths
+from rdma_launch.plan import Plan
+from rdma_launch.supervisor.watchdog import StepTimer
 
 LATE = "[2026-01-01 E 1 1] (raylet) worker_pool.cc:1: Some workers of the worker process(7) have not registered. "
 DEAD = LATE + "The process is dead, probably it crashed during start.\n"
@@ -59,7 +59,7 @@ def test_deaths_do_not_count_while_other_workers_come_up(after, tmp_path):
 
 
 def test_a_job_that_steps_at_its_own_pace_can_do_without_them(clock):
-    pace = Pace(Plan("test", "/run", "/job", ["true"]))
+    pace = StepTimer(Plan("test", "/run", "/job", ["true"]))
     assert not pace.still_steps(180)
     for _ in range(2):
         pace.note_step()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.job.checks.cluster import unshared_kind
-from rdma_launch.slurm.partitions import parse_partitions
+from rdma_launch.slurm.nodes import parse_partitions
 
 ROWS = """\
 cpu*|up|1-00:00:00|1-infinite|c1|idle|32|64000|(null)

@@ -15,7 +15,7 @@ from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.record import new_record
 from rdma_launch.run.submission import Submission
 from rdma_launch.run.sweep import Point, Sweep, point_folder
-from rdma_launch.run.writing import write_json
+from rdma_launch.util.files import write_json
 
 # Each with its line from the manual. Ctrl-T then keeps the command line in a file, and clears it.
 SHELLS = {

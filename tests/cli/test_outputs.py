@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdma_launch import strict_json
-from rdma_launch.run.writing import write_json
+from rdma_launch.util import strict_json
+from rdma_launch.util.files import write_json
 from support.places import ROOT
 
 ANY_JSON = st.recursive(

@@ -3,7 +3,7 @@
 from rdma_launch.cli.listing import print_listing
 from rdma_launch.cli.terminal import print_finding
 from rdma_launch.fabric.facts import Finding
-from rdma_launch.run.result_line import print_result, result_in
+from rdma_launch.kit import print_result, result_in
 
 
 def test_the_probe_reads_nccls_own_files_as_a_job_does(launcher):

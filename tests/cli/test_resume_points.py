@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from rdma_launch.run.checkpoints import Checkpoints
+from rdma_launch.verl.checkpoints import Checkpoints
 from support.checkpoints import save
 from support.launcher import python, wait_for
 

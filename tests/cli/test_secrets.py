@@ -14,7 +14,7 @@ from rdma_launch.ray_up import machine
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.secrets import SecretWatch, redactor_for, with_secrets
 from rdma_launch.site_file import Site
-from rdma_launch.slurm.variables import with_tokens_exported
+from rdma_launch.slurm.commands import with_tokens_exported
 from support.launcher import python
 from support.released import each_release, unpack_to_resume
 from support.tokens import files_holding

@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 
 from rdma_launch.cli.main import cli
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.metrics import last_step
-from rdma_launch.run.progress import progress
+from rdma_launch.run.metrics import last_step, progress
 from rdma_launch.run.record import new_record
 from rdma_launch.slurm import commands
 

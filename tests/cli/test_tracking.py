@@ -2,8 +2,7 @@
 
 import pytest
 
-from rdma_launch.agent.environment import exempt_from_proxy
-from rdma_launch.agent.tracking import wandb_would_prompt
+from rdma_launch.agent.environment import exempt_from_proxy, wandb_would_prompt
 from support.launcher import python
 from support.tokens import files_holding
 

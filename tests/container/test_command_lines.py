@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 
-from rdma_launch.container import mounts, runtimes
-from rdma_launch.container.image import is_path, reference, runtime_for
-from rdma_launch.container.mounts import Bind, with_paths
+from rdma_launch import container as mounts
+from rdma_launch import container as runtimes
+from rdma_launch.container import Bind, is_path, reference, runtime_for, with_paths
 from rdma_launch.errors import LaunchError
-from rdma_launch.job.container import container_plan
+from rdma_launch.job.interpreter import container_plan
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.run.container_entry import entry_of

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rdma_launch.diagnose import reading, sieve, story
+from rdma_launch.diagnose import index, reading
 from rdma_launch.diagnose.hosts import expand
+from rdma_launch.diagnose.ranking import diagnose
 from rdma_launch.diagnose.reading import Log
 from rdma_launch.diagnose.rules import SIGNS
-from rdma_launch.diagnose.verdict import diagnose
 from support.logs import LOGS, completion, findings, header, nccl_start, ray, steps, text_of, verdict, warn
 
 FAULT = (LOGS / "r24.log").read_bytes()
@@ -28,7 +28,7 @@ FORMS = {
     "UTF-16 with no BOM": lambda log: log.decode().encode("utf-16-be"),
     "Latin-1": lambda log: b"caf\xe9\n" + log,
     "a hole": lambda log: b"\0" * 5000 + b"\n" + log,
-    "no colours": lambda log: sieve.COLOUR.sub(b"", log),
+    "no colours": lambda log: index.COLOUR.sub(b"", log),
     "colours that lost their escape": lambda log: log.replace(b"\x1b", b""),
     "colours, spelt out": lambda log: log.replace(b"\x1b", b"^["),
     "srun's labels": lambda log: re.sub(rb"(?m)^(?!srun|slurm)", b" 0: ", log),
@@ -72,14 +72,14 @@ def test_in_a_hurry_the_start_and_the_end_are_read(tmp_path):
 
 
 def test_one_line_from_another_host_is_not_lost_in_a_flood(monkeypatch):
-    monkeypatch.setattr(sieve, "_REMEMBERED_BYTES", 5000)
+    monkeypatch.setattr(index, "_REMEMBERED_BYTES", 5000)
     flood = [warn(2, "NET/IB : Got async event : port error").replace(":900", f":{pid}") for pid in range(1000, 5000)]
     assert verdict([header(3), flood, completion(1, 2)]) == "link-down node-2"
     assert verdict([header(3), flood, flood[0].replace("node-2", "node-3"), flood, completion(1, 2)]) == "link-down"
 
 
 def test_the_last_of_very_many_errors_is_kept(monkeypatch):
-    monkeypatch.setattr(story, "_KEPT", 5)
+    monkeypatch.setattr(index, "_KEPT", 5)
     caught = [f"ValueError: {'x' * length}" for length in range(40)]
     assert findings([caught, steps(), "KeyError: 'last'"])[0].evidence == ["KeyError: 'last'"]
 
@@ -113,7 +113,7 @@ def test_a_phrase_is_found_at_any_offset(parts):
     assert {phrase for phrase in phrases if phrase in line.lower()} <= set(found.get(1, ()))
 
 
-PHRASES = sieve.Phrases({sign.phrase for sign in SIGNS})
+PHRASES = index.Phrases({sign.phrase for sign in SIGNS})
 
 
 def test_no_phrase_is_in_the_lines_that_a_verbose_job_is_made_of():
@@ -122,7 +122,7 @@ def test_no_phrase_is_in_the_lines_that_a_verbose_job_is_made_of():
 
 
 def test_every_match_holds_its_signs_phrase():
-    for line in (sieve.COLOUR.sub(b"", line) for line in ALL_LINES[::3]):
+    for line in (index.COLOUR.sub(b"", line) for line in ALL_LINES[::3]):
         assert all(sign.phrase in line.lower() for sign in set(SIGNS) if sign.match(line.decode()))
 
 

@@ -19,7 +19,7 @@ from rdma_launch.fabric_test.rails import End, Offer, grouped, line_up, mtu_find
 from rdma_launch.fabric_test.result import Finding, Link, Result
 from rdma_launch.fabric_test.tool import Ending, Tool
 from rdma_launch.fabric_test.verbs_tools import VerbsTools
-from rdma_launch.processes import read_process
+from rdma_launch.util.processes import read_process
 from support.launcher import wait_for
 from support.places import shared
 

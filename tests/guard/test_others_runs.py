@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from rdma_launch.run.ownership import is_own
+from rdma_launch.run.folder import is_own
 from support.launcher import python
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")

@@ -2,7 +2,7 @@
 
 import os
 
-from rdma_launch.collector.__main__ import write_part
+from rdma_launch.collector import write_part
 
 
 def test_links_and_pipes_in_a_textfile_folder_that_users_can_write_are_not_followed(tmp_path):

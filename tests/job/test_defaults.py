@@ -2,7 +2,7 @@ import pytest
 
 from rdma_launch.errors import InputError
 from rdma_launch.job.defaults import KEYS, defaults_file, read_defaults
-from rdma_launch.job.run_dir import planned_folder
+from rdma_launch.job.resolve import planned_folder
 from support.places import ROOT
 
 JOB = "name: x\ncommand: [a]\n"

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rdma_launch.errors import InputError
+from rdma_launch.from_script.convert import convert
+from rdma_launch.from_script.gaps import Findings
+from rdma_launch.from_script.reader import Reader
 from rdma_launch.job.checks.verl_on_ray import verl_on_ray_problems
-from rdma_launch.job.from_script.convert import convert
-from rdma_launch.job.from_script.findings import Findings
-from rdma_launch.job.from_script.reader import Reader
 from rdma_launch.job.load import load_job
 from rdma_launch.job.verl import job_pools
 

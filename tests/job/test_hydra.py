@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from rdma_launch.job.hydra import literal, render
-from rdma_launch.job.source import Place, Value
+from rdma_launch.util.values import Place, Value
+from rdma_launch.verl.overrides import literal, render
 from support.texts import TEXT
 
 PLACE = Place("test")

@@ -3,7 +3,7 @@
 import pytest
 
 from rdma_launch.errors import InputError
-from rdma_launch.job.from_script.convert import convert
+from rdma_launch.from_script.convert import convert
 from rdma_launch.job.load import load_job
 
 PPO = "python3 -m verl.trainer.main_ppo"

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdma_launch.job.pools import allocation_for, pools_of
 from rdma_launch.job.verl import verl_launch
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.verl.pools import allocation_for, pools_of
 
 SEPARATE = "trainer.v1.trainer_mode=separate_async actor_rollout_ref.rollout.nnodes=1"
 REWARD = "reward.reward_model.enable_resource_pool=True reward.reward_model.nnodes=1"

@@ -9,7 +9,7 @@ from rdma_launch.errors import InputError
 from rdma_launch.job.resolve import Target, resolve, run_folder_for
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site
-from rdma_launch.slurm.shapes import NodeShape
+from rdma_launch.slurm.nodes import NodeShape
 from support.texts import TEXT
 
 FOLDER = RunFolder(Path("/runs/x"))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 
-from rdma_launch.slurm.directives import directives, uncarriable
+from rdma_launch.slurm.formats import directives, uncarriable
 from support.launcher import python, wait_for
 from support.places import ROOT
 from support.texts import AWKWARD, TEXT

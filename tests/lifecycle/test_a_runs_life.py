@@ -27,21 +27,20 @@ from rdma_launch.job import resume, submit
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target
 from rdma_launch.job.resume_point import Request
-from rdma_launch.preflight.verl_checkpoints import fit_checkpoints
+from rdma_launch.plan import Plan
 from rdma_launch.run.cancel import cancel, is_cancellable
-from rdma_launch.run.checkpoints import Checkpoints, step_of
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.plan import Plan
 from rdma_launch.run.record import ENDED
-from rdma_launch.run.starting_point import FOLDER_KEY, MODE_KEY, PATH_KEY
 from rdma_launch.run.status import statuses
 from rdma_launch.site_file import Site
 from rdma_launch.supervisor.checkpoints import prepare_start
-from rdma_launch.supervisor.findings import Findings
+from rdma_launch.supervisor.events import EventRecorder
 from rdma_launch.supervisor.lease import Lease, LeaseLost
-from rdma_launch.supervisor.main import Allocation
+from rdma_launch.supervisor.main import Supervisor
 from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, OUT_OF_TIME, Outcome
-from rdma_launch.supervisor.pace import Pace
+from rdma_launch.supervisor.watchdog import StepTimer
+from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints, step_of
+from rdma_launch.verl.fit import fit_checkpoints
 from support.checkpoints import save, text_in
 from support.played_slurm import LIVE, Job, PlayedSlurm
 
@@ -66,8 +65,8 @@ class Supervision:
     job: Job
     plan: Plan
     lease: Lease
-    allocation: Allocation
-    findings: Findings = None
+    allocation: Supervisor
+    findings: EventRecorder = None
     config: dict = None
     # The steps that have shaped the weights, each by a number that no other step has.
     weights: list = field(default_factory=list)
@@ -98,7 +97,7 @@ class Life:
         self.saved, self.trained = {}, set()
         clock = SimpleNamespace(time=self.now, monotonic=self.now, sleep=self.sleep)
         for module in (
-            "run.heartbeat",
+            "run.folder",
             "run.queueing",
             "run.cancel",
             "run.status",
@@ -110,7 +109,7 @@ class Life:
         self.patch.setattr("rdma_launch.slurm.commands.subprocess", slurm)
         slurm.TimeoutExpired = TimeoutError
         self.patch.setattr("rdma_launch.supervisor.checkpoints.in_background", lambda work, *it: Mock(done=work(*it)))
-        for name in ("main.Clock", "journal.Display"):
+        for name in ("main.Clock", "recorder.MetricsPublisher"):
             self.patch.setattr(f"rdma_launch.supervisor.{name}", Mock())
         self.patch.setattr("rdma_launch.job.submit._kit", lambda: b"")
         self.patch.setattr(
@@ -307,7 +306,7 @@ class Life:
             assert not self.running, "two jobs write to the run"
             assert not self.finished, "a job that nobody waits for has the run"
             plan, job.state = Plan(**json.loads(folder.plan.read_bytes())), "RUNNING"
-            allocation = Allocation(plan, folder, job.id, lease, Mock(received_at=None))
+            allocation = Supervisor(plan, folder, job.id, lease, Mock(received_at=None))
             self.running = Supervision(slurm, job, plan, lease, allocation)
             self.begin_attempt()
             self.sleep(1)
@@ -320,7 +319,7 @@ class Life:
         had = self.newest_weights()
         plan = replace(it.plan, resume_from=prepare_start(it.plan, journal))
         fitted = fit_checkpoints(plan, plan.verl_overrides, config_of(plan.verl_overrides).get)
-        it.config, it.findings = config_of(fitted["overrides"]), Findings(journal, Pace(plan), plan)
+        it.config, it.findings = config_of(fitted["overrides"]), EventRecorder(journal, StepTimer(plan), plan)
         head_saw = {"changed": {}, "on_v1": True, "last_step": None, "checkpoints": fitted["checkpoints"]}
         it.findings.take_in({"kind": "news", "fitted": head_saw})
         checkpoints = Checkpoints(Path(it.config[FOLDER_KEY]))

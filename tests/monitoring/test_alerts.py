@@ -10,8 +10,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from rdma_launch.collector.ports import port_samples
-from rdma_launch.collector.textfile import Sample, render
+from rdma_launch.collector import Sample, port_samples, render
 from support.needs import needs, needs_namespace
 from support.places import ROOT, shared
 from support.prometheus import FILES, needs_prometheus

@@ -12,14 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from rdma_launch.collector import ports
-from rdma_launch.collector.__main__ import write_part
-from rdma_launch.collector.job_series import JobSeries, parse_message
-from rdma_launch.collector.slurm_jobs import Jobs, read_jobs
-from rdma_launch.collector.textfile import Sample, render
-from rdma_launch.run.metrics import NCCL_TIME, parse_step
-from rdma_launch.run.series import FIGURES, TEXTS
-from rdma_launch.supervisor.display import figures_of
+from rdma_launch import collector
+from rdma_launch.collector import Jobs, JobSeries, Sample, parse_message, read_jobs, render, write_part
+from rdma_launch.run.metrics import FIGURES, NCCL_TIME, TEXTS, parse_step
+from rdma_launch.supervisor.monitoring import figures_of
 from support.launcher import wait_for
 from support.needs import needs, needs_namespace
 from support.places import ROOT, shared
@@ -45,7 +41,7 @@ def test_any_text_stays_one_label(text):
 def test_a_real_nodes_counters(tmp_path):
     tree = Tree(tmp_path / "node")
     tree.add_flattened(shared("samples/sysfs_infiniband_h100.txt").read_text())
-    samples = list(ports.port_samples(tree.root))
+    samples = list(collector.port_samples(tree.root))
     assert values(samples, "rdma_port_sent_bytes_total", "device") == {("mlx5_0",): 4 * 230442669431839}
     assert set(values(samples, "rdma_port_rate_bytes_per_second", "device").values()) == {50e9}
     errors = values(samples, "rdma_port_errors_total", "counter")
@@ -60,7 +56,7 @@ def test_the_probes_findings_name_their_ports_and_other_cards_are_left_out(tmp_p
     tree.site(hcas=["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3"], min_rate_gbps=400)
     tree.write("proc/self/limits", "Max locked memory 65536 65536 bytes")
     tree.write("sys/class/infiniband/mlx5_0/ports/1/counters/port_xmit_data", "N/A (no PMA)")
-    samples = list(ports.port_samples(tree.root))
+    samples = list(collector.port_samples(tree.root))
     assert set(values(samples, "rdma_finding", "id", "subject")) == {
         ("port-slow", "mlx5_1:1"),
         ("port-down", "mlx5_2:1"),
@@ -79,8 +75,8 @@ def test_pauses_of_each_member_of_a_bond(tmp_path, monkeypatch):
         "a": {"rx_prio3_pause": 7, "rx_prio3_pause_duration": 2500000, "rx_prio3_pause_transition": 9},
         "b": {"tx_global_pause": 1, "tx_pfc_ena_frames_pri3": 2, "rx_priority_5_xoff.nic": 3, "rx_prio3_bytes": 9},
     }
-    monkeypatch.setattr(ports, "read_statistics", lambda name: {**cards[name], "tx_pause_storm_error_events": 4})
-    samples = list(ports.port_samples(tree.root))
+    monkeypatch.setattr(collector, "read_statistics", lambda name: {**cards[name], "tx_pause_storm_error_events": 4})
+    samples = list(collector.port_samples(tree.root))
     assert values(samples, "rdma_pfc_pauses_total", "interface", "direction", "priority") == {
         ("a", "received", "3"): 7,
         ("b", "sent", "all"): 1,
@@ -94,7 +90,7 @@ def test_pauses_of_each_member_of_a_bond(tmp_path, monkeypatch):
 def test_the_kernel_gives_a_cards_statistics():
     needs("ip")
     needs_namespace()
-    code = "from rdma_launch.collector.ethtool import read_statistics as of; print(of('x')['peer_ifindex'], of('gone'))"
+    code = "from rdma_launch.collector import read_statistics as of; print(of('x')['peer_ifindex'], of('gone'))"
     script = f'ip link add name x index 70 type veth peer name y index 71; {sys.executable} -c "{code}"'
     done = subprocess.run([ROOT / "tools/offline", "sh", "-c", script], capture_output=True, text=True)
     assert done.stdout == "71 {}\n", done.stderr
@@ -103,9 +99,9 @@ def test_the_kernel_gives_a_cards_statistics():
 def test_a_part_that_fails_says_so_and_keeps_no_old_figures(tmp_path):
     tree = Tree(tmp_path / "node")
     tree.hca("mlx5_0")
-    assert write_part(tmp_path, "ports", lambda: ports.port_samples(tree.root)) is None
+    assert write_part(tmp_path, "ports", lambda: collector.port_samples(tree.root)) is None
     tree.write("etc/rdma-launch/site.yaml", "[")
-    assert "site.yaml" in write_part(tmp_path, "ports", lambda: ports.port_samples(tree.root))
+    assert "site.yaml" in write_part(tmp_path, "ports", lambda: collector.port_samples(tree.root))
     text = (tmp_path / "rdma-launch-ports.prom").read_text()
     assert 'rdma_collector_success{part="ports"} 0' in text and "mlx5_0" not in text
 

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.fabric.facts import Gid, Port
-from rdma_launch.preflight.compare import compare_rails
 from rdma_launch.preflight.fault import combined
 from rdma_launch.preflight.libraries import verbs_libraries
 from rdma_launch.preflight.ring import judge, links_of
 from rdma_launch.preflight.routes import ports_for_nccl, route_of, setting_faults
+from rdma_launch.supervisor.transport import compare_rails
 from support.sysfs import roce_gids
 
 

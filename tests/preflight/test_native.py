@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.fabric.queue_pairs import QueuePair, parse
-from rdma_launch.helper_protocol import answer_in, encode_order, helper_command
-from rdma_launch.preflight import verbs_abi as abi
+from rdma_launch.kit import answer_in, encode_order, helper_command
+from rdma_launch.preflight import verbs as abi
 from support.places import ROOT, unavailable
 
 STRUCTURES = {

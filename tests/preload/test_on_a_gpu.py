@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import rdma_launch
-from rdma_launch.helper_protocol import helper_command
-from rdma_launch.preload import relay
+from rdma_launch.agent.preload import relay
+from rdma_launch.kit import helper_command
 from support.launcher import wait_for
 
 pytestmark = [pytest.mark.soak, pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="needs an NVIDIA GPU")]
@@ -22,7 +22,7 @@ def test_a_module_that_looks_at_the_gpus_is_left_out_and_forks_still_compute(tmp
     (tmp_path / "looks.py").write_text(f"import torch; torch.cuda.{look}")
     (tmp_path / "program.py").write_text("import torch; print(torch.ones(3, device='cuda').sum().item())")
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(tmp_path)}}
-    command = helper_command(sys.executable, Path(rdma_launch.__file__).parents[1], "rdma_launch.preload.server")
+    command = helper_command(sys.executable, Path(rdma_launch.__file__).parents[1], "rdma_launch.agent.preload.server")
     log = tmp_path / "log"
     with tempfile.TemporaryDirectory(dir="/tmp") as private, log.open("w") as output:
         command += [private, "program", "torch,torch._dynamo", "looks"]

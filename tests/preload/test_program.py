@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdma_launch.preload.imports import Imported
-from rdma_launch.preload.program import why_unfit
+from rdma_launch.agent.preload.imports import Imported
+from rdma_launch.agent.preload.program import why_unfit
 
 IMPORTED = Imported({}, {}, {"HF_HOME": "datasets"})
 SETS = "os.environ['HF_HOME'] = '/x'"

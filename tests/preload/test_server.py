@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 
 import rdma_launch
-from rdma_launch.helper_protocol import helper_command
-from rdma_launch.preload import NOTICE, relay
-from rdma_launch.processes import read_process
+from rdma_launch.agent.preload import NOTICE, relay
+from rdma_launch.kit import helper_command
+from rdma_launch.util.processes import read_process
 from support.launcher import wait_for
 
 LIBRARY = "import os\nPID = os.getpid()\nSEEN = os.environ.get('NCCL_SEEN')\nALL = dict(os.environ)\n"
@@ -53,7 +53,9 @@ class Node:
         (self.libraries / name).write_text(text)
 
     def serve(self, *groups, program="report"):
-        command = helper_command(sys.executable, Path(rdma_launch.__file__).parents[1], "rdma_launch.preload.server")
+        command = helper_command(
+            sys.executable, Path(rdma_launch.__file__).parents[1], "rdma_launch.agent.preload.server"
+        )
         with self.log.open("w") as log:
             self.server = self.start(
                 [*command, self.private, program, *groups], stdin=subprocess.DEVNULL, stdout=log, stderr=log

@@ -7,7 +7,7 @@ from benchmarks.made_up import at, logged_steps, made_up_fabric_test, made_up_ru
 from rdma_launch.errors import InputError
 from rdma_launch.run.record import new_record
 from rdma_launch.run.sweep import Point, Sweep, point_folder
-from rdma_launch.run.writing import write_json
+from rdma_launch.util.files import write_json
 
 
 def cells_of(page, colour):

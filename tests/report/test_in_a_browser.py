@@ -5,7 +5,7 @@ import pytest
 from benchmarks.made_up import at, logged_steps, made_up_fabric_test, made_up_run, write_steps
 from rdma_launch.run.folder import OUTPUT_LOG
 from rdma_launch.run.sweep import Point, Sweep, point_folder
-from rdma_launch.run.writing import append
+from rdma_launch.util.files import append_file
 from support.browser import offline_browser
 
 MARKUP = "</title></svg></pre>\"'><b id=x>{{ 7*7 }}</b><img src=a.png><script>console.log(1)</script>&amp;"
@@ -34,8 +34,8 @@ def marked_up(tmp_path, edit):
     """The arguments for each kind of page, with markup wherever text comes from outside."""
     run = made_up_run(tmp_path / "run", name=MARKUP, verl_overrides={"a.b": f"a.b={MARKUP}"})
     write_steps(run, ({**step, f"val-core/{MARKUP}": 0.5} for step in logged_steps(700)))
-    append(run.attempt(1) / "gpu0001" / OUTPUT_LOG, f"{MARKUP}\n".encode())
-    append(run.job_log, f"{MARKUP}\n".encode())
+    append_file(run.attempt(1) / "gpu0001" / OUTPUT_LOG, f"{MARKUP}\n".encode())
+    append_file(run.job_log, f"{MARKUP}\n".encode())
     finding = {"cause": "host-oom", "node": "gpu0001", "evidence": [MARKUP], "fix": MARKUP, "summary": MARKUP}
     edit(
         run.record, lambda record: record.update(state="failed", reason=MARKUP, diagnosis=[{**finding, "fatal": True}])

@@ -12,7 +12,7 @@ from rdma_launch.errors import InputError
 from rdma_launch.run.folder import FABRIC_REPORT, OUTPUT_LOG, PROOF_REPORT, TRAFFIC_LOG, VERL_METRICS
 from rdma_launch.run.metrics import NCCL_TIME
 from rdma_launch.run.record import new_record
-from rdma_launch.run.writing import append, write_json
+from rdma_launch.util.files import append_file, write_json
 from support.launcher import python, wait_for
 
 FAILS_ONCE = """
@@ -140,7 +140,7 @@ def test_a_folder_from_before_start_up_and_traffic_were_recorded(run, report, ed
 
 def test_a_failure_with_no_diagnosis_on_record_is_diagnosed_from_its_logs(run, report, edit):
     line = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
-    append(run.attempt(1) / "gpu0002" / OUTPUT_LOG, f"{line}\n".encode())
+    append_file(run.attempt(1) / "gpu0002" / OUTPUT_LOG, f"{line}\n".encode())
     ending = {"exit_code": 1, "cause": "program-error", "reason": "the program exited with code 1"}
     edit(run.record, lambda record: (record.update(ending, state="failed"), record["attempts"][0].update(ending)))
     page = report(run.path)
@@ -162,9 +162,11 @@ def test_damaged_files_and_figures_that_are_no_numbers(run, report):
     steps[4].update({"critic/score/mean": math.nan, "timing_s/gen": "slow"})
     steps[5].update({"critic/score/mean": 1e308, "timing_s/step": None})
     write_steps(run, steps)
-    append(run.metrics, b'[1]\n\xff\n{"step": 21, "reward": NaN, "verl": 3}\n{"step": 22, "rew')
-    append(run.attempt(1) / TRAFFIC_LOG, b'{"node": "gpu0001", "at_s": 700, "seconds": 0}\n{"no')
-    append(run.attempt(1) / "gpu0001" / OUTPUT_LOG, b"\x1b[31mred\x1b[0m \xff\x00\n10%\r100%\nhttps://me:pass@host/\n")
+    append_file(run.metrics, b'[1]\n\xff\n{"step": 21, "reward": NaN, "verl": 3}\n{"step": 22, "rew')
+    append_file(run.attempt(1) / TRAFFIC_LOG, b'{"node": "gpu0001", "at_s": 700, "seconds": 0}\n{"no')
+    append_file(
+        run.attempt(1) / "gpu0001" / OUTPUT_LOG, b"\x1b[31mred\x1b[0m \xff\x00\n10%\r100%\nhttps://me:pass@host/\n"
+    )
     (run.attempt(1) / "gpu0001" / FABRIC_REPORT).write_text("{")
     run.plan.write_text("[]")
     page = report(run.path)
@@ -200,7 +202,7 @@ def test_supervised_training_shows_its_loss(run, report):
 def log_in_attempt(run, lines):
     """Release 0.1.0 left its validations only there, and wrote no validation.jsonl."""
     text = "".join(json.dumps({"step": step, "data": data}) + "\n" for step, data in lines)
-    append(run.attempt(1) / VERL_METRICS, text.encode())
+    append_file(run.attempt(1) / VERL_METRICS, text.encode())
 
 
 @pytest.mark.parametrize("derived", [True, False])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rdma_launch.agent.traffic import TrafficMeter
+from rdma_launch.agent.evidence import TrafficMeter
 from support.sysfs import Tree
 
 PORT = "sys/class/infiniband/{}/ports/1/{}"

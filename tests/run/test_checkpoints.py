@@ -2,10 +2,10 @@
 
 import pytest
 
-from rdma_launch.run.checkpoints import Checkpoints
+from rdma_launch.run.checkpoints import clear_the_way
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.record import new_record
-from rdma_launch.run.starting_point import clear_the_way
+from rdma_launch.verl.checkpoints import Checkpoints
 from support.checkpoints import save, write_as_torch_does
 
 

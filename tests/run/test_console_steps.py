@@ -10,15 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rdma_launch.plan import Plan
 from rdma_launch.run import metrics
-from rdma_launch.run.console_steps import ConsoleSteps
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.plan import Plan
 from rdma_launch.run.record import new_record
-from rdma_launch.run.writing import write_json
-from rdma_launch.supervisor import pace
-from rdma_launch.supervisor.findings import Findings
-from rdma_launch.supervisor.journal import Journal
+from rdma_launch.supervisor import watchdog as pace
+from rdma_launch.supervisor.events import EventRecorder
+from rdma_launch.supervisor.recorder import RunRecorder
+from rdma_launch.util.files import write_json
+from rdma_launch.verl.metrics import ConsoleSteps
 from support.launcher import python
 
 REWARD = "critic/score/mean"
@@ -119,7 +119,7 @@ def rewards(folder):
 @given(st.lists(st.sampled_from(["file", "n1", "n2"]), min_size=1, max_size=14))
 def test_each_step_stands_once_and_the_file_wins_whoever_is_ahead(tmp_path_factory, turns):
     folder = new_folder(tmp_path_factory.mktemp("run"))
-    journal, reached, said = Journal(folder, None, nodes=2), dict.fromkeys(["file", "n1", "n2"], 0), []
+    journal, reached, said = RunRecorder(folder, None, nodes=2), dict.fromkeys(["file", "n1", "n2"], 0), []
     journal.say = said.append
     for turn in turns:
         reached[turn] += 1
@@ -134,7 +134,7 @@ def test_each_step_stands_once_and_the_file_wins_whoever_is_ahead(tmp_path_facto
 
 def test_a_file_logger_that_lags_causes_no_rewriting(tmp_path, monkeypatch):
     folder = new_folder(tmp_path)
-    journal = Journal(folder, None, nodes=1)
+    journal = RunRecorder(folder, None, nodes=1)
     journal.printed_metrics("n1", line(1))
     monkeypatch.delattr(metrics, "_write_rows")
     for step in (2, 3):
@@ -146,19 +146,19 @@ def test_a_file_logger_that_lags_causes_no_rewriting(tmp_path, monkeypatch):
 
 def test_a_numbering_that_starts_again_is_followed_and_the_earlier_steps_are_kept(tmp_path, capsys):
     folder = new_folder(tmp_path)
-    journal = Journal(folder, None, nodes=1)
+    journal = RunRecorder(folder, None, nodes=1)
     for step, reward in [(1, 0.1), (2, 0.2), (3, 0.3), (1, 0.4), (2, 0.5)]:
         journal.printed_metrics("n1", line(step, reward))
     assert rewards(folder) == [(1, 0.4), (2, 0.5)]
     assert "logs/attempt-1/console-metrics.jsonl keeps all" in capsys.readouterr().out
     assert len((folder.attempt(1) / "console-metrics.jsonl").read_text().splitlines()) == 5
-    Journal(folder, None, nodes=1).printed_metrics("n1", line(2, 0.6))
+    RunRecorder(folder, None, nodes=1).printed_metrics("n1", line(2, 0.6))
     assert rewards(folder) == [(1, 0.4), (2, 0.6)]
 
 
 def test_a_log_that_is_printed_again_takes_no_step_away(tmp_path):
     folder = new_folder(tmp_path)
-    journal = Journal(folder, None, nodes=1)
+    journal = RunRecorder(folder, None, nodes=1)
     for step in (1, 2, 3, 1):
         journal.printed_metrics("n1", line(step))
     assert rewards(folder) == [(1, 0.5), (2, 0.5), (3, 0.5)]
@@ -176,8 +176,8 @@ def test_a_log_that_is_printed_again_takes_no_step_away(tmp_path):
 def test_printed_steps_start_the_watchdog_only_for_a_verl_job(tmp_path, monkeypatch, changes, last_output, stalled):
     now, plan = [1.0], replace(Plan("test", str(tmp_path), str(tmp_path), ["true"]), **changes)
     monkeypatch.setattr(pace.time, "monotonic", lambda: now[0])
-    watchdog = pace.Pace(plan)
-    findings = Findings(Journal(new_folder(tmp_path), None, nodes=1), watchdog, plan)
+    watchdog = pace.StepTimer(plan)
+    findings = EventRecorder(RunRecorder(new_folder(tmp_path), None, nodes=1), watchdog, plan)
     findings.take_in({"kind": "metrics", "node": "n1", "line": line(1).decode(), "printed": True})
     now[0] = 100_000
     assert watchdog.overdue(last_output) == stalled

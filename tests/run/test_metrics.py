@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from rdma_launch.run.folder import VERL_METRICS, RunFolder
 from rdma_launch.run.metrics import describe, last_step, parse_step, read_validations, rewind
 from rdma_launch.run.record import new_record, now
-from rdma_launch.run.writing import append, write_json
-from rdma_launch.supervisor.journal import Journal
+from rdma_launch.supervisor.recorder import RunRecorder
+from rdma_launch.util.files import append_file, write_json
 
 ACCURACY = "val-core/gsm8k/acc/mean@1"
 
@@ -43,7 +43,7 @@ def folder(tmp_path):
 
 
 def attempt(folder, *lines, recovered=None, **notes):
-    journal = Journal(folder, None, nodes=1)
+    journal = RunRecorder(folder, None, nodes=1)
     journal.note(ready_at=now(), **notes)
     if recovered:
         journal.metrics(recovered, recovered=True)
@@ -86,7 +86,7 @@ def test_supervised_training_validates_in_a_line_of_its_own(folder):
 
 
 def test_a_validation_that_several_nodes_print_stands_once(folder):
-    journal = Journal(folder, None, nodes=2)
+    journal = RunRecorder(folder, None, nodes=2)
     for node, it in itertools.product(["n1", "n2"], [validated(0), logged(1), validated(1), logged(2), validated(2)]):
         journal.printed_metrics(node, it if node == "n1" else it.replace(b"0.1", b"0.9"))
     assert [(row["step"], row["scores"][ACCURACY]) for row in rows(folder.validation)] == [(0, 0.1), (1, 0.1), (2, 0.1)]
@@ -256,7 +256,7 @@ def test_a_resume_holds_no_more_in_memory_after_many_steps_than_after_few(tmp_pa
         folder = new_folder(tmp_path / str(count))
         attempt(folder)
         lines = (logged(step, **{ACCURACY: 0.5}) + b"\n" for step in range(1, count + 1))
-        append(folder.attempt(1) / VERL_METRICS, b"".join(lines))
+        append_file(folder.attempt(1) / VERL_METRICS, b"".join(lines))
         journal = attempt(folder)
         tracemalloc.start()
         try:

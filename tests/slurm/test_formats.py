@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.slurm.allocation import failed_nodes, srun_command
-from rdma_launch.slurm.shapes import NodeShape, parse_shapes
-from rdma_launch.slurm.units import parse_memory, parse_time
+from rdma_launch.slurm.formats import parse_memory, parse_time
+from rdma_launch.slurm.nodes import NodeShape, parse_shapes
 
 PARTITIONS = """\
 PartitionName=cpu AllowGroups=ALL Default=YES MaxCPUsPerNode=UNLIMITED MaxMemPerNode=UNLIMITED

@@ -4,12 +4,10 @@ import os
 
 import pytest
 
-from rdma_launch.slurm.commands import SlurmError
-from rdma_launch.slurm.pending import why_pending
-from rdma_launch.slurm.queue import QueuedJob, look_up, sbatch, scancel
-from rdma_launch.slurm.refusals import fix_for_refusal
-from rdma_launch.slurm.shapes import NodeShape, gpus_in_gres, node_shapes, parse_shapes
-from rdma_launch.slurm.variables import for_sbatch, threads_for_a_job, with_tokens_exported
+from rdma_launch.slurm.commands import SlurmError, for_sbatch, threads_for_a_job, with_tokens_exported
+from rdma_launch.slurm.formats import gpus_in_gres
+from rdma_launch.slurm.nodes import NodeShape, node_shapes, parse_shapes
+from rdma_launch.slurm.queue import QueuedJob, fix_for_refusal, look_up, sbatch, scancel, why_pending
 
 
 @pytest.fixture

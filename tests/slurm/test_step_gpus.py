@@ -2,7 +2,7 @@
 
 import pytest
 
-from rdma_launch.slurm import step_gpus
+from rdma_launch.slurm import allocation
 from rdma_launch.slurm.allocation import srun_command
 from rdma_launch.slurm.commands import SlurmError
 
@@ -29,7 +29,7 @@ def step_with(monkeypatch):
                 raise SlurmError.of("it gave no answer")
             return answer
 
-        monkeypatch.setattr(step_gpus, "slurm", slurm)
+        monkeypatch.setattr(allocation, "slurm", slurm)
         monkeypatch.setenv("SLURM_JOB_ID", "7")
         return srun_command(1, {**JOB, **environ}), " ".join(asked)
 

@@ -8,11 +8,9 @@ from hypothesis import strategies as st
 
 from rdma_launch.cli.node_status import node_status
 from rdma_launch.slurm.commands import SlurmError
-from rdma_launch.slurm.host_list import fold_names
+from rdma_launch.slurm.formats import fold_names, format_time, parse_time
 from rdma_launch.slurm.nodes import parse_nodes
-from rdma_launch.slurm.pending import why_pending
-from rdma_launch.slurm.queue import QueuedJob, parse_accounts, parse_queue
-from rdma_launch.slurm.units import format_time, parse_time
+from rdma_launch.slurm.queue import QueuedJob, parse_accounts, parse_queue, why_pending
 
 MARK = "|0123456789ab|"
 NOW = 1798226189  # 2026-12-25T19:16Z

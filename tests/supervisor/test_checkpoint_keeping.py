@@ -8,19 +8,19 @@ import pytest
 
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target, resolve
-from rdma_launch.preflight.verl_checkpoints import fit_checkpoints, value_in_overrides
-from rdma_launch.run.checkpoints import Checkpoints
+from rdma_launch.plan import Plan
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.index import remember
-from rdma_launch.run.plan import Plan
 from rdma_launch.run.record import new_record
-from rdma_launch.run.writing import write_json
 from rdma_launch.site_file import Site
 from rdma_launch.supervisor.checkpoints import CheckpointWatch
-from rdma_launch.supervisor.findings import Findings
-from rdma_launch.supervisor.journal import Journal
+from rdma_launch.supervisor.events import EventRecorder
 from rdma_launch.supervisor.outcome import COMPLETED
-from rdma_launch.supervisor.pace import Pace
+from rdma_launch.supervisor.recorder import RunRecorder
+from rdma_launch.supervisor.watchdog import StepTimer
+from rdma_launch.util.files import write_json
+from rdma_launch.verl.checkpoints import Checkpoints
+from rdma_launch.verl.fit import fit_checkpoints, value_in_overrides
 from support.checkpoints import save
 
 
@@ -40,7 +40,7 @@ def begin(path, verl, **keys):
     plan = resolve(load_job(folder.job), folder, Target(Site())).plan
     # VERL's own pruning makes no exception for a folder of the user's.
     assert not any("ckpt_to_keep" in key for key in plan.verl_overrides.keys() - verl.keys())
-    journal = Journal(folder, None, 1)
+    journal = RunRecorder(folder, None, 1)
     watch = CheckpointWatch(plan, journal)
     fitted = fit_checkpoints(plan, plan.verl_overrides, lambda key: value_in_overrides(plan, key))
     watch.on_settings(fitted["checkpoints"])
@@ -130,9 +130,9 @@ def test_a_folder_that_proves_to_be_anothers_ends_the_attempt(tmp_path, in_a_swe
 @pytest.mark.parametrize(("changed", "stalled_for"), [({}, 7200), ({"trainer.logger": None}, None)])
 def test_a_program_that_may_show_no_step_is_not_ended_for_that(monkeypatch, changed, stalled_for):
     plan = Plan("a", "/run", "/", [], verl=True)
-    pace = Pace(plan)
+    pace = StepTimer(plan)
     fitted = {"changed": changed, "checkpoints": None, "on_v1": None}
-    Findings(Mock(), pace, plan).take_in({"kind": "news", "fitted": fitted})
+    EventRecorder(Mock(), pace, plan).take_in({"kind": "news", "fitted": fitted})
     later = time.monotonic() + 8000
-    monkeypatch.setattr("rdma_launch.supervisor.pace.time", Mock(monotonic=lambda: later))
+    monkeypatch.setattr("rdma_launch.supervisor.watchdog.time", Mock(monotonic=lambda: later))
     assert pace.overdue(last_output=later) == stalled_for

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rdma_launch.supervisor.last_step import LastStep
+from rdma_launch.supervisor.failure import LastStep
 from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, Outcome
 
 

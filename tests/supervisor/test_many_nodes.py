@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from labkit.played_agents import supervise
-from rdma_launch.run.plan import Plan
-from rdma_launch.supervisor.interruption import Interruption
+from rdma_launch.plan import Plan
+from rdma_launch.supervisor.deadline import Interruption
 
 
 def record(folder):

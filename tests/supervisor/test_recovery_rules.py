@@ -4,13 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdma_launch.run.plan import Plan
+from rdma_launch.plan import Plan
 from rdma_launch.run.record import new_recovery
 from rdma_launch.slurm.allocation import parse_time_left
-from rdma_launch.supervisor import pace
-from rdma_launch.supervisor.endings import ending_of, explained, fabric_behind, lost
-from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, OUT_OF_TIME, PREEMPTED
-from rdma_launch.supervisor.recovery import next_attempt
+from rdma_launch.supervisor import watchdog
+from rdma_launch.supervisor.failure import ending_of, explained, fabric_behind, lost
+from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, OUT_OF_TIME, PREEMPTED, next_attempt
 from support import logs
 
 PLAN = Plan("job", "/run", "/work", ["true"], nodes=2, retries=2)
@@ -67,8 +66,8 @@ def test_the_blame_goes_to_the_node_at_fault_and_not_to_those_that_complain():
 
 def test_the_watchdogs_patience_follows_the_longest_step(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(pace.time, "monotonic", lambda: now[0])
-    trainer, quiet_program = pace.Pace(replace(PLAN, verl=True)), pace.Pace(PLAN)
+    monkeypatch.setattr(watchdog.time, "monotonic", lambda: now[0])
+    trainer, quiet_program = watchdog.StepTimer(replace(PLAN, verl=True)), watchdog.StepTimer(PLAN)
     now[0] = 7201
     assert (trainer.overdue(last_output=7200), quiet_program.overdue(last_output=0)) == (7200, None)
     for now[0] in (8000, 9000):

@@ -10,8 +10,7 @@ import pytest
 from rdma_launch.agent.evidence import the_programs
 from rdma_launch.fabric.queue_pairs import QueuePair, mark_thread_as_the_kits
 from rdma_launch.nccl.log import RankLog
-from rdma_launch.supervisor.proof import Proof
-from rdma_launch.supervisor.requirement import Requirement
+from rdma_launch.supervisor.proof import Proof, Requirement
 from rdma_launch.supervisor.transport import Transport
 from support.nccl import rank_log
 

@@ -10,8 +10,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from rdma_launch.run.plan import Plan
-from rdma_launch.supervisor import pace, watchdog
+from rdma_launch.plan import Plan
+from rdma_launch.supervisor import watchdog
+from rdma_launch.supervisor import watchdog as pace
 from rdma_launch.supervisor.watchdog import DEAD, IN_DOUBT, WORKING, StallWatchdog, assess
 from support.launcher import impatient_kit, processes_of, python, wait_for
 
@@ -46,7 +47,7 @@ def test_a_day_without_a_step(monkeypatch, died_at, works_every, ended_at):
     now, looks, plan = 0, [], Plan("test", "/run", "/job", ["true"], verl=True)
     monkeypatch.setattr(pace, "time", Mock(monotonic=lambda: now))
     monkeypatch.setattr(watchdog, "time", pace.time)
-    steps = pace.Pace(plan)
+    steps = pace.StepTimer(plan)
 
     def broadcast(kind, **fields):
         assert not fields.get("may_abort")

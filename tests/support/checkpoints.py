@@ -2,7 +2,7 @@
 
 import zipfile
 
-from rdma_launch.run.checkpoints import Checkpoints
+from rdma_launch.verl.checkpoints import Checkpoints
 
 
 def write_as_torch_does(file, text=""):

@@ -2,8 +2,8 @@
 
 import io
 
+from rdma_launch.diagnose.ranking import diagnose
 from rdma_launch.diagnose.reading import Log
-from rdma_launch.diagnose.verdict import diagnose
 from support.places import ROOT
 
 LOGS = ROOT / "tests/diagnose/logs"

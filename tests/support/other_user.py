@@ -10,7 +10,7 @@ import zmq
 from zmq.utils import z85
 
 from labkit.layout import NODE_DISK
-from rdma_launch.agent.ports import SERVICES
+from rdma_launch.agent.resources import SERVICES
 from support.places import ROOT
 
 HTTP_SERVICES = (

@@ -8,9 +8,9 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from rdma_launch.helper_protocol import answer_in, encode_order, helper_command
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target, resolve
+from rdma_launch.kit import answer_in, encode_order, helper_command
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site
 from support.places import ROOT
@@ -90,7 +90,7 @@ def on_the_head(folder, keys, python=sys.executable, env=None, changed=(), resum
     loaded = replace(load_job(folder / "job.yaml"), changed_since_checkpoint=changed)
     plan = replace(resolve(loaded, RunFolder(folder / "run"), Target(Site())).plan, resume_from=resume_from)
     done = subprocess.run(
-        helper_command(python, ROOT / "launch", "rdma_launch.preflight.verl_config"),
+        helper_command(python, ROOT / "launch", "rdma_launch.verl.config"),
         input=encode_order("check", modules=["verl"], plan=asdict(plan)),
         cwd=folder,
         env={"RDMA_LAUNCH_CHECKPOINT_DIR": str(folder / "run/checkpoints"), "PATH": str(folder), **(env or {})},

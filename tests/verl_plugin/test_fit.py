@@ -9,8 +9,8 @@ import pytest
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from rdma_launch.preflight import verl_features
-from rdma_launch.preflight.verl_source import Source
+from rdma_launch.verl import versions
+from rdma_launch.verl.source import Source
 from support.places import ROOT
 from support.programs import PROGRAM, fork, on_the_head, package_folder, write_program
 from support.stacks import python_with
@@ -89,8 +89,8 @@ def test_the_config_differs_from_a_plain_runs_only_as_the_docs_list(tmp_path, re
 def test_the_docs_say_what_each_release_can_do(release):
     heading, *rows = table("programs.md", "What each VERL can do")
     source = Source([str(package_folder("verl", python_of(release)).parent)])
-    features = {it.name.lower(): it for it in vars(verl_features).values() if isinstance(it, verl_features.Feature)}
-    features["training on the cpu"] = verl_features.cpu_feature(source)
+    features = {it.name.lower(): it for it in vars(versions).values() if isinstance(it, versions.Feature)}
+    features["training on the cpu"] = versions.cpu_feature(source)
     found = {row[0]: "no" if features[row[0].lower()].obstacle(source) else "yes" for row in rows}
     assert found == {row[0]: row[heading.index(release)] for row in rows}
 
@@ -221,10 +221,8 @@ def test_our_padding_is_verls_own():
 
 
 def needs_of_every_feature():
-    features = (it for it in vars(verl_features).values() if isinstance(it, verl_features.Feature))
-    return list(
-        dict.fromkeys(need for it in features if it is not verl_features.CPU_WITHOUT_PLATFORMS for need in it.needs)
-    )
+    features = (it for it in vars(versions).values() if isinstance(it, versions.Feature))
+    return list(dict.fromkeys(need for it in features if it is not versions.CPU_WITHOUT_PLATFORMS for need in it.needs))
 
 
 def test_every_need_is_met_and_is_missed_once_its_symbol_is_renamed(tmp_path):

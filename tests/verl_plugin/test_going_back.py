@@ -2,7 +2,7 @@
 
 import pytest
 
-from rdma_launch.run.checkpoints import Checkpoints
+from rdma_launch.verl.checkpoints import Checkpoints
 
 pytestmark = [pytest.mark.verl, pytest.mark.timeout(1500)]
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from hydra import compose, initialize_config_dir
 
-from rdma_launch.job.hydra import render
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.recipes import recipes
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site
+from rdma_launch.verl.overrides import render
 from support.places import ROOT
 
 pytestmark = pytest.mark.verl

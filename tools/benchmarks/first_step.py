@@ -27,8 +27,7 @@ from bootstrap.install_vllm import RAY
 from bootstrap.layer import layer_with
 from labkit.enclosure import LabError
 from labkit.lab import Lab
-from rdma_launch.agent.engines import VLLM_ON_THE_CPU
-from rdma_launch.agent.environment import PLUGIN_MODULE
+from rdma_launch.agent.environment import PLUGIN_MODULE, VLLM_ON_THE_CPU
 from rdma_launch.job.load import load_job
 from rdma_launch.job.verl import verl_launch
 from rdma_launch.run.folder import RunFolder

@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.made_up import logged_steps
 from rdma_launch.run.folder import CONSOLE_METRICS, VERL_METRICS, RunFolder
-from rdma_launch.run.writing import open_private
+from rdma_launch.util.files import open_private
 
 _STEPS = {"ours": 20_000, "baseline": 20}
 _PROGRAM = """

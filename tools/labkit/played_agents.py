@@ -21,10 +21,10 @@ from typing import Any
 
 from rdma_launch.channel import Channel, ChannelLost, Message, heartbeat_interval
 from rdma_launch.kit import build_kit
+from rdma_launch.plan import Plan
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.plan import Plan
 from rdma_launch.run.record import new_record
-from rdma_launch.run.writing import write_json
+from rdma_launch.util.files import write_json
 
 _RAILS = [f"mlx5_{number}:1" for number in range(8)]
 _SIDES = ("next", "previous")

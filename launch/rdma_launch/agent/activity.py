@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rdma_launch.agent.ray_node import VITAL_PROCESSES
-from rdma_launch.files import entries, read
-from rdma_launch.processes import Process, descendants
+from rdma_launch.agent.ray.daemons import VITAL_PROCESSES
+from rdma_launch.util.files import entries, read
+from rdma_launch.util.processes import Process, descendants
 
 # An idle worker of Ray's stays well below both.
 _BUSY_CORES = 0.05

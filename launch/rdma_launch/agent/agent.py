@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import queue
@@ -11,33 +12,31 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from rdma_launch.agent.activity import ActivityMeter
 from rdma_launch.agent.children import Child, Children
-from rdma_launch.agent.evidence import Evidence
-from rdma_launch.agent.link import connect
-from rdma_launch.agent.nccl_logs import NcclLogs
+from rdma_launch.agent.evidence import Evidence, NcclLogs
 from rdma_launch.agent.node import Node
 from rdma_launch.agent.preflight import Preflight
-from rdma_launch.agent.preloading import Preloading
-from rdma_launch.agent.profiling import lead_ray_reports_to, wait_for_nsys
-from rdma_launch.agent.program import program_command
-from rdma_launch.agent.ray_node import log_tails
-from rdma_launch.agent.ray_processes import RayProcesses
-from rdma_launch.agent.scratch import Scratch
-from rdma_launch.agent.shared_memory import SharedMemoryWatch
+from rdma_launch.agent.preload.client import Preloading
+from rdma_launch.agent.program import lead_ray_reports_to, program_command, wait_for_nsys
+from rdma_launch.agent.ray.daemons import RayProcesses, log_tails
+from rdma_launch.agent.scratch import Scratch, SharedMemoryWatch
 from rdma_launch.channel import Channel, ChannelLost, Message, heartbeat_interval
 from rdma_launch.errors import LaunchError
-from rdma_launch.processes import STOP_SIGNALS, describe_exit, in_background, out_of_memory_kills
-from rdma_launch.run.console_steps import ConsoleSteps
+from rdma_launch.plan import AgentConfig
 from rdma_launch.run.folder import OUTPUT_LOG, STACKS_LOG
-from rdma_launch.run.follow import LineFollower
-from rdma_launch.run.plan import Briefing
+from rdma_launch.util.files import LineFollower
+from rdma_launch.util.processes import STOP_SIGNALS, describe_exit, in_background, out_of_memory_kills
+from rdma_launch.verl.metrics import ConsoleSteps
 
 _TICK_S = 0.25
 _PROGRAM_GRACE_S = 5.0
 # Ray has the driver print this when a task's or an actor's process ends without being asked to.
 _RAY_WORKER_DIED = b"A worker died or was killed while executing a task"
+
+_CONNECT_TIMEOUT_S = 3.0
 
 
 class Agent:
@@ -45,7 +44,7 @@ class Agent:
     _node: Node
     _preflight: Preflight
 
-    def __init__(self, briefing: Briefing, scratch: Scratch) -> None:
+    def __init__(self, briefing: AgentConfig, scratch: Scratch) -> None:
         self._briefing, self._plan, self._scratch = briefing, briefing.plan, scratch
         self._name = briefing.head if self._plan.local else os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self._events: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -279,3 +278,27 @@ class Agent:
         while True:
             time.sleep(heartbeat_interval(self._plan.silence_timeout_s))
             self._channel.send("heartbeat")
+
+
+def connect(briefing: AgentConfig, given_up: Callable[[], bool]) -> tuple[Channel, str]:
+    """The channel, and the head's address that answered."""
+    secret = bytes.fromhex(briefing.secret)
+    # Short of the supervisor's deadline, so that it can pass on what we found.
+    deadline = time.monotonic() + briefing.plan.start_timeout_s / 2
+    failures: dict[str, str] = {}
+    while True:
+        for address in briefing.addresses:
+            try:
+                connection = socket.create_connection((address, briefing.port), _CONNECT_TIMEOUT_S)
+                return Channel(connection, secret, False, briefing.plan.silence_timeout_s), address
+            except (OSError, ChannelLost) as error:
+                failures[address] = getattr(error, "strerror", None) or str(error)
+        # The supervisor listens before any agent starts, so a refusal will not pass.
+        refused = set(failures.values()) == {os.strerror(errno.ECONNREFUSED)}
+        if refused or given_up() or time.monotonic() > deadline:
+            tried = ", ".join(f"{address} ({why})" for address, why in failures.items())
+            raise LaunchError.of(
+                f"cannot reach {briefing.head} on TCP port {briefing.port}: {tried}",
+                "Allow TCP between the job's nodes, or name a shared network with `interface`.",
+            )
+        time.sleep(0.5)

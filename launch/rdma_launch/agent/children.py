@@ -6,13 +6,18 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO
+from pathlib import Path
+from typing import IO, Any
 
-from rdma_launch.processes import Process, in_background, kill_descendants, read_process
+from rdma_launch.channel import Message
+from rdma_launch.kit import answer_in, encode_order, helper_command
+from rdma_launch.util.files import Lines
+from rdma_launch.util.processes import Process, in_background, kill_descendants, read_process
 
 _KEPT_OUTPUT_BYTES = 1 << 16
 
@@ -94,3 +99,36 @@ def _read_output(child: Child, pipe: IO[bytes], on_output: Callable[[bytes], Non
         while data := os.read(pipe.fileno(), 1 << 16):
             child.recent_output = (child.recent_output + data)[-_KEPT_OUTPUT_BYTES:]
             on_output(data)
+
+
+class Helper:
+    def __init__(
+        self,
+        children: Children,
+        kit: Path,
+        module: str,
+        env: Mapping[str, str],
+        on_answer: Callable[[Message], None],
+        bare: bool = True,
+    ) -> None:
+        self._on_answer, self._lines = on_answer, Lines()
+        self.answered = False
+        self.child = children.start(helper_command(sys.executable, kit, module, bare), env, self._on_output)
+
+    @property
+    def pid(self) -> int:
+        return self.child.process.pid
+
+    def order(self, kind: str, **fields: Any) -> None:
+        self.child.write(encode_order(kind, **fields))
+
+    def kill(self) -> None:
+        if self.child.exit_code is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    def _on_output(self, data: bytes) -> None:
+        for line in self._lines.add(data):
+            if message := answer_in(line):
+                self.answered = True
+                self._on_answer(message)

@@ -1,23 +1,23 @@
-"""The environment of the job's processes on one node."""
+"""The environment of the job's processes on one node, with what Ray, the engines and the trackers need in it."""
 
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
 from rdma_launch import guard
-from rdma_launch.agent import compiler_cache
-from rdma_launch.agent.engines import engine_addresses, engine_defaults, fit_for_ray
-from rdma_launch.agent.scratch import Scratch
-from rdma_launch.container.gpu_driver import amd_gpus, with_the_driver
-from rdma_launch.container.host_verbs import with_borrowed_verbs
-from rdma_launch.container.python_path import before_the_images
-from rdma_launch.run.plan import Plan
+from rdma_launch.agent.scratch import FOLDER_OF, Scratch
+from rdma_launch.channel import Message
+from rdma_launch.container import amd_gpus, before_the_images, with_borrowed_verbs, with_the_driver
+from rdma_launch.plan import AgentConfig, Plan
+from rdma_launch.util.files import read
+from rdma_launch.util.secrets import CARRIER_PREFIX
 from rdma_launch.verl_plugin import EVENTS_VARIABLE, RESUMING_MODULE, SAVE_ON_REQUEST_MODULE, STOP_VARIABLE
-from rdma_launch.withheld import CARRIER_PREFIX
 
 PLUGIN_MODULE = "rdma_launch.verl_plugin.register"
 
@@ -32,12 +32,25 @@ _OTHER_RAY = (
 )
 _PROXIES = ("http", "https", "all", "grpc")
 
+# Or it would compile its sampler with g++, and pin every replica on a node to the same cores.
+VLLM_ON_THE_CPU = {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+_CUDA, _HIP, _ROCR = (f"{runtime}_VISIBLE_DEVICES" for runtime in ("CUDA", "HIP", "ROCR"))
+# enroot's hook for PyTorch images numbers the nodes with these, and each of Ray's actors would take them for its own.
+_OF_ONE_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_FIRST_RAY_WITH_TOKENS = (2, 52)
+
+OFFLINE_FOR_NO_KEY = "W&B has no key, so it logs offline"
+NO_KEY_FIX = "Export WANDB_API_KEY or run `wandb login`; or say WANDB_MODE: offline under `env`."
+
+_LARGEST_FIRST = ("torch", "ray")
+
 
 def job_environment(
     plan: Plan, scratch: Scratch, inherited: Mapping[str, str], derived: Mapping[str, str], stated: Mapping[str, str]
 ) -> dict[str, str]:
     """Defaults, then the shell's, then what the kit derived, then what the site and the job state."""
-    env = {name: str(scratch.cache / folder) for name, folder in compiler_cache.FOLDER_OF.items()}
+    env = {name: str(scratch.cache / folder) for name, folder in FOLDER_OF.items()}
     env.update(PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1", **engine_defaults(plan))
     env.update({name: value for name, value in inherited.items() if _is_handed_down(name)})
     env.pop("SLURM_GPUS_PER_SOCKET", None)  # Meant for our step alone: Slurm refuses it beside a type of GPU.
@@ -104,3 +117,70 @@ def _path_to_this_python(path: str) -> str:
     folder = Path(sys.executable).parent
     found = shutil.which("python3", path=path)
     return path if found and Path(found).parent == folder else f"{folder}{os.pathsep}{path}"
+
+
+def fit_for_ray(inherited: Mapping[str, str], amd: bool) -> dict[str, str]:
+    env = {name: value for name, value in inherited.items() if name not in _OF_ONE_RANK}
+    if amd:
+        # Ray refuses Slurm's variable for these GPUs, and VERL one for CUDA that differs from Ray's.
+        for name in (_ROCR, _CUDA):
+            if name in env:
+                env.setdefault(_HIP, env.pop(name))
+    return env
+
+
+def ray_problems() -> Iterator[Message]:
+    """VERL also takes a Ray that knows no tokens, and such a one ignores ours without a word."""
+    from importlib import metadata  # Slow to import, and only the head needs it.
+
+    try:
+        version = metadata.version("ray")
+    except metadata.PackageNotFoundError:
+        return
+    if tuple(map(int, re.findall(r"[0-9]+", version)[:2])) < _FIRST_RAY_WITH_TOKENS:
+        message = f"Ray {version} has no authentication: whoever reaches its ports can run code as you"
+        yield {"message": message, "fix": "Install Ray 2.52 or later.", "severity": "warning"}
+
+
+def engine_defaults(plan: Plan) -> dict[str, str]:
+    """Returns the variables that vLLM gets unless the user has set them."""
+    return {"VLLM_NO_USAGE_STATS": "1", **(VLLM_ON_THE_CPU if plan.verl_on_cpu and plan.uses_vllm else {})}
+
+
+def engine_addresses(node_address: str) -> dict[str, str]:
+    """Unasked, they take the interface with the default route, or with no such route 0.0.0.0."""
+    return dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), node_address)
+
+
+def tracking_defaults(briefing: AgentConfig) -> dict[str, str]:
+    run_dir = briefing.plan.run_dir
+    # VERL opens one W&B run. Any other program may open several, which one id would merge.
+    one_run = {"WANDB_RUN_ID": briefing.wandb_id, "WANDB_RESUME": "allow"} if briefing.plan.verl else {}
+    return {
+        **one_run,
+        "RDMA_LAUNCH_WANDB_RUN_ID": briefing.wandb_id,
+        "WANDB_DIR": run_dir,
+        "TENSORBOARD_DIR": os.path.join(run_dir, "tensorboard"),
+    }
+
+
+def wandb_would_prompt(env: Mapping[str, str]) -> bool:
+    """With no terminal to prompt on, it would end the training."""
+    if any(map(env.get, ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"))):
+        return False
+    logins = read(Path(env.get("NETRC") or os.path.expanduser("~/.netrc"))) or ""
+    # `wandb login --host` stores another server's key, under a name that only its own settings know.
+    return "wandb" not in logins and "login user" not in " ".join(logins.split())
+
+
+def bytecode_variables(cache: Path, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Otherwise every process compiles every module anew. Not always: with a prefix, Python ignores what is there."""
+    source = next((spec.origin for name in _LARGEST_FIRST if (spec := find_spec(name)) and spec.origin), None)
+    if inherited.get("PYTHONPYCACHEPREFIX") or not source:
+        return {}
+    package = Path(source).parent
+    if any(package.glob("__pycache__/__init__.*.pyc")):
+        return {}
+    if os.access(package, os.W_OK) and not inherited.get("PYTHONDONTWRITEBYTECODE"):
+        return {}
+    return {"PYTHONPYCACHEPREFIX": str(cache), "PYTHONDONTWRITEBYTECODE": ""}

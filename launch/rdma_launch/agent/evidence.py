@@ -1,25 +1,35 @@
-"""What the job's processes really do with this node's network."""
+"""What the job's processes really do with this node's network: NCCL's logs, queue pairs and traffic."""
 
 from __future__ import annotations
 
 import os
+import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.agent.nccl_logs import NcclLogs
-from rdma_launch.agent.traffic import TrafficMeter, watch_traffic
-from rdma_launch.channel import Channel
-from rdma_launch.fabric.adapters import read_label
-from rdma_launch.fabric.counters import port_folder, read_counters
+from rdma_launch.channel import Channel, Message
+from rdma_launch.fabric.adapters import parse_rate, read_label
+from rdma_launch.fabric.counters import port_folder, read_counters, read_interface_traffic, read_traffic
 from rdma_launch.fabric.queue_pairs import QueuePair, is_the_kits, read_queue_pairs
-from rdma_launch.processes import descends_from, in_background
+from rdma_launch.nccl.log import RankLog, shows_network
+from rdma_launch.run.folder import OUTPUT_LOG
+from rdma_launch.util.files import LineFollower, entries, read, read_count, tail
+from rdma_launch.util.processes import descendants, descends_from, in_background
 
 _ROOT = Path("/")
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 2.0
 _ENOUGH_QUEUE_PAIRS = 256
+
+_PROCESS_SCAN_S = 1.0
+_KEPT_BYTES = 256 * 1024
+
+_SAMPLE_S = 1.0
+# Reports grow longer with the run's age, so a week has only some 500 of them.
+_REPORTS_PER_AGE = 50
 
 
 class Evidence:
@@ -93,3 +103,145 @@ def leaving_the_node(ours: Sequence[QueuePair], everyones: Sequence[QueuePair]) 
     """Without those whose other end is here too."""
     here = {(pair.number, pair.peer_number) for pair in everyones}
     return [it for it in ours if it.number == it.peer_number or (it.peer_number, it.number) not in here]
+
+
+class NcclLogs:
+    def __init__(
+        self, own_folder: Path, env: Mapping[str, str], workdir: str, echo_all: bool, channel: Channel
+    ) -> None:
+        self._own_folder, self._echo_all, self._channel = own_folder, echo_all, channel
+        self._pattern = os.path.join(workdir, env.get("NCCL_DEBUG_FILE", ""))
+        # Whether these settings let NCCL tell us of its network.
+        self.visible = shows_network(env)
+        self._started, self._next_scan = time.time(), 0.0
+        self._logs: dict[Path, tuple[LineFollower, RankLog]] = {}
+        self._sent: dict[Path, Message | None] = {}
+        self._errors: set[str] = set()
+
+    def poll(self, thoroughly: bool = False) -> None:
+        """Pass on what is new. Files that the user named are searched for once a second, or now if `thoroughly`."""
+        if thoroughly:
+            self._next_scan = 0.0
+        for path in self._files():
+            self._logs.setdefault(path, (LineFollower(path), RankLog()))
+        for path, (follower, log) in self._logs.items():
+            lines = [line.decode(errors="replace") for line in follower.new_lines()]
+            for line in lines:
+                log.read(line)
+            # The file takes NCCL's warnings off the console too, where they belong.
+            if shown := [line for line in lines if self._echo_all or " NCCL WARN " in line]:
+                self._channel.send_log(OUTPUT_LOG, "".join(f"{line}\n" for line in shown).encode())
+            self.note_errors([line for line in lines if " NCCL WARN " in line])
+            if lines and (summary := log.summary()) != self._sent.get(path):
+                self._sent[path] = summary
+                self._channel.send("rank", name=path.name, summary=summary)
+
+    def note_errors(self, lines: list[str]) -> None:
+        for line in lines:
+            from rdma_launch.diagnose.ranking import rdma_cause_of  # Seldom needed, and the agent should stay small.
+
+            if (cause := rdma_cause_of(line)) and cause not in self._errors:
+                self._errors.add(cause)
+                self._channel.send("rdma-error", cause=cause, line=line.rpartition("NCCL WARN ")[2].strip()[:300])
+
+    @property
+    def crosses_nodes(self) -> bool:
+        """Whether a log has shown that NCCL reaches other nodes over RDMA, or over TCP."""
+        return any(summary and summary["transport"] in ("rdma", "tcp") for summary in list(self._sent.values()))
+
+    def kept(self) -> Iterator[tuple[str, bytes]]:
+        """Each log's start, which names the network, and its end. A file that the user named stays where it is."""
+        for path in entries(self._own_folder):
+            with open(path, "rb") as file:
+                start = file.read(_KEPT_BYTES)
+                rest = os.fstat(file.fileno()).st_size - len(start)
+            yield path.name, start + b"\n[...]\n" * (rest > _KEPT_BYTES) + tail(path, min(rest, _KEPT_BYTES))
+
+    def _files(self) -> list[Path]:
+        if Path(self._pattern).parent == self._own_folder:
+            return entries(self._own_folder)
+        if "%p" not in self._pattern or time.monotonic() < self._next_scan:
+            return []
+        # Other jobs may log to the same folder, so only our own processes' files count.
+        self._next_scan = time.monotonic() + _PROCESS_SCAN_S
+        pattern = self._pattern.replace("%h", socket.gethostname().partition(".")[0])
+        paths = [Path(pattern.replace("%p", str(process.pid))) for process in descendants(os.getpid())]
+        return [path for path in paths if os.path.isfile(path) and path.stat().st_mtime >= self._started - 1]
+
+
+@dataclass
+class _Window:
+    """One kind of link between two reports. A link carries both ways at once, so its busier way counts."""
+
+    rate_gbps: float | None
+    bytes: int | None = None
+    packets: int | None = None
+    peak_gbps: float | None = None
+
+
+class TrafficMeter:
+    def __init__(self, root: Path, rails: Sequence[str], interface: str | None, now: float) -> None:
+        self._root, self._rails, self._interface = root, rails, interface
+        self._rates = {"rdma": self._rate_of_rails()} if rails else {}
+        if interface:
+            self._rates["tcp"] = (read_count(root / "sys/class/net" / interface / "speed") or 0) / 1000 or None
+        self._started = self._opened = self._sampled = now
+        self._counts = self._read()
+        self._windows = self._new_windows()
+
+    def sample(self, now: float) -> None:
+        counts, seconds = self._read(), now - self._sampled
+        for kind, window in self._windows.items():
+            links = list(zip(self._counts[kind], counts[kind]))
+            if (moved := _moved(links, "bytes")) is not None:
+                window.bytes = (window.bytes or 0) + moved
+                # Some drivers refresh their counters only now and then, so a shorter sample would overstate.
+                window.peak_gbps = max(window.peak_gbps or 0, round(moved * 8e-9 / max(seconds, _SAMPLE_S), 6))
+            elif (moved := _moved(links, "packets")) is not None:
+                window.packets = (window.packets or 0) + moved
+        self._counts, self._sampled = counts, now
+
+    def due(self) -> bool:
+        return self._sampled - self._opened >= (self._sampled - self._started) / _REPORTS_PER_AGE
+
+    def report(self) -> dict[str, Any]:
+        """All since the last one, for the node's links of each kind together."""
+        times = {"at_s": round(self._sampled - self._started, 3), "seconds": round(self._sampled - self._opened, 3)}
+        kinds = {
+            kind: {name: value for name, value in asdict(window).items() if value is not None}
+            for kind, window in self._windows.items()
+        }
+        self._opened, self._windows = self._sampled, self._new_windows()
+        return {**times, **kinds}
+
+    def _new_windows(self) -> dict[str, _Window]:
+        return {kind: _Window(rate) for kind, rate in self._rates.items()}
+
+    def _rate_of_rails(self) -> float | None:
+        rates = [parse_rate(read(port_folder(self._root, rail) / "rate"))[0] or 0 for rail in self._rails]
+        return sum(rates) if all(rates) else None
+
+    def _read(self) -> dict[str, list[dict[str, int]]]:
+        return {
+            "rdma": [read_traffic(self._root, rail) for rail in self._rails],
+            "tcp": [read_interface_traffic(self._root, self._interface)] if self._interface else [],
+        }
+
+
+def watch_traffic(meter: TrafficMeter, channel: Channel, stop: threading.Event) -> None:
+    stopping, pause_s = False, _SAMPLE_S
+    while not stopping:
+        stopping = stop.wait(pause_s)
+        before = time.monotonic()
+        meter.sample(before)
+        # A card's counters can be slow to read: never spend more than a fiftieth of the time on them.
+        pause_s = max(_SAMPLE_S, 50 * (time.monotonic() - before))
+        if stopping or meter.due():
+            channel.send("traffic", report=meter.report())
+
+
+def _moved(links: Sequence[tuple[dict[str, int], dict[str, int]]], unit: str) -> int | None:
+    """None where nothing counts in this unit. A counter that was reset has not moved."""
+    names = (f"sent_{unit}", f"received_{unit}")
+    moves = [[now[name] - then[name] for name in names if name in now and name in then] for then, now in links]
+    return sum(max([0, *move]) for move in moves) if any(moves) else None

@@ -10,16 +10,20 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
-from rdma_launch.agent.compiler_cache import CompilerCache, remove_abandoned_caches
-from rdma_launch.agent.scratch import Scratch
-from rdma_launch.agent.shared_memory import remove_noted
+from rdma_launch.agent.scratch import CompilerCache, Scratch, remove_abandoned_caches, remove_noted
 from rdma_launch.errors import LaunchError
-from rdma_launch.processes import STOP_SIGNALS, adopt_orphans, in_background, kill_descendants, signal_when_parent_dies
-from rdma_launch.run.plan import Briefing, Plan
+from rdma_launch.plan import AgentConfig, Plan
+from rdma_launch.util.processes import (
+    STOP_SIGNALS,
+    adopt_orphans,
+    in_background,
+    kill_descendants,
+    signal_when_parent_dies,
+)
 
 
 def main(message: dict[str, Any], kit: str) -> int:
-    briefing = Briefing(**{**message, "plan": Plan(**message["plan"])})
+    briefing = AgentConfig(**{**message, "plan": Plan(**message["plan"])})
     # Held back until there is a handler, so that an early cancel leaves no folder behind.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
@@ -45,7 +49,7 @@ def main(message: dict[str, Any], kit: str) -> int:
         scratch.remove()
 
 
-def _run_agent(briefing: Briefing, scratch: Scratch, kit: str) -> int:
+def _run_agent(briefing: AgentConfig, scratch: Scratch, kit: str) -> int:
     # Imported after the fork, to keep the keeper small.
     import zipfile
 

@@ -9,14 +9,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.agent.environment import exempt_from_proxy, job_environment
-from rdma_launch.agent.grant import MIB, read_grant
-from rdma_launch.agent.ports import reserve_ports
+from rdma_launch.agent.environment import exempt_from_proxy, job_environment, tracking_defaults, wandb_would_prompt
 from rdma_launch.agent.program import torchrun_variables
-from rdma_launch.agent.ray_node import RayNode, worker_ports_needed
+from rdma_launch.agent.ray.daemons import RayNode, worker_ports_needed
+from rdma_launch.agent.resources import MIB, read_grant, reserve_ports
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.agent.sync_settings import sync_settings
-from rdma_launch.agent.tracking import tracking_defaults, wandb_would_prompt
 from rdma_launch.channel import Message, derive
 from rdma_launch.errors import LaunchError
 from rdma_launch.fabric.assess import assess, switched_to_tcp
@@ -26,6 +24,7 @@ from rdma_launch.fabric.interfaces import LOOPBACK, named_interface, ranked
 from rdma_launch.fabric.node import read_node
 from rdma_launch.nccl.log import logging_findings, logging_settings, shows_network
 from rdma_launch.nccl.variables import read_wishes, variable_problems
+from rdma_launch.plan import PROFILE_VARIABLE, AgentConfig
 from rdma_launch.preflight.libraries import (
     LIBRARY_VARIABLE,
     reads_library_variable,
@@ -33,16 +32,15 @@ from rdma_launch.preflight.libraries import (
     with_libmlx5s_answer,
 )
 from rdma_launch.preflight.routes import ports_for_nccl, route_of, setting_faults
-from rdma_launch.processes import raise_soft_limits
-from rdma_launch.run import writing
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.plan import PROFILE_VARIABLE, Briefing
+from rdma_launch.util.files import replace_file
+from rdma_launch.util.processes import raise_soft_limits
 
 _LEAST_SHARED_MEMORY = 512 * MIB
 
 
 class Node:
-    def __init__(self, briefing: Briefing, scratch: Scratch, name: str) -> None:
+    def __init__(self, briefing: AgentConfig, scratch: Scratch, name: str) -> None:
         self._briefing, self._scratch, self._name = briefing, scratch, name
         self._plan = plan = briefing.plan
         if not os.path.isdir(plan.workdir):
@@ -138,7 +136,7 @@ class Node:
             self._derived[PROFILE_VARIABLE] = str(self.profile_folder)
         self._own_hosts = [address, head_address, *decision.get("hosts", [])]
         secret = bytes.fromhex(self._briefing.secret)
-        writing.replace(self._scratch.program_secret, derive(secret, b"program").hex().encode())
+        replace_file(self._scratch.program_secret, derive(secret, b"program").hex().encode())
         if plan.runner == "ray":
             gcs = f"{head_address}:{decision['gcs_port']}"
             self.ray = RayNode(plan, self._grant, self._scratch, self._ports, self._name, address, self.head, gcs)

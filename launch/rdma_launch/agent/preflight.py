@@ -5,19 +5,17 @@ from __future__ import annotations
 import os
 from dataclasses import asdict
 
-from rdma_launch.agent.children import Children
-from rdma_launch.agent.engines import ray_problems
-from rdma_launch.agent.helpers import Helper
+from rdma_launch.agent.children import Children, Helper
+from rdma_launch.agent.environment import NO_KEY_FIX, OFFLINE_FOR_NO_KEY, ray_problems
 from rdma_launch.agent.node import Node
-from rdma_launch.agent.profiling import nsys_problems
+from rdma_launch.agent.program import nsys_problems
 from rdma_launch.agent.scratch import Scratch
-from rdma_launch.agent.tracking import NO_KEY_FIX, OFFLINE_FOR_NO_KEY
 from rdma_launch.channel import Channel, Message
-from rdma_launch.container.host_verbs import verbs_fix
+from rdma_launch.container import verbs_fix
+from rdma_launch.plan import Plan
 from rdma_launch.preflight.fault import Fault
-from rdma_launch.preflight.verl_files import missing_file
-from rdma_launch.processes import describe_exit
-from rdma_launch.run.plan import Plan
+from rdma_launch.util.processes import describe_exit
+from rdma_launch.verl.rules import missing_file
 
 
 class Preflight:
@@ -80,7 +78,7 @@ class Preflight:
             self._report_when_done()
 
     def _helper(self, module: str) -> Helper:
-        name = f"rdma_launch.preflight.{module}"
+        name = "rdma_launch.verl.config" if module == "verl_config" else f"rdma_launch.preflight.{module}"
         return Helper(self._children, self._scratch.kit, name, self._node.env, self._on_answer, module != "verl_config")
 
     def _check(self, module: str, **order: object) -> None:

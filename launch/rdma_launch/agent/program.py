@@ -1,15 +1,34 @@
-"""The command line of the job's program on one node, and what torchrun is told."""
+"""The command line of the job's program on one node, with torchrun or a profiler around it."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+import shutil
 import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 
-from rdma_launch.agent.preloading import relay_of
-from rdma_launch.agent.profiling import NSYS_PREFIX
+from rdma_launch.agent.preload.client import relay_of
+from rdma_launch.agent.preload.relay import PROGRAM
 from rdma_launch.agent.scratch import Scratch
-from rdma_launch.helper_protocol import helper_command
-from rdma_launch.preload.relay import PROGRAM
-from rdma_launch.run.plan import JOB_PYTHON, Plan
+from rdma_launch.channel import Message
+from rdma_launch.kit import helper_command
+from rdma_launch.plan import JOB_PYTHON, NSYS_PATIENCE_S, PROFILE_VARIABLE, Plan
+from rdma_launch.util.processes import descendants
+
+# VERL marks the chosen steps, on the chosen ranks, as the range. nsys itself fills in each %q{...}.
+NSYS_PREFIX = [
+    "nsys",
+    "profile",
+    "--trace=cuda,nvtx,cublas,ucx",
+    "--capture-range=cudaProfilerApi",
+    "--capture-range-end=stop",
+    f"--output=%q{{{PROFILE_VARIABLE}}}/rank-%q{{RANK}}",
+]
+NO_NSYS = "there is no nsys on the job's PATH"
+NO_NSYS_FIX = "Put Nsight Systems on the PATH, with `setup` or in the image, or set `profile.tool: torch`."
 
 
 def program_command(plan: Plan, scratch: Scratch) -> list[str]:
@@ -38,3 +57,29 @@ def torchrun_variables(plan: Plan, rank: int, address: str, head_address: str, p
         "LOCAL_ADDR": address,
     }
     return {f"PET_{name}": str(value) for name, value in options.items()}
+
+
+def nsys_problems(env: Mapping[str, str]) -> Iterator[Message]:
+    if not shutil.which("nsys", path=env.get("PATH")):
+        yield {"cause": "bad-config", "message": NO_NSYS, "fix": NO_NSYS_FIX}
+
+
+def lead_ray_reports_to(folder: Path, scratch: Scratch) -> None:
+    """Ray has nsys write among its logs, which go with the temp folder. With a link, a killed job keeps them."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    reports = scratch.ray / "session_latest/logs/nsight"
+    while not reports.is_symlink():
+        # Ray makes this folder as it starts, which may be now.
+        with contextlib.suppress(FileNotFoundError):
+            reports.rmdir()
+        with contextlib.suppress(FileExistsError):
+            reports.symlink_to(folder)
+
+
+def wait_for_nsys(given_up: Callable[[], bool]) -> None:
+    """It writes its report only once the process that it watches has ended."""
+    deadline = time.monotonic() + NSYS_PATIENCE_S
+    while any(process.name == "nsys" for process in descendants(os.getpid())):
+        if given_up() or time.monotonic() > deadline:
+            return
+        time.sleep(0.2)

@@ -14,10 +14,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rdma_launch.files import read, tail
-from rdma_launch.preload import SERVER_NAME
-from rdma_launch.preload.relay import RELAY_NAME
-from rdma_launch.processes import Process, descendants
+from rdma_launch.agent.preload import SERVER_NAME
+from rdma_launch.agent.preload.relay import RELAY_NAME
+from rdma_launch.util.files import read, tail
+from rdma_launch.util.processes import Process, descendants
 
 _DUMP_TIMEOUT_S = 10
 _ABORT_WAIT_S = 1.0

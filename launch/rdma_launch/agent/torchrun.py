@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from rdma_launch.processes import shell_exit_code
+from rdma_launch.util.processes import shell_exit_code
 
 
 def main() -> None:

@@ -56,11 +56,11 @@ def reward(
     from rdma_launch.cli.bench_view import show_reward_bench
     from rdma_launch.cli.own_jobs import check_and_queue
     from rdma_launch.cli.watch import watch
-    from rdma_launch.job.own import own_command, own_job
+    from rdma_launch.job.own_jobs import own_command, own_job
     from rdma_launch.job.resolve import Target
     from rdma_launch.job.submit import require_sbatch
-    from rdma_launch.run.logs import log_files
-    from rdma_launch.run.result_line import result_in
+    from rdma_launch.kit import result_in
+    from rdma_launch.run.index import log_files
 
     ways = transports.split(",")
     for way in set(ways) - set(_WAYS):

@@ -63,8 +63,7 @@ def render(
 ) -> None:
     """Print the sbatch script. With --json, also the program's command line."""
     from rdma_launch.job.load import load_job
-    from rdma_launch.job.resolve import Target, resolve
-    from rdma_launch.job.run_dir import planned_folder
+    from rdma_launch.job.resolve import Target, planned_folder, resolve
 
     if hosts and not ray_up:
         raise InputError.of("--hosts is for --ray-up", "Add that. Under Slurm, write `sbatch: {nodelist: ...}`.")

@@ -16,7 +16,7 @@ from rdma_launch.errors import InputError, LaunchError, Problem, name_some
 if TYPE_CHECKING:
     from rdma_launch.job.load import LoadedJob
     from rdma_launch.job.resolve import Target
-    from rdma_launch.slurm.interactive import Allocation
+    from rdma_launch.slurm.allocation import Allocation
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -42,7 +42,7 @@ def checked(
     here: bool | None,
 ) -> Checked:
     """Raises on any error, with all that was found."""
-    from rdma_launch.job.here import allocation_for
+    from rdma_launch.job.submit import allocation_for
     from rdma_launch.job.sweep import grid, refuse_shared_checkpoints
 
     if target.local and here is not None:

@@ -66,8 +66,8 @@ def _assignments_of(schema: dict[str, Any], above: str) -> Iterator[str]:
 
 def _keys_in_job_file(context: click.Context) -> Iterator[str]:
     """VERL has more keys than can be known without it. Those that the job states are the likeliest to be changed."""
-    from rdma_launch.job import hydra
     from rdma_launch.job.source import read_file
+    from rdma_launch.verl.overrides import flatten
 
     # While an option lacks its value, click leaves the arguments unparsed.
     for path in (Path(os.path.expanduser(it)) for it in [context.params.get("job"), *context.args] if it):
@@ -75,7 +75,7 @@ def _keys_in_job_file(context: click.Context) -> Iterator[str]:
             job = read_file(path).content if os.path.isfile(path) else None
             for section in ("verl", "env", "sbatch"):
                 if isinstance(job, dict) and section in job and isinstance(keys := job[section].content, dict):
-                    names = hydra.flatten(job[section]) if section == "verl" else keys
+                    names = flatten(job[section]) if section == "verl" else keys
                     yield from (f"{section}.{name}=" for name in names)
 
 

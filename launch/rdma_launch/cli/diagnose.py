@@ -32,7 +32,7 @@ def diagnose(sources: Sequence[str], attempt: int | None, as_json: bool) -> None
     Give a run (job id, name or folder), or one job's logs: files, plain or gzip, a folder of them, or - for standard
     input. With none, it reads what is piped in, or else takes the newest run.
     """
-    from rdma_launch.diagnose import verdict
+    from rdma_launch.diagnose import ranking
     from rdma_launch.diagnose.runs import diagnose_run
     from rdma_launch.run.record import ENDED
     from rdma_launch.run.secrets import redactor_for
@@ -48,7 +48,7 @@ def diagnose(sources: Sequence[str], attempt: int | None, as_json: bool) -> None
         raise InputError.of("--attempt is for a run, not for a log", "Leave it out.")
     else:
         redactor = redactor_for(*_runs_around(sources))
-        findings = [finding.redacted(redactor) for finding in verdict.diagnose(_logs(sources, warnings))]
+        findings = [finding.redacted(redactor) for finding in ranking.diagnose(_logs(sources, warnings))]
     for warning in warnings:
         click.echo(f"warning: {warning}", err=True)
     if as_json:

@@ -68,8 +68,7 @@ def test(
     from rdma_launch.cli.fabric_follow import see_through
     from rdma_launch.cli.own_jobs import check_and_queue
     from rdma_launch.fabric_test.result import Request
-    from rdma_launch.job.fabric_test import FabricJob
-    from rdma_launch.job.own import assignment
+    from rdma_launch.job.own_jobs import FabricJob, assignment
     from rdma_launch.job.resolve import Target
     from rdma_launch.job.submit import require_sbatch
 

@@ -13,13 +13,13 @@ from rdma_launch.cli.watch import Printer, until_ended
 from rdma_launch.errors import LaunchError, name_some
 from rdma_launch.fabric_test.result import FILE_NAME
 from rdma_launch.job import resume as resuming
-from rdma_launch.job.fabric_test import FabricJob
+from rdma_launch.job.own_jobs import FabricJob
 from rdma_launch.job.resume_point import Request
 from rdma_launch.run.cancel import request_cancel
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.logs import log_files
+from rdma_launch.run.index import log_files
 from rdma_launch.run.record import CANCELLED_EXIT_CODE, Record, read_record
-from rdma_launch.run.writing import write_json
+from rdma_launch.util.files import write_json
 
 _MOST_ATTEMPTS = 5
 _NODE_CHECK_S = 10.0

@@ -55,8 +55,8 @@ def init(
 
 
 def _from_script(script: Path, arguments: Sequence[str], output: Path, as_json: bool) -> None:
-    from rdma_launch.job.from_script.convert import convert
-    from rdma_launch.job.from_script.findings import LEFT_OUT, UNRESOLVED
+    from rdma_launch.from_script.convert import convert
+    from rdma_launch.from_script.gaps import LEFT_OUT, UNRESOLVED
     from rdma_launch.recipes import write_job
 
     draft = convert(script, arguments, os.environ, output.parent)

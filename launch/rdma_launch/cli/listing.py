@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from rdma_launch import strict_json
 from rdma_launch.cli.terminal import painted, plain, shows_colours
+from rdma_launch.util import strict_json
 
 
 def print_listing(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

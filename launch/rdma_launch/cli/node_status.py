@@ -9,13 +9,13 @@ import time
 from datetime import datetime, timezone
 
 from rdma_launch.errors import InputError, LaunchError
-from rdma_launch.files import natural_order
 from rdma_launch.host.health import note
 from rdma_launch.host.health.note import Note, with_note
 from rdma_launch.run.record import Record
 from rdma_launch.slurm.commands import SlurmError
+from rdma_launch.slurm.formats import gpus_in_gres
 from rdma_launch.slurm.nodes import Node, read_nodes
-from rdma_launch.slurm.shapes import gpus_in_gres
+from rdma_launch.util.files import natural_order
 
 # As sites name them among a node's features. site.yml uses the keys.
 _FABRIC_FEATURES = {

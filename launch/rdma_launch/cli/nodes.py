@@ -9,7 +9,7 @@ import click
 from rdma_launch.cli import options, refresh
 from rdma_launch.cli.listing import local_time, print_json_listing, print_listing
 from rdma_launch.cli.terminal import Coloured
-from rdma_launch.slurm.host_list import fold_names
+from rdma_launch.slurm.formats import fold_names
 
 if TYPE_CHECKING:
     from rdma_launch.run.record import Record

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rdma_launch import strict_json
+from rdma_launch.util import strict_json
 
 PATH = click.Path(path_type=Path, readable=False)
 

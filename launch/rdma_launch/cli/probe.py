@@ -10,11 +10,11 @@ from pathlib import Path
 
 import click
 
-from rdma_launch import strict_json
 from rdma_launch.cli import options
 from rdma_launch.cli.output_file import write_output
 from rdma_launch.errors import InputError
-from rdma_launch.files import read_object
+from rdma_launch.util import strict_json
+from rdma_launch.util.files import read_object
 
 
 @click.command()
@@ -40,8 +40,8 @@ def probe(
     from rdma_launch.nccl.variables import read_wishes
     from rdma_launch.preflight.libraries import with_libmlx5s_answer
     from rdma_launch.preflight.routes import ports_for_nccl
-    from rdma_launch.secrecy import HIDDEN, Redactor, is_secret, secrets_among
     from rdma_launch.site_file import find_site
+    from rdma_launch.util.secrets import HIDDEN, Redactor, is_secret, secrets_among
 
     site = find_site(site_file, root)
     if root == Path("/") and (hcas := read_defaults().hcas):

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import click
 
-from rdma_launch import strict_json
 from rdma_launch.errors import InputError, LaunchError
+from rdma_launch.util import strict_json
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _SHORTEST_S = 0.1

@@ -11,7 +11,7 @@ import click
 from rdma_launch.cli import completion, options
 from rdma_launch.cli.output_file import write_output
 from rdma_launch.errors import InputError
-from rdma_launch.files import tail
+from rdma_launch.util.files import tail
 
 _FOOTER = b"<footer>Made by rdma-launch "
 
@@ -26,8 +26,8 @@ def report(run: str | None, output: Path | None, other: str | None, as_json: boo
     from jinja2 import UndefinedError
 
     from rdma_launch.report.pages import page_of, sweep_page
+    from rdma_launch.run.folder import require_own
     from rdma_launch.run.index import find_runs, find_sweep
-    from rdma_launch.run.ownership import require_own
 
     if other is None and (sweep := find_sweep(run)):
         home, make = sweep.path, functools.partial(sweep_page, sweep)

@@ -8,7 +8,7 @@ from rdma_launch.cli.listing import local_time, print_listing
 from rdma_launch.cli.terminal import COLOURS, Coloured, print_line
 from rdma_launch.diagnose.finding import Finding
 from rdma_launch.run.record import Record
-from rdma_launch.slurm.units import format_time
+from rdma_launch.slurm.formats import format_time
 
 
 def show_runs(runs: Iterable[Record]) -> None:

@@ -109,8 +109,7 @@ def _checked(folders: list[RunFolder], records: dict[RunFolder, Record] | None =
 def logs(run: str | None, follow: bool, node: str | None, attempt: int | None, as_json: bool, **kinds: bool) -> None:
     """Print the program's output. Without RUN, the newest run's."""
     from rdma_launch.cli.watch import Printer, follow_logs
-    from rdma_launch.run.index import find_runs
-    from rdma_launch.run.logs import log_files
+    from rdma_launch.run.index import find_runs, log_files
 
     if sum(kinds.values()) > 1 or (follow and as_json):
         message = "--job, --ray, --nccl and --stacks exclude each other, as do --follow and --json"

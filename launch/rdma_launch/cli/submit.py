@@ -114,9 +114,8 @@ def resume(
 ) -> None:
     """Go on with a run that has ended, from its last checkpoint, as a new job."""
     from rdma_launch.job import resume as resuming
-    from rdma_launch.job.here import allocation_for
     from rdma_launch.job.resume_point import Request
-    from rdma_launch.job.submit import require_sbatch
+    from rdma_launch.job.submit import allocation_for, require_sbatch
     from rdma_launch.run.index import find_runs
 
     request = Request(from_step, from_scratch, saved_elsewhere)

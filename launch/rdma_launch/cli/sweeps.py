@@ -15,7 +15,7 @@ from rdma_launch.cli.checking import warn
 from rdma_launch.errors import LaunchError
 
 if TYPE_CHECKING:
-    from rdma_launch.job.here import Standby
+    from rdma_launch.job.submit import Standby
     from rdma_launch.run.record import Record
     from rdma_launch.run.sweep import Sweep
 

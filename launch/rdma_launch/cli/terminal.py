@@ -47,7 +47,7 @@ def print_finding(finding: Finding) -> None:
 
 def redacted(value: _Shown) -> _Shown:
     """Return a message, or JSON's values, without secrets. A message may quote what the user typed."""
-    from rdma_launch.secrecy import Redactor, secrets_among
+    from rdma_launch.util.secrets import Redactor, secrets_among
 
     return cast(_Shown, Redactor(secrets_among(os.environ.items())).data(value))
 

@@ -15,16 +15,14 @@ import click
 from rdma_launch.diagnose.rules import RULE_OF
 from rdma_launch.diagnose.runs import diagnose_run
 from rdma_launch.errors import InputError
-from rdma_launch.files import tail
-from rdma_launch.processes import STOP_SIGNALS
 from rdma_launch.run.cancel import request_cancel
-from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.follow import Follower, Lines
-from rdma_launch.run.logs import log_files
-from rdma_launch.run.moves import OpenFolder
+from rdma_launch.run.folder import OpenFolder, RunFolder
+from rdma_launch.run.index import log_files
 from rdma_launch.run.record import ENDED, Record, is_final, read_record
 from rdma_launch.run.status import RESULT_LAG_S, statuses
 from rdma_launch.run.submission import Submission
+from rdma_launch.util.files import Follower, Lines, tail
+from rdma_launch.util.processes import STOP_SIGNALS
 
 _EXIT_LAG_S = 10.0
 _LOCAL_POLL_S = 0.1

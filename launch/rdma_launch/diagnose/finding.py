@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from rdma_launch.secrecy import Redactor
+from rdma_launch.util.secrets import Redactor
 
 UNKNOWN = "unknown"
 

@@ -6,8 +6,25 @@ import collections
 import re
 from collections.abc import Mapping
 
-from rdma_launch.diagnose import signs
-from rdma_launch.diagnose.story import Sighting, Story
+from rdma_launch.diagnose.index import LogIndex, Match
+from rdma_launch.diagnose.patterns import (
+    ADAPTERS,
+    BOOTSTRAP,
+    COMMUNICATOR,
+    CONNECTED,
+    GPUS_PER_NODE,
+    HEAD_ADDRESS,
+    LOCAL_ADDRESS,
+    NETWORK,
+    NODE_COUNTS,
+    NODE_LISTS,
+    PLACED,
+    RAISED_ON,
+    STARTING,
+    TASK_EXIT,
+    TIMEOUT,
+    TORCHRUN_EXIT,
+)
 
 _MOST_HOSTS = 65536
 _USUAL_GPUS_PER_NODE = 8
@@ -19,16 +36,16 @@ _RANK_IN_JOB = re.compile(r"\[(?:PG 0 (?:\(default_pg\) )?|PG ID \d+ PG GUID 0\(
 
 
 class Hosts:
-    def __init__(self, story: Story, addresses: Mapping[str, str | None]) -> None:
+    def __init__(self, story: LogIndex, addresses: Mapping[str, str | None]) -> None:
         """`addresses` has each of the job's nodes, where a run's record tells them."""
         self._story, self._recorded = story, addresses
         # Addresses, srun's tasks and ranks, each with the hosts that it was seen on.
         self._names: dict[object, set[str]] = collections.defaultdict(set)
-        self._listed = next((expand(it.fields["hosts"]) for it in story.of(*signs.NODE_LISTS)), [])
+        self._listed = next((expand(it.fields["hosts"]) for it in story.of(*NODE_LISTS)), [])
         self._seen_in: dict[int, set[str]] = collections.defaultdict(set)
-        self._raised, self._exits = story.of(signs.RAISED_ON), story.of(signs.TASK_EXIT, signs.TORCHRUN_EXIT)
-        self._timeouts = story.of(signs.TIMEOUT)
-        self._ranks = max((int(it.fields["ranks"]) for it in story.of(signs.COMMUNICATOR, signs.CONNECTED)), default=0)
+        self._raised, self._exits = story.of(RAISED_ON), story.of(TASK_EXIT, TORCHRUN_EXIT)
+        self._timeouts = story.of(TIMEOUT)
+        self._ranks = max((int(it.fields["ranks"]) for it in story.of(COMMUNICATOR, CONNECTED)), default=0)
         everything = story.everything()
         for sighting in everything:
             self._learn_from(sighting)
@@ -42,7 +59,7 @@ class Hosts:
 
     @property
     def ranks_on_each(self) -> int:
-        stated = [int(it.fields["gpus"]) for it in self._story.of(signs.GPUS_PER_NODE)]
+        stated = [int(it.fields["gpus"]) for it in self._story.of(GPUS_PER_NODE)]
         return max([*stated, self._ranks // (self.count or 1) if self.several else 0]) or _USUAL_GPUS_PER_NODE
 
     def named(self, address: str) -> str | None:
@@ -51,7 +68,7 @@ class Hosts:
             return _short(address)
         return self._only(address)
 
-    def of(self, sighting: Sighting) -> str | None:
+    def of(self, sighting: Match) -> str | None:
         """Its name, or else its address."""
         origin, source = sighting.origin, sighting.source
         if not origin.host and "NVRM" not in sighting.text and (address := self._raised_on(sighting)):
@@ -65,25 +82,25 @@ class Hosts:
             return self._only(_DRIVER)
         return self._only(("task", origin.task)) or self._only(("rank", origin.rank))
 
-    def guess(self, sighting: Sighting) -> str | None:
+    def guess(self, sighting: Match) -> str | None:
         """For a line that does not say where it comes from."""
         if host := self._of_rank(sighting.origin.rank) or self._sole_writer(sighting):
             return host
         said = _RANK_IN_JOB.search(sighting.text)
         return self._of_rank(int(said[1]) if said else None) or self._first_to_exit(sighting)
 
-    def _learn_from(self, sighting: Sighting) -> None:
+    def _learn_from(self, sighting: Match) -> None:
         origin, fields, sign = sighting.origin, sighting.fields, sighting.sign
-        if sign is signs.TASK_EXIT:
+        if sign is TASK_EXIT:
             self._names["task", int(fields["task"])].add(_short(fields["host"]))
         if not origin.host:
             return
         host = (origin.address is None and sighting.source.host) or _short(origin.host)
         self._seen_in[sighting.source.index].add(host)
         keys: list[object] = [origin.address, ("task", origin.task), ("rank", origin.rank)]
-        if sign in (signs.BOOTSTRAP, signs.ADAPTERS):
+        if sign in (BOOTSTRAP, ADAPTERS):
             keys.append(fields["address"])
-        elif sign in (signs.COMMUNICATOR, signs.CONNECTED) and int(fields["ranks"]) == self._ranks:
+        elif sign in (COMMUNICATOR, CONNECTED) and int(fields["ranks"]) == self._ranks:
             keys.append(("rank", int(fields["rank"])))
         for key in keys:
             if key not in (None, ("task", None), ("rank", None)):
@@ -91,9 +108,9 @@ class Hosts:
 
     def _learn_from_ray_start(self) -> None:
         """Hosts answer in the order in which they were started, unless several were started at once."""
-        waiting: list[Sighting] = []
-        for sighting in self._story.of(*signs.STARTING, signs.LOCAL_ADDRESS):
-            if sighting.sign is not signs.LOCAL_ADDRESS:
+        waiting: list[Match] = []
+        for sighting in self._story.of(*STARTING, LOCAL_ADDRESS):
+            if sighting.sign is not LOCAL_ADDRESS:
                 waiting.append(sighting)
                 continue
             # A head that is late does not answer in a worker's place.
@@ -101,22 +118,22 @@ class Hosts:
             if len(candidates := workers or waiting) == 1 and not self._names.get(sighting.fields["address"]):
                 self._names[sighting.fields["address"]].add(_short(candidates[0].fields["host"]))
             waiting = []
-        heads = [self.named(it.fields["address"]) for it in self._story.of(signs.HEAD_ADDRESS)]
-        heads += [_short(it.fields["host"]) for it in self._story.of(*signs.STARTING) if "head" in it.fields]
+        heads = [self.named(it.fields["address"]) for it in self._story.of(HEAD_ADDRESS)]
+        heads += [_short(it.fields["host"]) for it in self._story.of(*STARTING) if "head" in it.fields]
         if head := self._only(_DRIVER) or next(filter(None, [*heads, *self._listed[:1]]), None):
             self._names[_DRIVER] = {head}
-            for sighting in self._story.of(signs.HEAD_ADDRESS):
+            for sighting in self._story.of(HEAD_ADDRESS):
                 if not self._names.get(sighting.fields["address"]):
                     self._names[sighting.fields["address"]] = {head}
 
-    def _count(self, everything: list[Sighting]) -> int | None:
+    def _count(self, everything: list[Match]) -> int | None:
         """None where the logs do not tell."""
         story = self._story
-        stated = [int(it.fields["nodes"]) for it in story.of(*signs.NODE_COUNTS)]
+        stated = [int(it.fields["nodes"]) for it in story.of(*NODE_COUNTS)]
         stated += [len(it) for it in (self._recorded, self._listed) if it]
-        by_nccl = [int(it.fields["nodes"]) for it in story.of(signs.COMMUNICATOR)]
-        started = {_short(it.fields["host"]) for it in story.of(*signs.STARTING)}
-        heard = {it.origin.host for it in story.of(signs.BOOTSTRAP, signs.NETWORK) if it.origin.host}
+        by_nccl = [int(it.fields["nodes"]) for it in story.of(COMMUNICATOR)]
+        started = {_short(it.fields["host"]) for it in story.of(*STARTING)}
+        heard = {it.origin.host for it in story.of(BOOTSTRAP, NETWORK) if it.origin.host}
         if stated:
             return max([*stated, *by_nccl, len(heard)])
         exited = {_short(it.fields["host"]) for it in self._exits}
@@ -135,7 +152,7 @@ class Hosts:
 
     def _count_by_ranks(self) -> int:
         """For one node's log, where NCCL is too old to count nodes or did not get so far."""
-        placed = [(int(it.fields["ranks"]), int(it.fields["gpu"])) for it in self._story.of(*signs.PLACED)]
+        placed = [(int(it.fields["ranks"]), int(it.fields["gpu"])) for it in self._story.of(*PLACED)]
         if any(gpu >= _USUAL_GPUS_PER_NODE for _, gpu in placed):
             return 0
         return max((ranks // _USUAL_GPUS_PER_NODE for ranks, _ in placed), default=0)
@@ -144,7 +161,7 @@ class Hosts:
         hosts = self._names.get(key, ())
         return next(iter(hosts)) if len(hosts) == 1 else None
 
-    def _raised_on(self, sighting: Sighting) -> str | None:
+    def _raised_on(self, sighting: Match) -> str | None:
         """A caller prints a worker's exception, below the worker's address."""
         place = sighting.order[1]
         exits = [at for it in self._exits if it.source is sighting.source for at in it.places if at < place]
@@ -167,14 +184,14 @@ class Hosts:
         known = next(filter(None, (self._only(("rank", it)) for it in (rank, *neighbours))), None)
         return known or (self._listed[index] if index < len(self._listed) else None)
 
-    def _sole_writer(self, sighting: Sighting) -> str | None:
+    def _sole_writer(self, sighting: Match) -> str | None:
         """One of several logs may be a single node's."""
         hosts = self._seen_in[sighting.source.index]
         return next(iter(hosts)) if len(hosts) == 1 and len(self._story.sources) > 1 else None
 
-    def _first_to_exit(self, sighting: Sighting) -> str | None:
+    def _first_to_exit(self, sighting: Match) -> str | None:
         """Under Ray, what exits is the driver, wherever the fault was."""
-        if self._raised or self._story.of(signs.HEAD_ADDRESS):
+        if self._raised or self._story.of(HEAD_ADDRESS):
             return None
         first = next((it for it in self._exits if sighting.precedes(it)), None)
         # After a time-out, those that exit are the ones that waited.

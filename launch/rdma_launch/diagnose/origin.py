@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from rdma_launch.diagnose.signs import ADDRESS, HOST
+from rdma_launch.diagnose.patterns import ADDRESS, HOST
 
 # vLLM labels its processes as Ray does, but never with an address: they need not be on the driver's node.
 _VLLM = r"\((?:VllmWorker|EngineCore|A[Pp][Ii]Server|Worker_[DTPE]P)[^(),]*pid=\d+\) "

@@ -6,14 +6,14 @@ import enum
 import functools
 from dataclasses import dataclass
 
-from rdma_launch.diagnose.case import Circumstance
-from rdma_launch.diagnose.signs import Sign
+from rdma_launch.diagnose.circumstances import Circumstance
+from rdma_launch.diagnose.patterns import LogPattern
 
 # Who must act.
 NODE, JOB, SITE = "node", "job", "site"
 
 # Clues with one pattern share its sightings.
-_sign = functools.cache(Sign)
+_sign = functools.cache(LogPattern)
 
 
 class Weight(enum.IntEnum):
@@ -29,7 +29,7 @@ class Weight(enum.IntEnum):
 class Clue:
     def __init__(
         self,
-        sign: Sign | str,
+        sign: LogPattern | str,
         *circumstances: Circumstance,
         weight: Weight | None = None,
         says: str | None = None,
@@ -61,6 +61,6 @@ class Rule:
     # Causes that explain this one away.
     yields_to: tuple[str, ...] = ()
     # Lines that are shown with the evidence, and prove nothing alone.
-    backed_by: tuple[Sign, ...] = ()
+    backed_by: tuple[LogPattern, ...] = ()
     # The host at fault is the one that a line names, not the one that printed it.
     blames_the_peer: bool = False

@@ -3,16 +3,65 @@ vLLM and VERL. Where nothing else decides between two causes, the earlier entry 
 
 from __future__ import annotations
 
-from rdma_launch.diagnose import case, signs
+from rdma_launch.diagnose.circumstances import (
+    a_traceback_follows,
+    a_transfer_failed,
+    at_start,
+    because,
+    bootstrap_has_no_way_out,
+    bootstrap_spans_networks,
+    gid_is_not_routed,
+    is_an_error,
+    it_gave_up,
+    job_failed,
+    lacks_gpudirect,
+    link_layers_are_mixed,
+    nccl_never_connected,
+    no_gid_is_shown,
+    no_network_was_found,
+    not_on_infiniband,
+    nothing_ran_yet,
+    on_roce,
+    on_sockets,
+    peer_is_alive,
+    ranks_parted,
+    rdma_lost_it_too,
+    retries_were_used_up,
+    several_nodes,
+    slurm_lost_a_node,
+    status,
+    without,
+)
+from rdma_launch.diagnose.patterns import (
+    ADAPTERS,
+    BATCH_ASSERTIONS,
+    BOOTSTRAP,
+    CHANNELS,
+    CONTEXT,
+    ERRORS,
+    FAILED_CONNECTION,
+    FAILED_TRANSFER,
+    LINK_LOCAL_GID,
+    LOST_A_NODE,
+    MADE_WAY,
+    MARKED_DEAD,
+    NETWORK,
+    NO_NETWORK,
+    NO_WAY_OUT,
+    SHM_NOT_OPENED,
+    SOCKET_INTERFACES,
+    TIME_LIMIT,
+    TIMED_OUT_WORK,
+    LogPattern,
+)
 from rdma_launch.diagnose.rule import JOB, NODE, SITE, Clue, Rule, Weight
-from rdma_launch.diagnose.signs import FAILED_CONNECTION, FAILED_TRANSFER, Sign
-from rdma_launch.fabric.findings import MEMLOCK_FIX
+from rdma_launch.fabric.checks import MEMLOCK_FIX
 from rdma_launch.run.record import ENDED_BY_SLURM, NODE_FAILURE
 
 HARDWARE, ROOT, FOLLOWS, SLURM, SLOW = Weight
 
-_RETRIES_USED_UP = (FAILED_TRANSFER, case.status(12), case.peer_is_alive)
-_NO_FIRST_CONTACT = (Clue(FAILED_CONNECTION, case.at_start), Clue(*_RETRIES_USED_UP, case.at_start))
+_RETRIES_USED_UP = (FAILED_TRANSFER, status(12), peer_is_alive)
+_NO_FIRST_CONTACT = (Clue(FAILED_CONNECTION, at_start), Clue(*_RETRIES_USED_UP, at_start))
 _PORT_EVENTS = [
     Clue(pattern, beside="async") for pattern in ("event : port error", "event: port error", "local catastrophic error")
 ]
@@ -49,16 +98,16 @@ RULES = (
         JOB,
         SLOW,
         (
-            *(Clue(it, case.on_sockets) for it in (signs.NETWORK, signs.SOCKET_INTERFACES, *signs.CHANNELS)),
-            Clue(r"NET/OFI Selected provider is (?:tcp|sockets)", case.several_nodes),
-            *(Clue(it, weight=ROOT, says=_FOUND_NOTHING) for it in signs.NO_NETWORK),
+            *(Clue(it, on_sockets) for it in (NETWORK, SOCKET_INTERFACES, *CHANNELS)),
+            Clue(r"NET/OFI Selected provider is (?:tcp|sockets)", several_nodes),
+            *(Clue(it, weight=ROOT, says=_FOUND_NOTHING) for it in NO_NETWORK),
         ),
         yields_to=("rdma-userspace-missing",),
         backed_by=(
-            Sign(r"NCCL_IB_DISABLE set by environment to 1"),
-            Sign(r"NCCL_NET set by environment to "),
-            Sign(r"NCCL_IB_HCA set to "),
-            Sign(r"NET/IB : No device found"),
+            LogPattern(r"NCCL_IB_DISABLE set by environment to 1"),
+            LogPattern(r"NCCL_NET set by environment to "),
+            LogPattern(r"NCCL_IB_HCA set to "),
+            LogPattern(r"NET/IB : No device found"),
         ),
     ),
     Rule(
@@ -68,16 +117,16 @@ RULES = (
         JOB,
         SLOW,
         (
-            *(Clue(pattern, case.on_sockets) for pattern in _NO_VERBS),
-            *(Clue(pattern, case.no_network_was_found, weight=ROOT) for pattern in _NO_VERBS),
+            *(Clue(pattern, on_sockets) for pattern in _NO_VERBS),
+            *(Clue(pattern, no_network_was_found, weight=ROOT) for pattern in _NO_VERBS),
             Clue(
                 r"libibverbs\.so\.1: cannot open shared",
-                case.job_failed,
+                job_failed,
                 beside="ImportError|while loading",
                 weight=ROOT,
             ),
         ),
-        backed_by=(signs.NETWORK, *signs.NO_NETWORK),
+        backed_by=(NETWORK, *NO_NETWORK),
     ),
     Rule(
         "memlock-limit",
@@ -106,12 +155,12 @@ RULES = (
             Clue(r"device is incompatible with the local"),
             Clue(r"Attempted to (?:connect|merge) incompatible devices", unless="NCCL INFO"),
             Clue(r"Try selecting NICs of only one link type", unless="NCCL INFO"),
-            *(it.given(case.link_layers_are_mixed, weight=FOLLOWS) for it in _NO_FIRST_CONTACT),
+            *(it.given(link_layers_are_mixed, weight=FOLLOWS) for it in _NO_FIRST_CONTACT),
         ),
         retry=True,
         of_rdma=True,
         yields_to=("link-down",),
-        backed_by=(signs.ADAPTERS,),
+        backed_by=(ADAPTERS,),
     ),
     Rule(
         "fabric-loss-or-routing",
@@ -138,15 +187,15 @@ RULES = (
         JOB,
         ROOT,
         (
-            *(it.given(case.gid_is_not_routed, case.not_on_infiniband) for it in _NO_FIRST_CONTACT),
+            *(it.given(gid_is_not_routed, not_on_infiniband) for it in _NO_FIRST_CONTACT),
             # With no GID in the log, this cannot be told from a fault of the fabric.
-            *(it.given(case.no_gid_is_shown, case.on_roce, weight=FOLLOWS) for it in _NO_FIRST_CONTACT),
-            Clue(FAILED_CONNECTION, case.because(_BAD_GID), case.not_on_infiniband, case.at_start),
+            *(it.given(no_gid_is_shown, on_roce, weight=FOLLOWS) for it in _NO_FIRST_CONTACT),
+            Clue(FAILED_CONNECTION, because(_BAD_GID), not_on_infiniband, at_start),
         ),
         retry=True,
         of_rdma=True,
         yields_to=("wrong-hca-selected", "link-down", "pcie-acs-iommu"),
-        backed_by=(Sign(r"NCCL_IB_GID_INDEX set by environment"), signs.LINK_LOCAL_GID),
+        backed_by=(LogPattern(r"NCCL_IB_GID_INDEX set by environment"), LINK_LOCAL_GID),
     ),
     Rule(
         "link-down",
@@ -155,11 +204,11 @@ RULES = (
         NODE,
         ROOT,
         (
-            *(it.given(case.a_transfer_failed) for it in _PORT_EVENTS),
-            *(it.given(case.retries_were_used_up, weight=FOLLOWS, lasts=True) for it in _PORT_EVENTS),
-            *(it.given(case.job_failed, weight=FOLLOWS) for it in _PORT_EVENTS),
+            *(it.given(a_transfer_failed) for it in _PORT_EVENTS),
+            *(it.given(retries_were_used_up, weight=FOLLOWS, lasts=True) for it in _PORT_EVENTS),
+            *(it.given(job_failed, weight=FOLLOWS) for it in _PORT_EVENTS),
             *(it.given(weight=SLOW) for it in _PORT_EVENTS),
-            Clue(r"Port module event.*Cable (?:unplugged|error)", case.a_transfer_failed),
+            Clue(r"Port module event.*Cable (?:unplugged|error)", a_transfer_failed),
         ),
         retry=True,
         of_rdma=True,
@@ -172,7 +221,7 @@ RULES = (
         "at a cost in speed.",
         NODE,
         ROOT,
-        (Clue(FAILED_TRANSFER, case.status(4), case.at_start), Clue(FAILED_TRANSFER, case.status(4), weight=FOLLOWS)),
+        (Clue(FAILED_TRANSFER, status(4), at_start), Clue(FAILED_TRANSFER, status(4), weight=FOLLOWS)),
         retry=True,
         of_rdma=True,
     ),
@@ -183,8 +232,8 @@ RULES = (
         NODE,
         SLOW,
         (
-            Clue(r"NET/(?P<network>[\w ]+) : GPU Direct RDMA Disabled for HCA", case.lacks_gpudirect),
-            *(Clue(it, case.lacks_gpudirect) for it in signs.CHANNELS),
+            Clue(r"NET/(?P<network>[\w ]+) : GPU Direct RDMA Disabled for HCA", lacks_gpudirect),
+            *(Clue(it, lacks_gpudirect) for it in CHANNELS),
         ),
     ),
     Rule(
@@ -197,19 +246,19 @@ RULES = (
             Clue(r"no socket interface found"),
             Clue(r"No usable listening interface found"),
             Clue(r"NET/Socket : no interface found"),
-            Clue(r"No interface found in the same subnet", case.at_start, case.job_failed),
-            Clue(r"Call to bind failed : Cannot assign", case.at_start, unless="RAS"),
+            Clue(r"No interface found in the same subnet", at_start, job_failed),
+            Clue(r"Call to bind failed : Cannot assign", at_start, unless="RAS"),
             *(
-                Clue(pattern, case.bootstrap_has_no_way_out, case.several_nodes, case.at_start, unless="retrying")
+                Clue(pattern, bootstrap_has_no_way_out, several_nodes, at_start, unless="retrying")
                 for pattern in _CONNECT_FAILS
             ),
             *(
-                Clue(pattern, case.bootstrap_spans_networks, case.at_start, unless="retrying", weight=FOLLOWS)
+                Clue(pattern, bootstrap_spans_networks, at_start, unless="retrying", weight=FOLLOWS)
                 for pattern in _CONNECT_FAILS
             ),
-            Clue(signs.BOOTSTRAP, case.nccl_never_connected, case.job_failed, weight=FOLLOWS),
+            Clue(BOOTSTRAP, nccl_never_connected, job_failed, weight=FOLLOWS),
         ),
-        backed_by=(Sign(rf"NCCL INFO Bootstrap ?: Using (?:\[\d+\])?(?:{signs.NO_WAY_OUT})"),),
+        backed_by=(LogPattern(rf"NCCL INFO Bootstrap ?: Using (?:\[\d+\])?(?:{NO_WAY_OUT})"),),
     ),
     Rule(
         "gloo-interface",
@@ -224,9 +273,9 @@ RULES = (
             # One host offers IPv4, and another IPv6.
             Clue(r"address family mismatch", beside="gloo"),
             Clue(r"ss1\.ss_family == ss2\.ss_family"),
-            Clue(r"gloo/transport/.*\[(?:127\.[\d.]+|::1)\]", case.several_nodes, beside="refused|timed out|timeout"),
+            Clue(r"gloo/transport/.*\[(?:127\.[\d.]+|::1)\]", several_nodes, beside="refused|timed out|timeout"),
             Clue(r"Gloo connectFullMesh failed", weight=FOLLOWS),
-            Clue(r"Using the loopback address as fallback", case.several_nodes, case.job_failed, weight=FOLLOWS),
+            Clue(r"Using the loopback address as fallback", several_nodes, job_failed, weight=FOLLOWS),
         ),
     ),
     Rule(
@@ -240,7 +289,7 @@ RULES = (
             Clue(r"posix_fallocate failed ?: No space left"),
             Clue(
                 r"Error while creating shared memory segment",
-                case.without(signs.SHM_NOT_OPENED),
+                without(SHM_NOT_OPENED),
                 unless="Too many open|Permission denied",
             ),
             Clue(r"No space left on device", beside=r"/dev/shm|</torch_|shared memory|\bshm\b", unless="retrying"),
@@ -250,7 +299,7 @@ RULES = (
             Clue(r"unable to write to file </torch_"),
             Clue(r"is killed by signal: Bus error", weight=FOLLOWS),
             # A backtrace: a segment that is larger than the room for it ends in SIGBUS.
-            Clue(r" in ncclShmOpen", case.job_failed),
+            Clue(r" in ncclShmOpen", job_failed),
         ),
     ),
     # Ray's start
@@ -261,16 +310,16 @@ RULES = (
         JOB,
         FOLLOWS,
         (
-            Clue(r"(?:Failed|Unable) to connect to GCS", case.it_gave_up, case.nothing_ran_yet, unless="TaskEvent"),
-            Clue(r"Timed out while waiting for GCS to become available", case.it_gave_up, case.nothing_ran_yet),
-            Clue(r"Could not find any running Ray instance", case.nothing_ran_yet),
-            Clue(r"Failed to connect to Ray cluster at", case.nothing_ran_yet),
-            Clue(r"Failed to connect to Ray at address", case.nothing_ran_yet),
-            Clue(r"Failed to get cluster ID from GCS", case.it_gave_up, case.nothing_ran_yet),
-            Clue(r"from GCS\. Did GCS start successfully", case.nothing_ran_yet),
-            Clue(r"Unable to connect to Redis at", case.it_gave_up, case.nothing_ran_yet),
-            Clue(r"ray client connection timeout", case.nothing_ran_yet),
-            Clue(r"Could not establish connection to redis", case.nothing_ran_yet),
+            Clue(r"(?:Failed|Unable) to connect to GCS", it_gave_up, nothing_ran_yet, unless="TaskEvent"),
+            Clue(r"Timed out while waiting for GCS to become available", it_gave_up, nothing_ran_yet),
+            Clue(r"Could not find any running Ray instance", nothing_ran_yet),
+            Clue(r"Failed to connect to Ray cluster at", nothing_ran_yet),
+            Clue(r"Failed to connect to Ray at address", nothing_ran_yet),
+            Clue(r"Failed to get cluster ID from GCS", it_gave_up, nothing_ran_yet),
+            Clue(r"from GCS\. Did GCS start successfully", nothing_ran_yet),
+            Clue(r"Unable to connect to Redis at", it_gave_up, nothing_ran_yet),
+            Clue(r"ray client connection timeout", nothing_ran_yet),
+            Clue(r"Could not establish connection to redis", nothing_ran_yet),
         ),
         retry=True,
     ),
@@ -284,16 +333,16 @@ RULES = (
         (
             Clue(r"is trying to use a port number"),
             Clue(r"No available ports\. Please specify a wider"),
-            Clue(r"Address already in use", case.is_an_error, unless=_MOVES_ON + "|dashboard|metrics"),
-            Clue(r"error.*(?:EADDRINUSE)", case.is_an_error, unless=_MOVES_ON),
-            Clue(r"name: EADDRINUSE", case.is_an_error, unless=_MOVES_ON),
+            Clue(r"Address already in use", is_an_error, unless=_MOVES_ON + "|dashboard|metrics"),
+            Clue(r"error.*(?:EADDRINUSE)", is_an_error, unless=_MOVES_ON),
+            Clue(r"name: EADDRINUSE", is_an_error, unless=_MOVES_ON),
             Clue(r"Failed to start the grpc server\. The specified port"),
             Clue(r"Ray is trying to start at \S+ but is already running"),
-            Clue(r"because it's already occupied", case.is_an_error, case.job_failed, weight=FOLLOWS),
+            Clue(r"because it's already occupied", is_an_error, job_failed, weight=FOLLOWS),
             Clue(r"does not match persisted value", beside="Session name"),
             # torchrun's agent says so too when it goes on as a client.
-            Clue(r"server socket has failed to listen", case.a_traceback_follows, case.at_start, weight=FOLLOWS),
-            Clue(r"Address already in use", case.job_failed, unless=_MOVES_ON, weight=FOLLOWS),
+            Clue(r"server socket has failed to listen", a_traceback_follows, at_start, weight=FOLLOWS),
+            Clue(r"Address already in use", job_failed, unless=_MOVES_ON, weight=FOLLOWS),
         ),
         retry=True,
     ),
@@ -305,9 +354,9 @@ RULES = (
         ROOT,
         (
             Clue(r"Version mismatch: The cluster was started with", unless="patch version"),
-            Clue(r"Ray version mismatch: cluster has", case.is_an_error),
-            Clue(r"Python minor versions differ between client and server", case.is_an_error),
-            Clue(r"Client Ray installation incompatible with server", case.is_an_error),
+            Clue(r"Ray version mismatch: cluster has", is_an_error),
+            Clue(r"Python minor versions differ between client and server", is_an_error),
+            Clue(r"Client Ray installation incompatible with server", is_an_error),
         ),
     ),
     Rule(
@@ -320,7 +369,7 @@ RULES = (
             Clue(r"AF_UNIX path length cannot exceed"),
             Clue(r"AF_UNIX path too long"),
             Clue(r"is longer than 107 char"),
-            Clue(r"File name too long", case.at_start, beside=r"boost::|\bbind\b|/sockets/"),
+            Clue(r"File name too long", at_start, beside=r"boost::|\bbind\b|/sockets/"),
         ),
     ),
     Rule(
@@ -338,15 +387,15 @@ RULES = (
             Clue(r"Cannot provide a placement group of"),
             Clue(r"Ray does not allocate any GPUs on the driver node"),
             Clue(r"Current node has no GPU available"),
-            Clue(r"Not enough GPUs", case.is_an_error, beside=r"Error\b"),
+            Clue(r"Not enough GPUs", is_an_error, beside=r"Error\b"),
             Clue(r"is larger than the number of available GPUs"),
             # vLLM says so after 10 s, also where the group is only slow to come.
-            Clue(r"Waiting for creating a placement group of specs for \d{3}", case.job_failed),
-            Clue(r"tasks with infeasible resource requests", case.nothing_ran_yet),
+            Clue(r"Waiting for creating a placement group of specs for \d{3}", job_failed),
+            Clue(r"tasks with infeasible resource requests", nothing_ran_yet),
             Clue(r"resource request cannot be scheduled right now: .*GPU"),
         ),
         yields_to=("ray-head-unreachable", "ray-cpu-overcommit"),
-        backed_by=(Sign(r"Started a local Ray instance"),),
+        backed_by=(LogPattern(r"Started a local Ray instance"),),
     ),
     Rule(
         "ray-cpu-overcommit",
@@ -355,9 +404,9 @@ RULES = (
         JOB,
         FOLLOWS,
         (
-            Clue(r"Failed to register worker.*Raylet", case.nothing_ran_yet),
-            Clue(r"Unable to register worker with raylet", case.nothing_ran_yet),
-            Clue(r"have not registered within the timeout", case.at_start),
+            Clue(r"Failed to register worker.*Raylet", nothing_ran_yet),
+            Clue(r"Unable to register worker with raylet", nothing_ran_yet),
+            Clue(r"have not registered within the timeout", at_start),
         ),
         retry=True,
     ),
@@ -394,7 +443,7 @@ RULES = (
             Clue(r"pthread_create failed"),
             Clue(r"Thread creation failed"),
             Clue(r"can't start new thread"),
-            Clue(r"BlockingIOError: \[Errno 11\] Resource temporarily", case.at_start, weight=FOLLOWS),
+            Clue(r"BlockingIOError: \[Errno 11\] Resource temporarily", at_start, weight=FOLLOWS),
             Clue(r"received 0 items of ancdata"),
         ),
     ),
@@ -422,7 +471,7 @@ RULES = (
             Clue(r"NODE_OUT_OF_MEMORY"),
             Clue(r"DefaultCPUAllocator: (?:can't allocate|not enough) memory"),
             Clue(r"(?:^|[ :])(?:_Array)?MemoryError\b", weight=FOLLOWS),
-            Clue(r"Cannot allocate memory", case.is_an_error, beside=r"Errno 12|mmap|\bfork\b", weight=FOLLOWS),
+            Clue(r"Cannot allocate memory", is_an_error, beside=r"Errno 12|mmap|\bfork\b", weight=FOLLOWS),
             Clue(r"instance of 'std::bad_alloc'", weight=FOLLOWS),
         ),
     ),
@@ -445,7 +494,7 @@ RULES = (
             Clue(r"CUDNN_STATUS_ALLOC_FAILED"),
             # Each library words CUDA's own text in its own way.
             *(
-                Clue(it, case.is_an_error, beside=r"(?:cuda|hip)\w* ?error|CUresult|\[CUDA\]", unless=_ADVICE)
+                Clue(it, is_an_error, beside=r"(?:cuda|hip)\w* ?error|CUresult|\[CUDA\]", unless=_ADVICE)
                 for it in (r"\(out of memory\)", "'out of memory'", ": out of memory")
             ),
             Clue(r"tokens that can be stored in KV cache"),
@@ -498,7 +547,7 @@ RULES = (
             Clue(r"cudaErrorSystemNotReady"),
             Clue(r"fabric manager NVIDIA GPU driver interface version \S+ don't match"),
             Clue(r"cuda\w* (?:\w+ ){0,3}error:? \(?802\b"),
-            Clue(r"nvls\.cc:\d+ .*NCCL WARN Cuda failure", case.at_start, unless="out of memory|ECC|illegal"),
+            Clue(r"nvls\.cc:\d+ .*NCCL WARN Cuda failure", at_start, unless="out of memory|ECC|illegal"),
             Clue(r"Failed to bind NVLink SHARP", unless="Proceeding without|out of memory"),
         ),
         retry=True,
@@ -513,10 +562,10 @@ RULES = (
             Clue(r"Node failure on (?P<peer>[a-z0-9][][\w.,-]*)"),
             Clue(r" on failed node (?P<peer>[a-z0-9][\w.-]*)"),
             Clue(r"due to failure of node (?P<peer>[a-z0-9][\w.-]*)"),
-            Clue(signs.LOST_A_NODE),
-            Clue(signs.MARKED_DEAD, case.slurm_lost_a_node, weight=FOLLOWS),
-            Clue(signs.MARKED_DEAD, case.rdma_lost_it_too, weight=FOLLOWS),
-            Clue(FAILED_TRANSFER, case.status(12), case.slurm_lost_a_node, weight=FOLLOWS),
+            Clue(LOST_A_NODE),
+            Clue(MARKED_DEAD, slurm_lost_a_node, weight=FOLLOWS),
+            Clue(MARKED_DEAD, rdma_lost_it_too, weight=FOLLOWS),
+            Clue(FAILED_TRANSFER, status(12), slurm_lost_a_node, weight=FOLLOWS),
         ),
         retry=True,
         blames_the_peer=True,
@@ -527,7 +576,7 @@ RULES = (
         "Save checkpoints and resume; with `retries`, the kit does both. Or ask for more time.",
         JOB,
         SLURM,
-        (Clue(signs.TIME_LIMIT, says="The job reached its time limit."), *map(Clue, signs.MADE_WAY)),
+        (Clue(TIME_LIMIT, says="The job reached its time limit."), *map(Clue, MADE_WAY)),
         retry=True,
         yields_to=(NODE_FAILURE,),
     ),
@@ -558,7 +607,7 @@ RULES = (
             Clue(r"len\(batch_lst\) \(\d+\) != chunks"),
             Clue(r"AssertionError: \d+ % \d+ != 0"),
             Clue(r"should be larger than 0 after normalization", beside=_OF_A_BATCH),
-            *(Clue(it, case.job_failed) for it in signs.BATCH_ASSERTIONS),
+            *(Clue(it, job_failed) for it in BATCH_ASSERTIONS),
             *(
                 Clue(rf"{words} divisible by", beside=_OF_A_BATCH)
                 for words in ("must be", "should be", "not", "length", "evenly")
@@ -576,7 +625,7 @@ RULES = (
         JOB,
         FOLLOWS,
         (
-            Clue(signs.TIMED_OUT_WORK, case.ranks_parted),
+            Clue(TIMED_OUT_WORK, ranks_parted),
             Clue(r"Detected mismatch between collectives on ranks"),
             Clue(r"Forward order differs across ranks"),
             Clue(r"DDP expects same model across all ranks"),
@@ -590,8 +639,8 @@ RULES = (
 )
 RULE_OF = {rule.cause: rule for rule in RULES}
 SIGNS = (
-    *signs.CONTEXT,
-    *signs.ERRORS,
+    *CONTEXT,
+    *ERRORS,
     *(clue.sign for rule in RULES for clue in rule.clues),
     *(sign for rule in RULES for sign in rule.backed_by),
 )

@@ -12,16 +12,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from rdma_launch.diagnose.finding import UNKNOWN, Finding
+from rdma_launch.diagnose.ranking import diagnose
 from rdma_launch.diagnose.reading import Log
 from rdma_launch.diagnose.rule import NODE
 from rdma_launch.diagnose.rules import RULE_OF
-from rdma_launch.diagnose.verdict import diagnose
 from rdma_launch.errors import InputError
-from rdma_launch.files import tail
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.logs import log_files
+from rdma_launch.run.index import log_files
 from rdma_launch.run.record import ENDED_BY_SLURM, PROGRAM_ERROR, RAY_DIED, START_FAILED, Record, read_record
 from rdma_launch.run.secrets import redactor_for
+from rdma_launch.util.files import tail
 
 _OVER_TCP = ("socket-fallback", "rdma-userspace-missing")
 _JOB_LOG_BYTES = 8 << 20

@@ -6,12 +6,14 @@ import os
 import re
 from pathlib import Path
 
-from ..files import entries, read
-from .facts import EFA, INFINIBAND, ROCE, Gid, Port
-from .pci import pci_place
+from ..util.files import entries, read, read_count
+from .facts import EFA, INFINIBAND, ROCE, Gid, PciPlace, Port
 
 _AMAZON, _MELLANOX = "0x1d0f", "0x15b3"
 _KIND_OF_LINK_LAYER = {"InfiniBand": INFINIBAND, "Ethernet": ROCE}
+
+PCI_FUNCTION = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_PCI_ROOT = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
 
 
 def read_ports(root: Path, gids: bool = True) -> list[Port]:
@@ -96,3 +98,9 @@ def _read_gids(port: Path) -> tuple[Gid, ...] | None:
         netdev = read(port / "gid_attrs/ndevs" / slot.name)
         gids.append(Gid(int(slot.name), address, version == "RoCE v2" if version else None, netdev))
     return tuple(gids) if slots else None
+
+
+def pci_place(device: Path) -> PciPlace:
+    parts = Path(os.path.realpath(device)).parts
+    path = tuple(part for part in parts if PCI_FUNCTION.fullmatch(part) or _PCI_ROOT.fullmatch(part))
+    return PciPlace(path, read_count(device / "numa_node"))

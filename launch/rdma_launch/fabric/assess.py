@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..site_file import Site
+from .checks import host_findings, port_findings, site_findings
 from .choices import (
     Wishes,
     limits_channels,
@@ -18,7 +19,6 @@ from .choices import (
     with_inherited,
 )
 from .facts import EFA, Finding, NodeFacts
-from .findings import host_findings, port_findings, site_findings
 from .interfaces import LOOPBACK, ranked
 from .rails import choose_rails, efa_rails
 from .settings import (

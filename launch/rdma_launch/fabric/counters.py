@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..files import read_count
+from ..util.files import read_count
 
 # port_*_data count words of four bytes. EFA has bytes, and Soft-RoCE only packets.
 _TRAFFIC = {

@@ -8,6 +8,11 @@ INFINIBAND = "infiniband"
 ROCE = "roce"
 EFA = "efa"
 
+ROCE_PORT = 4791
+# From here up, TCP is the jobs': the agents' blocks, and then the ephemeral range.
+FIRST_PORT = 11000
+JOB_PORTS = f"{FIRST_PORT}-65535"
+
 
 @dataclass(frozen=True)
 class PciPlace:

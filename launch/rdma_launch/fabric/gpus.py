@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..files import entries, read
+from ..util.files import entries, read
+from .adapters import PCI_FUNCTION, pci_place
 from .facts import Gpu
-from .pci import PCI_FUNCTION, pci_place
 
 _NVIDIA = "0x10de"
 _DISPLAY_CLASS = "0x03"

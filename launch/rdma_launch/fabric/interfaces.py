@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import LaunchError
-from ..files import entries, read, read_count
+from ..util.files import entries, read, read_count
 from .facts import Interface
 
 LOOPBACK = Interface("lo", up=True, address="127.0.0.1", host_only=True)

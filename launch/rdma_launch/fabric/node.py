@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ..files import entries, read
+from ..util.files import entries, read
 from .adapters import read_ports
 from .facts import NodeFacts
 from .gpus import read_gpudirect, read_gpus

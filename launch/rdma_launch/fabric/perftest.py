@@ -6,7 +6,7 @@ import re
 import socket
 from pathlib import Path
 
-from ..files import read
+from ..util.files import read
 
 _GIGABITS_IN = {"Gb": 1.0, "MiB": 8 * 2**20 / 1e9, "MB": 8 * 2**20 / 1e9}  # perftest's MB was always MiB.
 _NUMBER = r"[0-9]{1,12}\.[0-9]+"

@@ -11,8 +11,8 @@ from rdma_launch.fabric_test.leader import lead
 from rdma_launch.fabric_test.remote import gather, serve
 from rdma_launch.fabric_test.result import Request, write_result
 from rdma_launch.fabric_test.worker import Worker
-from rdma_launch.processes import in_background
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.util.processes import in_background
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from rdma_launch.fabric_test.remote import NoAnswer, Remote, at_once
 from rdma_launch.fabric_test.result import AllReduce, Finding, Request, Result
 from rdma_launch.fabric_test.survey import Survey
 from rdma_launch.fabric_test.tool import Ending
-from rdma_launch.run.result_line import result_in
+from rdma_launch.kit import result_in
 
 _SMALLEST_OF_SCALE = 4
 # Importing torch from a shared disk, and NCCL's set-up, take far longer than the test.

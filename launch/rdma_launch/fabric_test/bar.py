@@ -30,7 +30,7 @@ class Limits:
         return 5 if self.hardware else 20_000
 
 
-class Bar:
+class Thresholds:
     """A limit that most links miss tells of no node, so it is reported once and judges no link."""
 
     def __init__(self, limits: Limits, pairs: Iterable[Sequence[Link]]) -> None:

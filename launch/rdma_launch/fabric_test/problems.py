@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rdma_launch.fabric.firewall import JOB_PORTS
+from rdma_launch.fabric.facts import JOB_PORTS
 
 SLOW, HIGH_LATENCY = "slow", "high-latency"
 UNREACHABLE, TCP_BLOCKED, PATH_MTU = "rail-unreachable", "tcp-blocked", "path-mtu"

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from rdma_launch.channel import Channel, ChannelLost
-from rdma_launch.processes import in_background
+from rdma_launch.util.processes import in_background
 
 _MEETING_S = 120.0
 _Item = TypeVar("_Item")

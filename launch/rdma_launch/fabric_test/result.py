@@ -9,7 +9,7 @@ from typing import Any
 
 from rdma_launch.errors import InputError, refuse_newer_format
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.writing import write_json
+from rdma_launch.util.files import write_json
 
 FORMAT = 1
 FILE_NAME = "fabric-test.json"

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Sequence
 
-from rdma_launch.fabric_test.bar import Bar, Limits
+from rdma_launch.fabric_test.bar import Limits, Thresholds
 from rdma_launch.fabric_test.result import Link
 
 Pair = tuple[str, str]
@@ -47,7 +47,7 @@ class Search:
         self._rounds = 0
         # For each node and partner: the tests of that pair, each with its two directions.
         self.tests: dict[str, dict[str, list[Sequence[Link]]]] = {node: {} for node in nodes}
-        self.bar = Bar(limits, [])
+        self.bar = Thresholds(limits, [])
 
     def next_pairs(self) -> list[Pair]:
         """No node is in two of them. None when the search is over."""
@@ -64,7 +64,7 @@ class Search:
         self._rounds += 1
         if self._rounds == len(self._survey):
             results = [test for one, other in self.pairs() for test in self.tests[one][other]]
-            self.bar = Bar(self._limits, results)
+            self.bar = Thresholds(self._limits, results)
         if self._rounds >= len(self._survey):
             for links in results:
                 for link in links:

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rdma_launch.fabric.assess import NO_FABRIC
+from rdma_launch.fabric.checks import MEMLOCK_FIX
 from rdma_launch.fabric.facts import INFINIBAND, ROCE
-from rdma_launch.fabric.findings import MEMLOCK_FIX
 from rdma_launch.fabric_test import problems
 from rdma_launch.fabric_test.rails import Offer, Rail, grouped, line_up, mtu_findings
 from rdma_launch.fabric_test.remote import NoAnswer, Remote, at_once
 from rdma_launch.fabric_test.result import Finding, Request
 from rdma_launch.fabric_test.tool import NOT_FOUND, Ending
 from rdma_launch.fabric_test.verbs_tools import BANDWIDTH
-from rdma_launch.files import natural_order
 from rdma_launch.run.folder import FABRIC_REPORT
+from rdma_launch.util.files import natural_order
 
 _ABOUT_A_LOST_PORT = ("port-down", "port-no-subnet-manager", "hca-missing")
 

@@ -11,7 +11,7 @@ import struct
 import time
 
 from rdma_launch.fabric_test.remote import at_once
-from rdma_launch.processes import in_background
+from rdma_launch.util.processes import in_background
 
 # One stream is bound by one core.
 _STREAMS = 4

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as distributed
 
 from rdma_launch.fabric_test import sizes
-from rdma_launch.run.result_line import print_result
+from rdma_launch.kit import print_result
 
 
 def main() -> None:

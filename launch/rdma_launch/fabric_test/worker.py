@@ -22,10 +22,10 @@ from rdma_launch.fabric_test.rails import End, Offer
 from rdma_launch.fabric_test.result import Request
 from rdma_launch.fabric_test.tool import Ending, Tool
 from rdma_launch.fabric_test.verbs_tools import VerbsTools
-from rdma_launch.files import read_count, tail
 from rdma_launch.nccl.log import RankLog
 from rdma_launch.nccl.variables import with_config_files
 from rdma_launch.preflight.routes import ports_for_nccl, route_of
+from rdma_launch.util.files import read_count, tail
 
 _PING_HEADER_BYTES = 28
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import LaunchError
-from ..files import read
+from ..util.files import read
 from .policy import Policy, Rail
 from .system import Change, attempt, load_state, run, save_state
 

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ..files import entries, read, read_count
+from ..util.files import entries, read, read_count
 from . import network_manager, networkd
 from .links import LinkSettings
 from .networkd import Files, SiteFiles

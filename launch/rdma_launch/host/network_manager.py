@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..files import read
+from ..util.files import read
 from .links import LinkSettings
 from .system import attempt, run
 

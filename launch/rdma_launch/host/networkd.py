@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..files import entries, read
+from ..util.files import entries, read
 from .links import LinkSettings
 from .system import attempt
 

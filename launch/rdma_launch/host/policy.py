@@ -12,8 +12,8 @@ from ..fabric.facts import Port
 from ..fabric.gpus import read_gpus
 from ..fabric.rails import compute_ports, is_named
 from ..fabric.settings import traffic_class
-from ..files import entries, read, read_count
 from ..site_file import Site
+from ..util.files import entries, read, read_count
 
 # What can be left as found. `trust` includes DCBX, `ecn` the CNP class, and `tos` both RDMA-CM and a forced class.
 KEEPABLE = ("mtu", "trust", "dscp", "pfc", "ecn", "tos")

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from ..errors import LaunchError
 from ..fabric.facts import Port
-from ..files import read
+from ..util.files import read
 from .policy import Qos
 from .system import attempt, has, run
 

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -16,13 +17,17 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import LaunchError
-from ..strict_json import dumps
+from ..util.files import read
+from ..util.strict_json import dumps
 
 STATE = Path("/var/lib/rdma-launch")
 RUN = Path("/run")
 TIMED_OUT = 124
 NOT_FOUND = 127
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+# With cgroup v2 there is always one slurmstepd that has no job id in its title.
+_TITLE = re.compile(r"slurmstepd: \[([0-9]+)\.(\w+)")
 
 
 @dataclass(frozen=True)
@@ -141,3 +146,25 @@ def locked(name: str, patience_s: float | None = None) -> Iterator[None]:
                     raise LaunchError.of(f"another process still holds {RUN}/rdma-launch-{name}.lock") from None
                 time.sleep(0.02)
         yield
+
+
+def step_of(pid: int) -> tuple[str, str] | None:
+    """The job's id and the step's.
+
+    Anyone can give a process that name and title, even a setuid program. Only Slurm runs the real one as root.
+    """
+    with contextlib.suppress(OSError):
+        # Debian's is slurmstepd-wlm, and after an upgrade the kernel adds "(deleted)".
+        if real_user(pid) == 0 and Path(os.readlink(f"/proc/{pid}/exe")).name.startswith("slurmstepd"):
+            title = _TITLE.match(read(Path(f"/proc/{pid}/cmdline")) or "")
+            return (title[1], title[2]) if title else None
+    return None
+
+
+def steps_run_here() -> bool:
+    return any(step_of(int(pid)) for pid in os.listdir("/proc") if pid.isdigit())
+
+
+def real_user(pid: int) -> int | None:
+    found = re.search(r"\nUid:\t([0-9]+)", read(Path(f"/proc/{pid}/status")) or "")
+    return int(found[1]) if found else None

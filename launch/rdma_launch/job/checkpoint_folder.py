@@ -9,8 +9,8 @@ from pathlib import Path
 from rdma_launch.job.entry import stated_keys
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.verl import text_of
-from rdma_launch.run.starting_point import FOLDER_KEY, MODE_KEY, PATH_KEY, checkpoint_to_load
 from rdma_launch.site_file import Site
+from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, checkpoint_to_load
 
 _INNERMOST = re.compile(r"(?<!\\)\$\{ *([^${}]*?) *\}")
 _OF_EACH_JOB = r"SLURM_(JOB_?ID|JOB_NAME|ARRAY_TASK_ID)|RDMA_LAUNCH_(RUN|CHECKPOINT)_DIR"

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rdma_launch.errors import suggest
-from rdma_launch.job.source import Value, read_file
+from rdma_launch.job.source import read_file
 from rdma_launch.site_file import SITE_KEYS
+from rdma_launch.util.values import Value
 
 _JOB_KEYS = ("account", "partition", "qos", "gpu_type", "python", "interface", "sbatch", "env")
 _FOLDER_KEYS = ("run_root", "cache")

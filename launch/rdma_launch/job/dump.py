@@ -6,7 +6,7 @@ import re
 
 import yaml
 
-from rdma_launch.job.source import Value
+from rdma_launch.util.values import Value
 
 
 def dump(value: Value) -> str:

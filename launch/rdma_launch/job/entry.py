@@ -7,10 +7,10 @@ import os
 from pathlib import Path
 
 from rdma_launch.errors import InputError
-from rdma_launch.job.hydra import Overrides, flatten
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.source import read_file
-from rdma_launch.run.plan import PPO_MODULE, STOCK_SFT_MODULE, Program
+from rdma_launch.plan import PPO_MODULE, STOCK_SFT_MODULE, Program
+from rdma_launch.verl.overrides import Overrides, flatten
 
 
 def program_of(loaded: LoadedJob) -> Program:

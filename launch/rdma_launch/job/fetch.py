@@ -21,20 +21,19 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-from rdma_launch.container.image import PYXIS, apptainer_program, is_path, reference, runtime_for
+from rdma_launch.container import PYXIS, apptainer_program, is_path, reference, runtime_for
 from rdma_launch.errors import LaunchError
-from rdma_launch.files import read_object
-from rdma_launch.job import hub_download, hydra, staged
+from rdma_launch.job import hub_download, staged
 from rdma_launch.job.checks.container import entry_here, why_closed
-from rdma_launch.job.container import container_plan
 from rdma_launch.job.defaults import read_defaults
 from rdma_launch.job.hub import OFFLINE_VARIABLES, HubModel, hub_cache, hub_models, job_variables, snapshot
+from rdma_launch.job.interpreter import container_plan, job_python
 from rdma_launch.job.load import LoadedJob, with_staged
-from rdma_launch.job.python import job_python
 from rdma_launch.job.verl import named_files
 from rdma_launch.recipes import PREPARE_DATA, is_recipes_script
-from rdma_launch.run.writing import write_json
 from rdma_launch.site_file import Site
+from rdma_launch.util.files import read_object, write_json
+from rdma_launch.verl.overrides import flatten
 
 _TIMEOUT_S = 60
 _PREPARED = ".fetched.json"
@@ -71,7 +70,7 @@ class Fetcher:
         for model in {model.name: model for model in models}.values():
             find = functools.partial(snapshot, model, self.hub_cache)
             yield Item("model", model.name, find, functools.partial(self._model, model))
-        written = hydra.flatten(loaded.source.find("verl")) if loaded.job.verl else {}
+        written = flatten(loaded.source.find("verl")) if loaded.job.verl else {}
         for url in dict(staged.data_urls(written)):
             get = self._hub_file if url.startswith("hf://") else _download
             yield _file("data", _without_secrets(url), staged.data_file(url), functools.partial(get, url))

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rdma_launch.files import entries, read, read_object
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.source import Place
 from rdma_launch.site_file import Site
+from rdma_launch.util.files import entries, read, read_object
+from rdma_launch.util.values import Place
 
 OFFLINE_VARIABLES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_DATASETS_OFFLINE")
 _MODEL_KEY = re.compile(r"(.*[._])?model[._]path|(.*\.)?(tokenizer|hf_config)_path")

@@ -4,34 +4,57 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
-from rdma_launch.errors import InputError, Problem
-from rdma_launch.job import hydra
-from rdma_launch.job.assignments import assign, put
+from rdma_launch.errors import InputError, Problem, suggest
 from rdma_launch.job.defaults import read_defaults
 from rdma_launch.job.dump import dump
-from rdma_launch.job.explain import explain
-from rdma_launch.job.model import OPTIONAL_OWN_OPTIONS, Job
-from rdma_launch.job.placeholders import refuse_placeholders
+from rdma_launch.job.model import OPTIONAL_OWN_OPTIONS, Container, Job, Profile, Section, Timeouts
 from rdma_launch.job.secrets import as_stored, holders_of_secrets, with_marks_filled, with_secrets_withheld
-from rdma_launch.job.source import Place, Value, read_file
+from rdma_launch.job.source import parse, read_file
 from rdma_launch.job.staged import with_staged_data, with_staged_image
-from rdma_launch.slurm.shapes import gpus_in_gres
-from rdma_launch.withheld import MARK
+from rdma_launch.slurm.formats import gpus_in_gres
+from rdma_launch.util.secrets import MARK
+from rdma_launch.util.values import Place, Value
+from rdma_launch.verl.overrides import VERL_SECTIONS, Override, Overrides, flatten
 
 _ONE_EACH = "Submit a job for each value, with --set."
+
+_SECTIONS: dict[tuple[str | int, ...], type[Section]] = {
+    (): Job,
+    ("container",): Container,
+    ("profile",): Profile,
+    ("timeouts",): Timeouts,
+}
+_MOST_SHOWN = 50
+_AS_TYPED = ("env", "command", "setup")
+_USUAL_MISTAKES = {"gpus": "gpus_per_node", "cpus": "cpus_per_node", "mem": "memory", "nnodes": "nodes"}
+_WANTED = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "string": "text; quote it if it holds `: ` or starts with `{` or `[`",
+    "list": "a list, such as [first, second]",
+    "dict": "a mapping, such as {key: value}",
+    "model": "a mapping, such as {key: value}",
+}
+
+# The job file's list of those that belong to no key.
+UNRESOLVED_KEY = "unresolved"
+_PLACEHOLDER = re.compile(r"<fill in: (.*)>", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class LoadedJob:
     job: Job
-    verl: hydra.Overrides
+    verl: Overrides
     source: Value
     folder: Path
     # On a resume, the keys of VERL that differ from those of the job that saved the checkpoint.
@@ -97,7 +120,7 @@ def validated(source: Value, folder: Path) -> LoadedJob:
 
     def loaded_from(keys: dict[str, Any]) -> LoadedJob:
         job = Job.model_validate(keys)
-        verl = hydra.flatten(source.find("verl")) if job.verl is not None else {}
+        verl = flatten(source.find("verl")) if job.verl is not None else {}
         return LoadedJob(job, verl, source, folder)
 
     try:
@@ -164,3 +187,109 @@ def _contradictions(loaded: LoadedJob) -> Iterator[Problem]:
     if job.reward_transport not in ("auto", "stock") and job.verl is None:
         fix = "Remove it. A `command` chooses for itself, with `rdma_launch.reward`."
         yield place("reward_transport").problem("`reward_transport` is for a `verl` job", fix)
+
+
+def assign(root: dict[str, Value], assignment: str, option: str = "--set") -> None:
+    key, equals, text = assignment.partition("=")
+    place = Place(f"{option} {key}")
+    if not equals or not key:
+        raise place.error("no value is given", "Write --set KEY=VALUE, as in --set nodes=2.")
+    if re.search("[\ud800-\udfff]", assignment):
+        raise Place(option).error("this is not UTF-8 text", "Check the terminal's encoding.")
+    section, _, rest = key.partition(".")
+    if section.lstrip("+~") in VERL_SECTIONS:
+        raise place.error(f"unknown key `{section}`", f"VERL's keys go under `verl`: {option} verl.{key}=...")
+    structured = text.startswith(("[", "{", "'", '"')) and not (section == "env" and rest)
+    put(root, key, _placed(parse(text, place.file), place) if structured else Value(text, place))
+
+
+def put(root: dict[str, Value], key: str, value: Value) -> None:
+    (section, _, rest), place = key.partition("."), value.place
+    if not rest:
+        root[section] = value
+        return
+    current = root.get(section)
+    entries = dict(current.content) if current and isinstance(current.content, dict) else {}
+    if section == "verl":
+        overrides = flatten(Value(entries, place))
+        for name, override in flatten(Value({rest: value}, place)).items():
+            prefix = override.prefix or (overrides[name].prefix if name in overrides else "").strip("~")
+            overrides[name] = Override(name, override.value, prefix)
+        entries = {override.prefix + name: override.value for name, override in overrides.items()}
+    else:
+        entries[rest] = value
+    root[section] = Value(entries, current.place if current else place)
+
+
+def _placed(value: Value, place: Place) -> Value:
+    content = value.content
+    if isinstance(content, dict):
+        content = {key: _placed(item, place) for key, item in content.items()}
+    elif isinstance(content, list):
+        content = [_placed(item, place) for item in content]
+    return Value(content, place, value.quoted)
+
+
+def explain(details: list[ErrorDetails], source: Value) -> list[Problem]:
+    problems = sorted((_explain(it, source) for it in details[:_MOST_SHOWN]), key=lambda it: it.line or 0)
+    if more := len(details) - len(problems):
+        problems.append(Place(source.place.file).problem(f"{more} more faults", "Is this the right file?"))
+    return problems
+
+
+def _explain(detail: ErrorDetails, source: Value) -> Problem:
+    path = tuple(part for part in detail["loc"] if part != "[key]")
+    place, key, kind = source.find(*path).place, ".".join(map(str, path)), detail["type"]
+    if kind == "extra_forbidden":
+        name = str(path[-1])
+        if name.lstrip("+~").partition(".")[0] in VERL_SECTIONS:
+            return place.problem(f"unknown key `{key}`", "VERL's keys go under `verl`: indent it.")
+        known = _SECTIONS[path[:-1]].model_fields
+        return place.problem(f"unknown key `{key}`", suggest(_USUAL_MISTAKES.get(name, name), known))
+    if kind == "missing":
+        return place.problem(f"`{key}` is missing", f"Add `{path[-1]}: ...`.")
+    given = detail["input"]
+    # What is typed into these sections may be a secret.
+    shown = f" {given[:60]!r}" if isinstance(given, str) and path[0] not in _AS_TYPED else ""
+    if kind == "value_error":
+        fix = str(detail["ctx"]["error"])
+    elif kind == "literal_error":
+        choices = re.findall(r"'(\w+)'", detail["ctx"]["expected"])
+        fix = suggest(str(given), choices)
+    elif kind.partition("_")[0] in _WANTED and kind.endswith(("_type", "_parsing")):
+        fix = f"Write {_WANTED[kind.partition('_')[0]]}."
+    else:
+        fix = f"{detail['msg'].replace('Input', 'It')}."
+    return place.problem(
+        f"`{key}` cannot be{shown or ' this'}" if "[key]" not in detail["loc"] else f"`{key}` cannot be set", fix
+    )
+
+
+def placeholder(place: Place, why: str) -> Value:
+    """Return one for what a script has at that place."""
+    where = ":".join(str(part) for part in (place.file, place.line) if part)
+    return Value(f"<fill in: {where}: {why}>", place, quoted=True)
+
+
+def is_placeholder(value: Value) -> bool:
+    return isinstance(value.content, str) and bool(_PLACEHOLDER.fullmatch(value.content))
+
+
+def refuse_placeholders(job: Value) -> None:
+    if problems := list(_problems(job, "")):
+        raise InputError(*problems)
+
+
+def _problems(value: Value, key: str) -> Iterator[Problem]:
+    if isinstance(value.content, dict):
+        for name, item in value.content.items():
+            yield from _problems(item, f"{key}.{name}" if key else name)
+    elif isinstance(value.content, list):
+        for item in value.content:
+            yield from _problems(item, key)
+    elif (found := _PLACEHOLDER.fullmatch(value.content)) and key == UNRESOLVED_KEY:
+        fix = "Add what the job needs of it, and remove this entry."
+        yield value.place.problem(f"`init --from` did not understand a part of the script ({found[1]})", fix)
+    elif found:
+        fix = "Write the value here, or remove it if the job can do without."
+        yield value.place.problem(f"`{key}` is not filled in ({found[1]})", fix)

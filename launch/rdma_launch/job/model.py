@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from rdma_launch.container.mounts import Bind
+from rdma_launch.container import Bind
 from rdma_launch.site_file import VARIABLE_NAME
-from rdma_launch.slurm.directives import uncarriable
-from rdma_launch.slurm.units import parse_memory, parse_time
+from rdma_launch.slurm.formats import parse_memory, parse_time, uncarriable
 
 # Linux's limit for one argument or variable is 128 KiB.
 _LONGEST_ARGUMENT_BYTES = 120_000

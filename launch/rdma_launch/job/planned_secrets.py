@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from rdma_launch.job.entry import program_of
-from rdma_launch.job.hydra import Overrides
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.secrets import NOT_STORED, as_stored, holders_of_secrets, secrets_of, site_env_withheld
-from rdma_launch.job.source import Place
-from rdma_launch.run.plan import PPO_MODULE
+from rdma_launch.plan import PPO_MODULE
 from rdma_launch.site_file import Site
-from rdma_launch.withheld import CARRIER_PREFIX, LOGINS, MARK, mark, restored
+from rdma_launch.util.secrets import CARRIER_PREFIX, LOGINS, MARK, mark, restored
+from rdma_launch.util.values import Place
+from rdma_launch.verl.overrides import Overrides
 
 _RAY_INIT = re.compile(r"(?:ray_kwargs\.)?ray_init\.(?:runtime_env\.env_vars\.([A-Za-z_]\w*)$)?", re.ASCII)
 

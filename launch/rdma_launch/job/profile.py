@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rdma_launch.job.model import Profile
-from rdma_launch.run.plan import PROFILE_VARIABLE
+from rdma_launch.plan import PROFILE_VARIABLE
 
 # The attempt's own folder, so that a retry does not write over a trace.
 _FOLDER = f"${{oc.env:{PROFILE_VARIABLE}}}"

@@ -13,15 +13,15 @@ from typing import Any
 import yaml
 
 import rdma_launch
-from rdma_launch import strict_json
 from rdma_launch.errors import InputError
+from rdma_launch.job.interpreter import job_python
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.planned_secrets import withhold
-from rdma_launch.job.python import job_python
 from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.ray_up import KEY_FILE, RAY_CONFIG
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.withheld import CARRIER_PREFIX, restored_by_bash
+from rdma_launch.util import strict_json
+from rdma_launch.util.secrets import CARRIER_PREFIX, restored_by_bash
 
 _HOST = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
 _HEADER = """\

@@ -4,27 +4,80 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
 
 from rdma_launch.errors import InputError
-from rdma_launch.job.container import container_plan
 from rdma_launch.job.defaults import read_defaults
 from rdma_launch.job.entry import program_of
+from rdma_launch.job.interpreter import JobPython, container_plan, job_python
 from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.model import Job
 from rdma_launch.job.planned_secrets import withhold
-from rdma_launch.job.python import job_python
-from rdma_launch.job.resources import sbatch_options
-from rdma_launch.job.script import render_script
 from rdma_launch.job.verl import named_files, profiler_of, ray_cpus_for_verl, verl_launch
+from rdma_launch.plan import JOB_PYTHON, SFT_MODULE, SHELL_STATE_VARIABLE, STOCK_SFT_MODULE, Plan
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.plan import JOB_PYTHON, SFT_MODULE, STOCK_SFT_MODULE, Plan
 from rdma_launch.site_file import Site, find_site, named_site_file, site_file_in_use
-from rdma_launch.slurm.directives import Options, uncarriable
-from rdma_launch.slurm.shapes import NodeShape
-from rdma_launch.slurm.units import parse_memory, parse_time
+from rdma_launch.slurm.formats import (
+    Options,
+    directives,
+    file_pattern,
+    gpus_in_gres,
+    parse_memory,
+    parse_time,
+    uncarriable,
+)
+from rdma_launch.slurm.nodes import NodeShape
+from rdma_launch.util.secrets import restored_by_bash
+
+CPUS_PER_GPU = 8
+MEMORY_PER_GPU_MIB = 64 * 1024
+# A job without GPUs: enough for VERL, for Ray or torch alone, or for a plain program.
+_WITHOUT_GPUS = {"verl": (4, 16 * 1024), "ray": (2, 4 * 1024), "torchrun": (2, 4 * 1024), "none": (1, 2 * 1024)}
+
+_TEMPLATE = """\
+#!/bin/bash
+{directives}
+
+# Written by rdma-launch. The program and its environment are in the run folder that `submit` makes.
+rdma_launch_run={run}
+export RDMA_LAUNCH_PYTHON={python}
+{fall_back}
+# NFS can show a new file a minute late.
+until [[ -e $rdma_launch_run/{kit} && -e $rdma_launch_run/{plan} && -e $rdma_launch_run/{record} ]]; do
+    if ((SECONDS > 120)); then
+        echo "$HOSTNAME cannot see $rdma_launch_run. Put the run folder on a shared file system." >&2
+        exit 1
+    fi
+    sleep 0.2
+done
+
+rdma_launch_supervise() {{
+    if ! command -v -- "$RDMA_LAUNCH_PYTHON" >/dev/null; then
+        set -- "$1" --no-python "$RDMA_LAUNCH_PYTHON"
+        RDMA_LAUNCH_PYTHON=python3
+    fi
+    exec "$RDMA_LAUNCH_PYTHON" -X utf8 "$1/{kit}" "$@"
+}}
+{setup}
+rdma_launch_supervise "$rdma_launch_run"
+"""
+
+_SETUP = """
+# Kept for a retry on other nodes, which starts from the environment that was submitted.
+exec {{{state}}}<<<"$(export -p; export -fp)"
+export {state}
+trap 'rdma_launch_supervise "$rdma_launch_run" --setup-failed "$?"' EXIT
+trap 'exit 143' TERM
+set -e
+cd -- {workdir}
+{before}{lines}
+set +eu
+trap - EXIT
+{after}"""
 
 
 @dataclass(frozen=True)
@@ -131,3 +184,92 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
     )
     script = render_script(options, folder, plan.workdir, job_python(loaded, target.site), job.setup)
     return Resolved(plan, options, script, carriers)
+
+
+def sbatch_options(job: Job, folder: RunFolder, site: Site, shapes: Sequence[NodeShape] = ()) -> Options:
+    left_out = {name for name, value in job.sbatch.items() if value.lower() == "false"}
+    if gpus_in_gres(job.sbatch.get("gres", "")):
+        left_out.add("gpus-per-node")  # Slurm refuses the two together.
+    extra = {
+        name: None if text.lower() == "true" else text for name, text in job.sbatch.items() if name not in left_out
+    }
+    cpus, memory_mib = default_share(job, site, shapes)
+    whole_node = "exclusive" in extra and extra["exclusive"] is None
+    if job.cpus_per_node or whole_node or "cpus-per-gpu" in extra:
+        cpus = job.cpus_per_node
+    if job.memory or whole_node:
+        # --exclusive alone grants every CPU, but not the memory.
+        memory_mib = parse_memory(job.memory or "0")
+    if not job.memory and extra.keys() & {"mem-per-cpu", "mem-per-gpu"}:
+        memory_mib = None
+    gpus = ":".join(filter(None, [job.gpu_type, str(job.gpus_per_node)]))
+    wanted = {
+        "job-name": job.name,
+        "nodes": job.nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": gpus if job.gpus_per_node else None,
+        "cpus-per-task": cpus,
+        "mem": None if memory_mib is None else _size(memory_mib),
+        "time": job.time,
+        "partition": job.partition,
+        "account": job.account,
+        "qos": job.qos,
+        "output": file_pattern(str(folder.job_log)),
+        "open-mode": "append",
+    }
+    if job.retries and "requeue" not in left_out and "no-requeue" not in extra:
+        extra = {"requeue": None, **extra}
+    ours = {name: str(value) for name, value in wanted.items() if value is not None and name not in left_out}
+    return {**ours, **extra}
+
+
+def default_share(job: Job, site: Site, shapes: Sequence[NodeShape]) -> tuple[int | None, int | None]:
+    """CPUs and MiB: the same share of a node as the job has of its GPUs, so that the other GPUs stay usable."""
+    gpus = job.gpus_per_node
+    fitting = [shape for shape in shapes if shape.gpus >= gpus and shape.cpus]
+    if gpus and shapes and not fitting:
+        return None, None  # So that Slurm's refusal is about the GPUs, and not about a guess of ours.
+    if not gpus:
+        cpus, memory = _WITHOUT_GPUS["verl" if job.verl is not None else job.runner]
+        cpus = min([cpus, *(shape.cpus for shape in fitting)])
+        memory = min([memory, *(shape.memory_mib for shape in fitting)])
+    else:
+        cpus = min((max(1, shape.cpus * gpus // shape.gpus) for shape in fitting), default=CPUS_PER_GPU * gpus)
+        memory = min((shape.memory_mib * gpus // shape.gpus for shape in fitting), default=MEMORY_PER_GPU_MIB * gpus)
+        cpus = site.cpus_per_gpu * gpus if site.cpus_per_gpu else cpus
+        memory = site.memory_per_gpu_mib * gpus if site.memory_per_gpu_mib else memory
+    # Where RealMemory is not configured, Slurm believes in 1 MiB and hands out none.
+    return cpus, memory if memory > 1 else None
+
+
+def _size(mib: int) -> str:
+    return f"{mib // 1024}G" if mib and mib % 1024 == 0 else f"{mib}M" if mib else "0"
+
+
+def render_script(options: Options, folder: RunFolder, workdir: str, python: JobPython, setup: Sequence[str]) -> str:
+    setup_text = _SETUP.format(
+        state=SHELL_STATE_VARIABLE,
+        workdir=shlex.quote(workdir),
+        before=python.before_setup,
+        # Through eval, an open quote is that line's error, and no line can pass for a directive.
+        lines="\n".join(f"eval {_one_line(line)}" for line in setup),
+        after=python.after_setup,
+    )
+    return _TEMPLATE.format(
+        directives="\n".join(directives(options)),
+        run=shlex.quote(str(folder.path)),
+        python=shlex.quote(python.path),
+        fall_back=python.fall_back,
+        kit=folder.kit.name,
+        plan=folder.plan.name,
+        record=folder.record.name,
+        setup=setup_text if setup else "",
+    )
+
+
+def _one_line(text: str) -> str:
+    return restored_by_bash(shlex.quote(text)).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")
+
+
+def planned_folder(name: str, run_dir: Path | None) -> RunFolder:
+    return run_folder_for(name, run_dir or read_defaults().run_root / run_folder_for(name, None).path.name)

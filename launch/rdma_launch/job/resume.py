@@ -10,24 +10,21 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from rdma_launch.errors import InputError, LaunchError
-from rdma_launch.files import read_object
-from rdma_launch.job.here import Standby
 from rdma_launch.job.load import LoadedJob, load_job
 from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.job.resume_point import Request, ResumePoint, choose_resume_point, with_checkpoint_folders
 from rdma_launch.job.resume_settings import advice_for, settled_for
 from rdma_launch.job.reward_files import reward_copies_in, with_reward_copies
-from rdma_launch.job.submit import fill, with_shapes
-from rdma_launch.run import writing
-from rdma_launch.run.folder import RunFolder
+from rdma_launch.job.submit import Standby, fill, with_shapes
+from rdma_launch.run.folder import RunFolder, require_own
 from rdma_launch.run.index import remember
-from rdma_launch.run.ownership import require_own
 from rdma_launch.run.queueing import queue_again
 from rdma_launch.run.record import ENDED, Record, close_lost_attempt, new_recovery, read_record
 from rdma_launch.run.status import statuses
 from rdma_launch.run.submission import Submission
 from rdma_launch.site_file import Site, named_site_file
-from rdma_launch.slurm.interactive import Allocation
+from rdma_launch.slurm.allocation import Allocation
+from rdma_launch.util.files import read_object, replace_file, write_json
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,7 @@ def resume(
             record = _reopened(ready.record, loaded, ready.point, all_nodes)
             # The first resume after an attempt keeps its job. A later one would find a job that never ran.
             if record["attempts"] and not (kept := folder.attempt(len(record["attempts"])) / folder.job.name).exists():
-                writing.replace(kept, folder.job.read_bytes())
+                replace_file(kept, folder.job.read_bytes())
             fill(folder, loaded, resolved, record)
             if target.local or allocation:
                 return Standby(folder, loaded.job, allocation).go()
@@ -128,7 +125,7 @@ def _claimed(folder: RunFolder, ready: Resumption) -> Iterator[None]:
     except FileExistsError:
         raise LaunchError.of("this run is being resumed already", f"If it is not, remove {claim}.") from None
     try:
-        writing.write_json(owner, asdict(Submission.of_local(os.getpid())))
+        write_json(owner, asdict(Submission.of_local(os.getpid())))
         attempts = len(_require_ended(folder)["attempts"])
         if Submission.read(folder) != ready.submission or attempts != len(ready.record["attempts"]):
             raise LaunchError.of("the run has had another job meanwhile", "Look at `status`, and try again.")
@@ -148,5 +145,5 @@ def _undone_on_failure(folder: RunFolder) -> Iterator[None]:
     except (OSError, LaunchError, KeyboardInterrupt):
         for path, content in before.items() if Submission.read(folder).mark == mark else ():
             with contextlib.suppress(OSError):
-                writing.replace(path, content)
+                replace_file(path, content)
         raise

@@ -10,26 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from rdma_launch.errors import InputError, LaunchError, name_some
-from rdma_launch.files import entries, tail
 from rdma_launch.job.checkpoint_folder import first_checkpoint, saves, stated_folder
 from rdma_launch.job.checks.checkpoints import later_checkpoints
-from rdma_launch.job.hydra import literal
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.verl import text_of
-from rdma_launch.run.checkpoints import Checkpoints, step_of
+from rdma_launch.run.checkpoints import attempts_that_saved, checkpoints_of, newest_checkpoint, users_folder
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.metrics import last_step
 from rdma_launch.run.record import Record
-from rdma_launch.run.starting_point import (
-    FOLDER_KEY,
-    MODE_KEY,
-    PATH_KEY,
-    attempts_that_saved,
-    checkpoints_of,
-    newest_checkpoint,
-    users_folder,
-)
 from rdma_launch.site_file import Site
+from rdma_launch.util.files import entries, tail
+from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints, step_of
+from rdma_launch.verl.overrides import literal
 
 # VERL logs this with each step that it saves.
 _SIGN_OF_A_SAVE = b'"timing_s/save_checkpoint"'

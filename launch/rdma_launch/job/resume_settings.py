@@ -14,16 +14,17 @@ from pathlib import Path
 
 from rdma_launch.errors import InputError, LaunchError, Problem
 from rdma_launch.job.entry import program_of, stated_keys
-from rdma_launch.job.hydra import Overrides, flatten, render
 from rdma_launch.job.load import LoadedJob, load_job
-from rdma_launch.job.source import Value, read_file
+from rdma_launch.job.source import read_file
 from rdma_launch.job.verl import count_of, job_pools, text_of
-from rdma_launch.preflight.verl_fit import EPOCHS_KEY, STEPS_KEY
-from rdma_launch.run.checkpoints import step_of
+from rdma_launch.run.checkpoints import users_folder
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.metrics import last_step
 from rdma_launch.run.record import Record
-from rdma_launch.run.starting_point import users_folder
+from rdma_launch.util.values import Value
+from rdma_launch.verl.checkpoints import step_of
+from rdma_launch.verl.fit import EPOCHS_KEY, STEPS_KEY
+from rdma_launch.verl.overrides import Overrides, flatten, render
 
 # VERL's fully asynchronous program counts these in place of steps.
 _SAMPLES_KEY = "rollout.total_rollout_steps"

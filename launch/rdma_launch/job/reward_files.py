@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rdma_launch.job.hydra import literal
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.verl import text_of
-from rdma_launch.run import writing
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.util.files import replace_file, write_json
+from rdma_launch.verl.overrides import literal
 
 # Each key that names reward code, and the folder of its copies.
 _KEYS = {
@@ -65,10 +65,10 @@ def _copy(original: Path, workdir: Path, folder: Path) -> None:
     contents = {copy: Path(path).read_bytes() for path, copy in copies.items()}
     shutil.rmtree(folder, ignore_errors=True)
     for copy, content in contents.items():
-        writing.replace(folder / copy, content)
-    writing.write_json(folder / _LIST, copies)
+        replace_file(folder / copy, content)
+    write_json(folder / _LIST, copies)
     named = {name: str(path) for name, path in modules.items()}
-    writing.replace(folder / _ENTRY, _ENTRY_TEXT.format(original=str(original), copies=copies, modules=named).encode())
+    replace_file(folder / _ENTRY, _ENTRY_TEXT.format(original=str(original), copies=copies, modules=named).encode())
 
 
 def _changed(folder: Path) -> Iterator[str]:

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from rdma_launch.errors import InputError, Problem
-from rdma_launch.job.source import Place, Value, Withheld
-from rdma_launch.secrecy import Span, find_secrets, named_words, secrets_among
 from rdma_launch.site_file import VARIABLE_NAME
-from rdma_launch.withheld import LOGINS, MARK, look_up, mark
+from rdma_launch.util.secrets import LOGINS, MARK, Span, find_secrets, look_up, mark, named_words, secrets_among
+from rdma_launch.util.values import Place, Value, Withheld
 
 # `env` is first, so that a secret which stands there too goes by its own name.
 _SECTIONS = ("env", "setup", "command", "verl", "sbatch", "container")

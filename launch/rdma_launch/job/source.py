@@ -5,13 +5,13 @@ YAML's own typing is never applied: it would turn `4:00:00` into 14400, `off` in
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
 
-from rdma_launch.errors import InputError, Problem
-from rdma_launch.text_file import ODD_SPACE, PLAIN_SPACES, left_behind, read_text
+from rdma_launch.errors import InputError
+from rdma_launch.util.files import ODD_SPACE, PLAIN_SPACES, left_behind, read_text
+from rdma_launch.util.values import Place, Value
 
 LARGEST_FILE_KIB = 1024
 DEEPEST_NESTING = 32
@@ -20,48 +20,6 @@ MOST_VALUES = 20_000
 MOST_CHARACTERS = 4 << 20
 _SINGLE_QUOTES = "Use single quotes, in which a backslash is plain text."
 _FEWER = "Use fewer aliases, and put long lists in a file of their own."
-
-
-@dataclass(frozen=True)
-class Place:
-    file: str
-    line: int | None = None
-
-    def problem(self, message: str, fix: str, severity: str = "error") -> Problem:
-        return Problem(message, fix, self.file, self.line, severity)
-
-    def error(self, message: str, fix: str) -> InputError:
-        return InputError(self.problem(message, fix))
-
-
-@dataclass(frozen=True)
-class Withheld:
-    """A text that holds secrets as it may be stored, with a mark for each, and the secrets by their names."""
-
-    text: str
-    secrets: dict[str, str] = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Value:
-    """A mapping's values are placed at their keys."""
-
-    content: str | list[Value] | dict[str, Value]
-    place: Place
-    quoted: bool = False
-    withheld: Withheld | None = None
-
-    @property
-    def null(self) -> bool:
-        return not self.quoted and self.content in ("", "~", "null", "Null", "NULL")
-
-    def find(self, *path: str | int) -> Value:
-        """The value at that path, or the nearest one above it."""
-        if path and isinstance(self.content, dict) and isinstance(path[0], str) and path[0] in self.content:
-            return self.content[path[0]].find(*path[1:])
-        if path and isinstance(self.content, list) and isinstance(path[0], int) and path[0] < len(self.content):
-            return self.content[path[0]].find(*path[1:])
-        return self
 
 
 def read_file(path: Path, what: str = "the job file", if_absent: str = "`rdma-launch init` writes one.") -> Value:

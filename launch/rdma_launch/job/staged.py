@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from rdma_launch.container.image import APPTAINER, PYXIS, is_path, reference
+from rdma_launch.container import APPTAINER, PYXIS, is_path, reference
 from rdma_launch.job.defaults import read_defaults
-from rdma_launch.job.hydra import Overrides, literal
 from rdma_launch.job.model import Job
-from rdma_launch.job.source import Value
+from rdma_launch.util.values import Value
+from rdma_launch.verl.overrides import Overrides, literal
 
 DATA_KEYS = ("data.train_files", "data.val_files")
 _IMAGE_SUFFIXES = {APPTAINER: ".sif", PYXIS: ".sqsh"}

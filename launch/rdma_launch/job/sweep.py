@@ -15,23 +15,22 @@ from pathlib import Path
 from rdma_launch.errors import InputError, LaunchError
 from rdma_launch.job.checkpoint_folder import differs_by_job, saves, stated_folder
 from rdma_launch.job.entry import stated_keys
-from rdma_launch.job.here import Standby
 from rdma_launch.job.load import LoadedJob, with_keys
 from rdma_launch.job.resolve import Target
-from rdma_launch.job.source import Place
-from rdma_launch.job.submit import new_folder, prepare, with_shapes
+from rdma_launch.job.submit import Standby, new_folder, prepare, with_shapes
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.index import remember
 from rdma_launch.run.queueing import queue
 from rdma_launch.run.record import now
-from rdma_launch.run.starting_point import FOLDER_KEY
 from rdma_launch.run.submission import Submission
 from rdma_launch.run.sweep import POINT_PREFIX, Point, Sweep, point_folder
 from rdma_launch.site_file import Site
+from rdma_launch.slurm.allocation import Allocation
 from rdma_launch.slurm.commands import SlurmError
-from rdma_launch.slurm.directives import Options, file_pattern
-from rdma_launch.slurm.interactive import Allocation
+from rdma_launch.slurm.formats import Options, file_pattern
 from rdma_launch.slurm.queue import scancel
+from rdma_launch.util.values import Place
+from rdma_launch.verl.checkpoints import FOLDER_KEY
 
 # Slurm's default MaxArraySize is 1001.
 MOST_POINTS = 1000

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rdma_launch.job.entry import program_of, stated_keys
-from rdma_launch.job.hydra import Override, Overrides, literal
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.pools import Pool, gpus_needed, pools_of
 from rdma_launch.job.profile import Keys, ppo_profile_keys, sft_profile_keys
-from rdma_launch.job.source import Place, Value
+from rdma_launch.plan import Program
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.plan import Program
+from rdma_launch.util.values import Place, Value
+from rdma_launch.verl.overrides import Override, Overrides, literal
+from rdma_launch.verl.pools import Pool, gpus_needed, pools_of
 from rdma_launch.verl_plugin import ENTRY_CLASS, ROLLOUT_NAME
 
 ROLLOUT_KEY = "actor_rollout_ref.rollout.name"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-from rdma_launch.helper_protocol import answer, orders
+from rdma_launch.kit import answer, orders
 
 _STUB_LIBRARY, _NO_DEVICE, _SYSTEM_NOT_READY = 34, 100, 802
 _RESET = "Reset the GPUs or reboot the node; nvidia-smi and dmesg show more."

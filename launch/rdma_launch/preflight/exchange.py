@@ -19,10 +19,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any
 
-from rdma_launch.fabric.findings import MEMLOCK_FIX
-from rdma_launch.fabric.firewall import ROCE_PORT
+from rdma_launch.fabric.checks import MEMLOCK_FIX
+from rdma_launch.fabric.facts import ROCE_PORT
 from rdma_launch.fabric.queue_pairs import mark_thread_as_the_kits
-from rdma_launch.helper_protocol import answer, orders
+from rdma_launch.kit import answer, orders
 from rdma_launch.preflight.fault import Fault
 from rdma_launch.preflight.verbs import Connection, Library, OpenPort, Route, VerbsError
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rdma_launch.fabric.facts import NodeFacts
 from rdma_launch.fabric.settings import may_crash_without_mlx5
-from rdma_launch.helper_protocol import answer, answer_in, helper_command
+from rdma_launch.kit import answer, answer_in, helper_command
 from rdma_launch.preflight.verbs import Library, load_first
 
 LIBRARY_VARIABLE = "NCCL_IBVERBS_LIB"

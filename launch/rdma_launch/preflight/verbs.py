@@ -8,25 +8,147 @@ import errno
 import mmap
 import os
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    byref,
+    c_char_p,
+    c_int,
+    c_size_t,
+    c_uint8,
+    c_uint16,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from dataclasses import dataclass
 from typing import Any
 
-from rdma_launch.preflight import verbs_abi as abi
+QPT_RC = 2
+QPS_INIT, QPS_RTR, QPS_RTS = 1, 2, 3
+ACCESS_LOCAL_WRITE, ACCESS_REMOTE_WRITE = 1, 2
+WR_RDMA_WRITE = 0
+SEND_SIGNALED = 2
+LINK_LAYER_ETHERNET = 2
+QPF_GRH_REQUIRED = 1
+QP_STATE, QP_ACCESS_FLAGS, QP_PKEY_INDEX, QP_PORT = 1 << 0, 1 << 3, 1 << 4, 1 << 5
+QP_AV, QP_PATH_MTU, QP_TIMEOUT, QP_RETRY_CNT, QP_RNR_RETRY = 1 << 7, 1 << 8, 1 << 9, 1 << 10, 1 << 11
+QP_RQ_PSN, QP_MAX_QP_RD_ATOMIC, QP_MIN_RNR_TIMER, QP_SQ_PSN = 1 << 12, 1 << 13, 1 << 15, 1 << 16
+QP_MAX_DEST_RD_ATOMIC, QP_DEST_QPN = 1 << 17, 1 << 20
 
-_ACCESS = abi.ACCESS_LOCAL_WRITE | abi.ACCESS_REMOTE_WRITE
-_CONTEXT = POINTER(abi.Context)
+
+Gid = c_uint64 * 2
+
+
+_ACCESS = ACCESS_LOCAL_WRITE | ACCESS_REMOTE_WRITE
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class PortAttr(Structure):
+    _fields_ = _fields(
+        (c_int, "state max_mtu active_mtu gid_tbl_len"),
+        (c_uint32, "port_cap_flags max_msg_sz bad_pkey_cntr qkey_viol_cntr"),
+        (c_uint16, "pkey_tbl_len lid sm_lid"),
+        (c_uint8, "lmc max_vl_num sm_sl subnet_timeout init_type_reply active_width active_speed phys_state"),
+        (c_uint8, "link_layer flags"),
+        (c_uint8 * 64, "_room"),
+    )
+
+
+class Mr(Structure):
+    _fields_ = _fields((c_void_p, "context pd addr"), (c_size_t, "length"), (c_uint32, "handle lkey rkey"))
+
+
+class Qp(Structure):
+    _fields_ = _fields((c_void_p, "context qp_context pd send_cq recv_cq srq"), (c_uint32, "handle qp_num"))
+
+
+class QpCap(Structure):
+    _fields_ = _fields((c_uint32, "max_send_wr max_recv_wr max_send_sge max_recv_sge max_inline_data"))
+
+
+class QpInitAttr(Structure):
+    _fields_ = _fields((c_void_p, "qp_context send_cq recv_cq srq"), (QpCap, "cap"), (c_int, "qp_type sq_sig_all"))
+
+
+class GlobalRoute(Structure):
+    _fields_ = _fields((Gid, "dgid"), (c_uint32, "flow_label"), (c_uint8, "sgid_index hop_limit traffic_class"))
+
+
+class AhAttr(Structure):
+    _fields_ = _fields(
+        (GlobalRoute, "grh"), (c_uint16, "dlid"), (c_uint8, "sl src_path_bits static_rate is_global port_num")
+    )
+
+
+class QpAttr(Structure):
+    _fields_ = _fields(
+        (c_int, "qp_state cur_qp_state path_mtu path_mig_state"),
+        (c_uint32, "qkey rq_psn sq_psn dest_qp_num qp_access_flags"),
+        (QpCap, "cap"),
+        (AhAttr, "ah_attr alt_ah_attr"),
+        (c_uint16, "pkey_index alt_pkey_index"),
+        (c_uint8, "en_sqd_async_notify sq_draining max_rd_atomic max_dest_rd_atomic min_rnr_timer port_num timeout"),
+        (c_uint8, "retry_cnt rnr_retry alt_port_num alt_timeout"),
+        (c_uint32, "rate_limit"),
+    )
+
+
+class Sge(Structure):
+    _fields_ = _fields((c_uint64, "addr"), (c_uint32, "length lkey"))
+
+
+class Rdma(Structure):
+    _fields_ = _fields((c_uint64, "remote_addr"), (c_uint32, "rkey"))
+
+
+class SendWr(Structure):
+    _fields_ = _fields(
+        (c_uint64, "wr_id"),
+        (c_void_p, "next"),
+        (POINTER(Sge), "sg_list"),
+        (c_int, "num_sge opcode"),
+        (c_uint32, "send_flags imm_data"),
+        (Rdma, "wr"),
+        (c_uint8 * 128, "_room"),
+    )
+
+
+class Wc(Structure):
+    _fields_ = _fields((c_uint64, "wr_id"), (c_int, "status opcode"), (c_uint32, "vendor_err"), (c_uint8 * 64, "_room"))
+
+
+class ContextOps(Structure):
+    """Posting and polling are inline in the header, so the library exports neither."""
+
+    _fields_ = _fields(
+        (c_void_p * 11, "_before_poll_cq"),
+        (CFUNCTYPE(c_int, c_void_p, c_int, POINTER(Wc)), "poll_cq"),
+        (c_void_p * 13, "_before_post_send"),
+        (CFUNCTYPE(c_int, POINTER(Qp), POINTER(SendWr), POINTER(c_void_p)), "post_send"),
+    )
+
+
+class Context(Structure):
+    _fields_ = _fields((c_void_p, "device"), (ContextOps, "ops"))
+
+
+_CONTEXT = POINTER(Context)
 _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "ibv_get_device_list": (POINTER(c_void_p), [POINTER(c_int)]),
     "ibv_get_device_name": (c_char_p, [c_void_p]),
     "ibv_open_device": (_CONTEXT, [c_void_p]),
-    "ibv_query_port": (c_int, [_CONTEXT, ctypes.c_uint8, POINTER(abi.PortAttr)]),
-    "ibv_query_gid": (c_int, [_CONTEXT, ctypes.c_uint8, c_int, POINTER(abi.Gid)]),
+    "ibv_query_port": (c_int, [_CONTEXT, ctypes.c_uint8, POINTER(PortAttr)]),
+    "ibv_query_gid": (c_int, [_CONTEXT, ctypes.c_uint8, c_int, POINTER(Gid)]),
     "ibv_alloc_pd": (c_void_p, [_CONTEXT]),
-    "ibv_reg_mr": (POINTER(abi.Mr), [c_void_p, c_void_p, c_size_t, c_int]),
+    "ibv_reg_mr": (POINTER(Mr), [c_void_p, c_void_p, c_size_t, c_int]),
     "ibv_create_cq": (c_void_p, [_CONTEXT, c_int, c_void_p, c_void_p, c_int]),
-    "ibv_create_qp": (POINTER(abi.Qp), [c_void_p, POINTER(abi.QpInitAttr)]),
-    "ibv_modify_qp": (c_int, [POINTER(abi.Qp), POINTER(abi.QpAttr), c_int]),
+    "ibv_create_qp": (POINTER(Qp), [c_void_p, POINTER(QpInitAttr)]),
+    "ibv_modify_qp": (c_int, [POINTER(Qp), POINTER(QpAttr), c_int]),
 }
 
 
@@ -84,7 +206,7 @@ class OpenPort:
     def __init__(self, library: Library, device: int, route: Route) -> None:
         self.library, self.route = library, route
         self.context = library.call("ibv_open_device", device)
-        self.attributes, gid = abi.PortAttr(), abi.Gid()
+        self.attributes, gid = PortAttr(), Gid()
         library.call("ibv_query_port", self.context, route.port, byref(self.attributes))
         library.call("ibv_query_gid", self.context, route.port, route.gid_index, byref(gid))
         self.gid = bytes(gid)
@@ -92,11 +214,11 @@ class OpenPort:
 
     @property
     def ethernet(self) -> bool:
-        return bool(self.attributes.link_layer == abi.LINK_LAYER_ETHERNET)
+        return bool(self.attributes.link_layer == LINK_LAYER_ETHERNET)
 
-    def register(self, memory: mmap.mmap) -> abi.Mr:
+    def register(self, memory: mmap.mmap) -> Mr:
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        region: abi.Mr = self.library.call("ibv_reg_mr", self.domain, address, len(memory), _ACCESS).contents
+        region: Mr = self.library.call("ibv_reg_mr", self.domain, address, len(memory), _ACCESS).contents
         return region
 
 
@@ -108,11 +230,11 @@ class Connection:
         self.memory = mmap.mmap(-1, size)
         self._region = port.register(self.memory)
         self._queue = self._call("ibv_create_cq", port.context, 8, None, None, 0)
-        wanted = abi.QpInitAttr(None, self._queue, self._queue, None, abi.QpCap(4, 1, 1, 1, 0), abi.QPT_RC)
+        wanted = QpInitAttr(None, self._queue, self._queue, None, QpCap(4, 1, 1, 1, 0), QPT_RC)
         self._pair = self._call("ibv_create_qp", port.domain, byref(wanted))
         self._modify(
-            abi.QP_PKEY_INDEX | abi.QP_PORT | abi.QP_ACCESS_FLAGS,
-            qp_state=abi.QPS_INIT,
+            QP_PKEY_INDEX | QP_PORT | QP_ACCESS_FLAGS,
+            qp_state=QPS_INIT,
             pkey_index=port.route.pkey_index,
             port_num=port.route.port,
             qp_access_flags=_ACCESS,
@@ -125,18 +247,13 @@ class Connection:
 
     def connect(self, peer: dict[str, Any], timeout_exponent: int) -> None:
         port, route = self._port, self._port.route
-        path = abi.AhAttr(dlid=peer["lid"], sl=route.service_level, port_num=route.port)
-        if port.ethernet or port.attributes.flags & abi.QPF_GRH_REQUIRED:
-            gid = abi.Gid.from_buffer_copy(bytes.fromhex(peer["gid"]))
-            path.is_global, path.grh = 1, abi.GlobalRoute(gid, 0, route.gid_index, 255, route.traffic_class)
+        path = AhAttr(dlid=peer["lid"], sl=route.service_level, port_num=route.port)
+        if port.ethernet or port.attributes.flags & QPF_GRH_REQUIRED:
+            gid = Gid.from_buffer_copy(bytes.fromhex(peer["gid"]))
+            path.is_global, path.grh = 1, GlobalRoute(gid, 0, route.gid_index, 255, route.traffic_class)
         self._modify(
-            abi.QP_AV
-            | abi.QP_PATH_MTU
-            | abi.QP_DEST_QPN
-            | abi.QP_RQ_PSN
-            | abi.QP_MAX_DEST_RD_ATOMIC
-            | abi.QP_MIN_RNR_TIMER,
-            qp_state=abi.QPS_RTR,
+            QP_AV | QP_PATH_MTU | QP_DEST_QPN | QP_RQ_PSN | QP_MAX_DEST_RD_ATOMIC | QP_MIN_RNR_TIMER,
+            qp_state=QPS_RTR,
             ah_attr=path,
             path_mtu=min(peer["mtu"], port.attributes.active_mtu),
             dest_qp_num=peer["number"],
@@ -144,8 +261,8 @@ class Connection:
             min_rnr_timer=12,
         )
         self._modify(
-            abi.QP_TIMEOUT | abi.QP_RETRY_CNT | abi.QP_RNR_RETRY | abi.QP_SQ_PSN | abi.QP_MAX_QP_RD_ATOMIC,
-            qp_state=abi.QPS_RTS,
+            QP_TIMEOUT | QP_RETRY_CNT | QP_RNR_RETRY | QP_SQ_PSN | QP_MAX_QP_RD_ATOMIC,
+            qp_state=QPS_RTS,
             timeout=timeout_exponent,
             retry_cnt=7,
             rnr_retry=7,
@@ -153,19 +270,19 @@ class Connection:
         )
 
     def write(self, peer: dict[str, Any], source: int, target: int, size: int) -> None:
-        part = abi.Sge(self._region.addr + source, size, self._region.lkey)
-        request = abi.SendWr(sg_list=ctypes.pointer(part), num_sge=1, opcode=abi.WR_RDMA_WRITE)
-        request.send_flags, request.wr = abi.SEND_SIGNALED, abi.Rdma(peer["address"] + target, peer["key"])
+        part = Sge(self._region.addr + source, size, self._region.lkey)
+        request = SendWr(sg_list=ctypes.pointer(part), num_sge=1, opcode=WR_RDMA_WRITE)
+        request.send_flags, request.wr = SEND_SIGNALED, Rdma(peer["address"] + target, peer["key"])
         if code := self._port.context.contents.ops.post_send(self._pair, byref(request), byref(c_void_p())):
             raise VerbsError("ibv_post_send", abs(code))
 
     def poll(self) -> int | None:
         """The status of the next write to end: 0 is success."""
-        completion = abi.Wc()
+        completion = Wc()
         count = self._port.context.contents.ops.poll_cq(self._queue, 1, byref(completion))
         if count < 0:
             raise VerbsError("ibv_poll_cq", errno.EIO)
         return int(completion.status) if count else None
 
     def _modify(self, mask: int, **attributes: Any) -> None:
-        self._call("ibv_modify_qp", self._pair, byref(abi.QpAttr(**attributes)), abi.QP_STATE | mask)
+        self._call("ibv_modify_qp", self._pair, byref(QpAttr(**attributes)), QP_STATE | mask)

@@ -15,12 +15,12 @@ from rdma_launch.agent.program import program_command
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.channel import Message
 from rdma_launch.errors import LaunchError, Problem
-from rdma_launch.helper_protocol import answer_in, encode_order, helper_command
+from rdma_launch.kit import answer_in, encode_order, helper_command
 from rdma_launch.nccl.log import RankLog
-from rdma_launch.processes import shell_exit_code
-from rdma_launch.run.plan import Plan
+from rdma_launch.plan import Plan
 from rdma_launch.supervisor.proof import Proof
 from rdma_launch.supervisor.transport import Transport, decide
+from rdma_launch.util.processes import shell_exit_code
 
 # In Ray's environment on each node: the file in which that node has described itself.
 STATE_VARIABLE = "RDMA_LAUNCH_NODE_FILE"
@@ -37,7 +37,7 @@ def run_job(plan: Plan, kit: Path) -> int:
     env = {**stated_environment(plan), **own, "RAY_ADDRESS": cluster.address_info["gcs_address"]}
     if plan.verl:
         ask = refuse_failed_check if plan.preflight else _ask_helper
-        found = ask(kit, "verl_config", env, modules=["verl"], plan=asdict(plan))
+        found = ask(kit, "verl.config", env, modules=["verl"], plan=asdict(plan))
         plan = plan.with_overrides(found.get("overrides", plan.verl_overrides))
     os.makedirs(plan.run_dir, mode=0o700, exist_ok=True)
     code = subprocess.call(program_command(plan, Scratch(kit.parent)), env=env)
@@ -65,7 +65,7 @@ def decide_alone(plan: Plan, offer: Message) -> Transport:
 
 
 def _ask_helper(kit: Path, module: str, env: Mapping[str, str], **order: Any) -> Message:
-    command = helper_command(sys.executable, kit, f"rdma_launch.preflight.{module}")
+    command = helper_command(sys.executable, kit, f"rdma_launch.{module}")
     done = subprocess.run(command, input=encode_order("check", **order), env=env, stdout=subprocess.PIPE)
     return next(filter(None, map(answer_in, done.stdout.splitlines())), {})
 

@@ -13,17 +13,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rdma_launch.agent.grant import read_grant
 from rdma_launch.agent.node import Node
-from rdma_launch.agent.ray_node import ray_cpus
+from rdma_launch.agent.ray.daemons import ray_cpus
+from rdma_launch.agent.resources import read_grant
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.errors import LaunchError, Problem
-from rdma_launch.files import read
+from rdma_launch.plan import AgentConfig, Plan
 from rdma_launch.ray_up import KEY_FILE, RAY_CONFIG
 from rdma_launch.ray_up.head import STATE_VARIABLE, decide_alone, refuse_failed_check, run_job, stated_environment
-from rdma_launch.run import writing
-from rdma_launch.run.plan import Briefing, Plan
 from rdma_launch.run.secrets import with_secrets
+from rdma_launch.util.files import read, replace_file, write_json
 
 # Where `ray up` leaves it.
 _TOKEN = "~/.ray/auth_token"
@@ -55,7 +54,7 @@ def shared_key(file: Path, is_head: bool) -> str:
     if token := read(Path(_TOKEN).expanduser()):
         return _digest(token)
     if is_head and not read(file):
-        writing.replace(file, os.urandom(32).hex().encode())
+        replace_file(file, os.urandom(32).hex().encode())
     if key := read(file):
         return _digest(key)
     fix = "Start it with `ray up`, which copies the file from the head, or copy it yourself."
@@ -70,7 +69,7 @@ def _start(plan: Plan, kit: Path, flags: Sequence[str]) -> int:
         key = shared_key(kit.parent / KEY_FILE, is_head)
         env = _environment(plan, scratch, key, is_head, socket.gethostbyname(_head_in(flags)))
         if plan.preflight and plan.uses_gpus:
-            refuse_failed_check(kit, "cuda", env, gpus=plan.gpus_per_node)
+            refuse_failed_check(kit, "preflight.cuda", env, gpus=plan.gpus_per_node)
     except (LaunchError, OSError):
         scratch.remove()
         raise
@@ -84,7 +83,7 @@ def _start(plan: Plan, kit: Path, flags: Sequence[str]) -> int:
 
 def _environment(plan: Plan, scratch: Scratch, key: str, is_head: bool, head_address: str) -> dict[str, str]:
     name, address = socket.gethostname(), _address_towards(head_address)
-    briefing = Briefing(replace(plan, runner="none"), 1, key, name * is_head, [], 0, _digest(plan.run_dir)[:12])
+    briefing = AgentConfig(replace(plan, runner="none"), 1, key, name * is_head, [], 0, _digest(plan.run_dir)[:12])
     node = Node(briefing, scratch, name)
     offer = node.offer(address)
     _tell(name, offer["findings"])
@@ -101,7 +100,7 @@ def _environment(plan: Plan, scratch: Scratch, key: str, is_head: bool, head_add
     known = stated_environment(plan)
     added = {variable: value for variable, value in env.items() if known.get(variable) != value}
     state = scratch.path / "node.json"
-    writing.write_json(state, {"name": name, "head": is_head, "offer": offer, "env": added, "nccl": str(scratch.nccl)})
+    write_json(state, {"name": name, "head": is_head, "offer": offer, "env": added, "nccl": str(scratch.nccl)})
     return {**env, STATE_VARIABLE: str(state)}
 
 

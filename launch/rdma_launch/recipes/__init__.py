@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rdma_launch.errors import InputError, suggest
-from rdma_launch.files import read
+from rdma_launch.util.files import read
 
 _FILES = Path(__file__).parent / "files"
 PREPARE_DATA = "prepare_data.py"

@@ -11,7 +11,7 @@ from markupsafe import Markup
 from rdma_launch import __version__
 from rdma_launch.report import words
 from rdma_launch.run.record import now
-from rdma_launch.secrecy import Redactor
+from rdma_launch.util.secrets import Redactor
 
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

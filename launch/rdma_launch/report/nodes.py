@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from rdma_launch.files import read_object
 from rdma_launch.run.folder import FABRIC_REPORT, PROOF_REPORT
 from rdma_launch.run.record import Record
+from rdma_launch.util.files import read_object
 
 _Row = TypeVar("_Row")
 _TRAFFIC = ("sent_bytes", "received_bytes", "sent_packets", "received_packets")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from rdma_launch.diagnose.runs import diagnose_run
-from rdma_launch.files import read_object, tail
 from rdma_launch.report.nodes import Nodes, Setting, read_nodes
 from rdma_launch.report.reading import seconds_between
 from rdma_launch.report.settings import job_settings, verl_settings
@@ -19,7 +18,8 @@ from rdma_launch.report.traffic import Usage, read_usage
 from rdma_launch.run.folder import OUTPUT_LOG, TRAFFIC_LOG, RunFolder
 from rdma_launch.run.record import ENDED, Record, now
 from rdma_launch.run.submission import Submission
-from rdma_launch.secrecy import excerpt
+from rdma_launch.util.files import read_object, tail
+from rdma_launch.util.secrets import excerpt
 
 _LOG_LINES, _LOG_BYTES, _LONGEST_LINE = 40, 1 << 16, 600
 _STEP_LINE = re.compile(r"[0-9:]{8} step +[0-9]+  (reward|loss)")

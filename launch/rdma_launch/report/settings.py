@@ -7,10 +7,9 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from rdma_launch.plan import JOB_PYTHON
 from rdma_launch.report.nodes import Setting
-from rdma_launch.run.plan import JOB_PYTHON
-from rdma_launch.secrecy import HIDDEN, Redactor, is_secret, named_words
-from rdma_launch.withheld import CARRIER_PREFIX, mark
+from rdma_launch.util.secrets import CARRIER_PREFIX, HIDDEN, Redactor, is_secret, mark, named_words
 
 _GIVEN = "set by the job file"
 # The first pattern that matches a key which the launcher added.

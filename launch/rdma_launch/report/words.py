@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from datetime import datetime, timezone
 
-from rdma_launch.files import natural_order
-from rdma_launch.slurm.host_list import fold_names
+from rdma_launch.slurm.formats import fold_names
+from rdma_launch.util.files import natural_order
 
 MISSING = "\N{EN DASH}"
 

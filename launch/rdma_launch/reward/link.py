@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, Union
 
 from rdma_launch.channel import Message
-from rdma_launch.reward.roster import Address, Member, RewardError, Roster
+from rdma_launch.reward.roster import Address, Member, RewardError, SenderRegistry
 
 TRANSPORTS = ("auto", "ucx", "tcp", "collective", "stock")
 LARGEST_MESSAGE = 1 << 20
@@ -67,7 +67,7 @@ class Inbox:
         self.transport, self.reason = transport, "it was named"
         # Under `auto`, it hears the senders whose UCX cannot connect.
         self._fallback: Receiving | None = None
-        self._roster = Roster(senders, host or os.environ.get("RDMA_LAUNCH_NODE_ADDRESS", "127.0.0.1"))
+        self._roster = SenderRegistry(senders, host or os.environ.get("RDMA_LAUNCH_NODE_ADDRESS", "127.0.0.1"))
         try:
             self._receiving = self._choose(options) if transport == "auto" else self._open(transport, **options)
         except BaseException:

@@ -20,9 +20,9 @@ import torch
 import torch.distributed as dist
 
 from rdma_launch.channel import ChannelLost, Message
-from rdma_launch.processes import in_background
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
-from rdma_launch.reward.roster import Member, RewardError, Roster
+from rdma_launch.reward.roster import Member, RewardError, SenderRegistry
+from rdma_launch.util.processes import in_background
 
 _SIZE = struct.Struct("=I")
 _LARGEST_SHARE = _SIZE.size + LARGEST_MESSAGE
@@ -60,7 +60,7 @@ def _gather(group: Any, outputs: list[Any], share: Any, timeout_s: float) -> Non
 
 
 class Receiving:
-    def __init__(self, roster: Roster, device: str = "cpu", timeout_s: float = 60) -> None:
+    def __init__(self, roster: SenderRegistry, device: str = "cpu", timeout_s: float = 60) -> None:
         self._roster, self._device, self._timeout_s = roster, device, timeout_s
         self._store = _open_store(roster.address.host)
         self.welcome: dict[str, Any] = {"store_port": self._store.port, "device": device}

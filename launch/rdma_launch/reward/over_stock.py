@@ -13,13 +13,13 @@ from tensordict import TensorDict
 
 from rdma_launch.channel import Message
 from rdma_launch.reward.link import Buffer, Deliver
-from rdma_launch.reward.roster import Member, Roster
+from rdma_launch.reward.roster import Member, SenderRegistry
 
 _ONE_STORAGE_UNIT = {"backend": {"SimpleStorage": {"num_data_storage_units": 1}}}
 
 
 class Receiving:
-    def __init__(self, roster: Roster, poll_s: float = 0.01) -> None:
+    def __init__(self, roster: SenderRegistry, poll_s: float = 0.01) -> None:
         """VERL itself polls every 2 s."""
         tq.init(OmegaConf.create(_ONE_STORAGE_UNIT))  # One that runs already is used as it is.
         self._roster, self._poll_s, self._partition = roster, poll_s, f"rewards-{uuid.uuid4().hex}"

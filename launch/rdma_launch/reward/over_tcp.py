@@ -14,7 +14,7 @@ from typing import Any
 
 from rdma_launch.channel import Message
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
-from rdma_launch.reward.roster import END_OF_STREAM, Member, RewardError, Roster
+from rdma_launch.reward.roster import END_OF_STREAM, Member, RewardError, SenderRegistry
 
 _SIZE = struct.Struct("=I")
 _LARGEST_FRAME = _SIZE.size + LARGEST_MESSAGE
@@ -39,7 +39,7 @@ class _Stream:
 class Receiving:
     """Reads all senders' links in the caller's thread, since a hand-over between threads takes longer than a read."""
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: SenderRegistry) -> None:
         self._roster = roster
         self.welcome: dict[str, Any] = {}
         self.collective_seconds: list[float] = []

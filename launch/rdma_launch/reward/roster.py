@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rdma_launch.channel import Channel, ChannelLost, Message
-from rdma_launch.processes import in_background
+from rdma_launch.util.processes import in_background
 
 # The kernel watches the link, since a busy reward function could hold up a heartbeat: 25 s for a dead node.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3, socket.TCP_USER_TIMEOUT: 25_000}
@@ -40,7 +40,7 @@ def _open_channel(connection: socket.socket, secret: str, listening: bool) -> Ch
     return Channel(connection, bytes.fromhex(secret), listening, silence_timeout_s=0)
 
 
-class Roster:
+class SenderRegistry:
     def __init__(self, size: int, host: str, port: int = 0, secret: str | None = None) -> None:
         self.size = size
         self.names: list[str] = []

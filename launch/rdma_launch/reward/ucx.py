@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from rdma_launch.fabric.queue_pairs import mark_thread_as_the_kits
-from rdma_launch.processes import in_background
 from rdma_launch.reward.roster import RewardError
 from rdma_launch.reward.ucx_settings import VERBS
+from rdma_launch.util.processes import in_background
 
 LIBRARY_VARIABLE = "RDMA_LAUNCH_UCX_LIB"
 IN_PROGRESS = 1

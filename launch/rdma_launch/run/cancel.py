@@ -9,17 +9,15 @@ import time
 from dataclasses import replace
 
 from rdma_launch.errors import LaunchError
-from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.heartbeat import still_beating
-from rdma_launch.run.ownership import require_own
+from rdma_launch.run.folder import RunFolder, require_own, still_beating
 from rdma_launch.run.record import CANCELLED_EXIT_CODE, ENDED, Record, is_final, read_record
 from rdma_launch.run.status import original_of, statuses
 from rdma_launch.run.submission import Submission
 from rdma_launch.run.sweep import Sweep
 from rdma_launch.run.whereabouts import Whereabouts, find_jobs
-from rdma_launch.run.writing import write_json
-from rdma_launch.slurm.interactive import stop_step
+from rdma_launch.slurm.allocation import stop_step
 from rdma_launch.slurm.queue import scancel
+from rdma_launch.util.files import write_json
 
 _WAIT_S = 45
 _OTHERS_FIX = "Run this as that user, or use scancel."

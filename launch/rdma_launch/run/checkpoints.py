@@ -1,119 +1,101 @@
-"""A folder of VERL's checkpoints, and which of them are whole."""
+"""A run's checkpoints: which one its next attempt starts from, what that sets aside, and who else saves there."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import os
-import re
-import shutil
-import zipfile
-from dataclasses import dataclass
 from pathlib import Path
 
-from rdma_launch.files import entries, read_count
-from rdma_launch.run.writing import replace
-
-# A checkpoint that only the kit asked for goes once there are so many newer ones.
-NEWER_ONES_KEPT = 2
-_STEP = re.compile(r"global_step_(0|[1-9][0-9]*)")
-_SHARD = re.compile(r"(model|optim|extra_state)_world_size_([0-9]+)_rank_([0-9]+)\.pt")
-_DATA_LOADER = re.compile(r"data(_[0-9]+)?\.pt")
-_BEING_REMOVED = ".removing-"
-
-
-@dataclass(frozen=True)
-class Checkpoints:
-    """VERL names a step in its tracker file once all of that step is written. Without the file, the contents tell."""
-
-    path: Path
-
-    @property
-    def tracker(self) -> Path:
-        return self.path / "latest_checkpointed_iteration.txt"
-
-    def folder(self, step: int) -> Path:
-        return self.path / f"global_step_{step}"
-
-    def steps(self) -> list[int]:
-        return sorted(step for step in map(step_of, entries(self.path)) if step is not None)
-
-    def named(self) -> int | None:
-        """Return the step that the tracker names, if its folder is there. VERL would load that one."""
-        step = read_count(self.tracker)
-        return step if step is not None and os.path.isdir(self.folder(step)) else None
-
-    def name(self, step: int) -> None:
-        replace(self.tracker, str(step).encode())
-
-    def is_complete(self, step: int) -> bool:
-        """Say whether a checkpoint's own files show that it is whole."""
-        return bool(_is_complete(self.folder(step)))
-
-    def is_whole(self, step: int) -> bool:
-        if step == self.named():
-            return True
-        complete = _is_complete(self.folder(step))
-        if complete is None and os.path.isdir(self.folder(step)) and os.path.exists(self.tracker):
-            # An empty tracker was cut off as it was rewritten, which is after the newest step was done.
-            tracked = read_count(self.tracker)
-            return tracked is None or step <= tracked
-        return bool(complete)
-
-    def whole(self) -> list[int]:
-        return list(filter(self.is_whole, self.steps()))
-
-    def newest(self) -> int | None:
-        """Return the step to go on from. A tracker that was set back is someone's choice, and stands."""
-        named = self.named()
-        return next(filter(self.is_whole, reversed(self.steps())), None) if named is None else named
-
-    def remove(self, step: int) -> None:
-        """Rename it first, so that a removal that is cut off leaves nothing that passes for a checkpoint."""
-        with contextlib.suppress(OSError):
-            self.folder(step).rename(self.path / f"{_BEING_REMOVED}{step}")
-        for entry in entries(self.path):
-            if entry.name.startswith(_BEING_REMOVED):
-                shutil.rmtree(entry, ignore_errors=True)
+from rdma_launch.run.folder import RunFolder
+from rdma_launch.run.index import known_records
+from rdma_launch.run.metrics import rewind
+from rdma_launch.run.record import ENDED, Record, is_final
+from rdma_launch.run.status import statuses
+from rdma_launch.run.sweep import is_sweep
+from rdma_launch.slurm.commands import QUICK_S
+from rdma_launch.util.files import entries, make_private_folder
+from rdma_launch.verl.checkpoints import Checkpoints
 
 
-def step_of(checkpoint: Path) -> int | None:
-    """Return the step in a checkpoint's name."""
-    found = _STEP.fullmatch(checkpoint.name)
-    return int(found[1]) if found else None
+def users_folder(folder: RunFolder, checkpoints: str | Path) -> str | None:
+    """Return the real path of a checkpoint folder of the user's own, or None for the one in the run folder."""
+    real = os.path.realpath(checkpoints)
+    return None if real == os.path.join(os.path.realpath(folder.path), folder.checkpoints.name) else real
 
 
-def changed_since(folder: Path, moment: float) -> bool:
-    """Say whether a program with checkpoints of its own kind has saved one."""
-    with contextlib.suppress(OSError):
-        return any(entry.lstat().st_mtime >= moment for entry in entries(folder))
-    return False
+def checkpoints_of(folder: RunFolder, noted: Record) -> Checkpoints:
+    """Return the checkpoints of a run's record, or of one of its attempts."""
+    return Checkpoints(Path(noted.get("checkpoint_dir") or folder.checkpoints))
 
 
-def _is_complete(checkpoint: Path) -> bool | None:
-    """Judge a checkpoint by its files. Return None for a layout that is not known, such as a fork's."""
-    loaders = [file for file in entries(checkpoint) if _DATA_LOADER.fullmatch(file.name)]
-    # The SFT trainer has one model, and no folder for it.
-    models = [it for it in (checkpoint / "actor", checkpoint / "critic") if os.path.isdir(it)] or [checkpoint]
-    verdicts = list(map(_has_all_shards, models))
-    # VERL's own clean-up takes the actor, and leaves the rest.
-    lost_its_actor = checkpoint / "data.pt" in loaders and not os.path.isdir(checkpoint / "actor")
-    if False in verdicts or lost_its_actor:
-        return False
-    if None in verdicts:
-        return None
-    # The data loader's state is written last.
-    return bool(loaders) and all(map(zipfile.is_zipfile, loaders))
+def attempts_that_saved(record: Record) -> list[Record]:
+    """Return those since the run last went back. What earlier ones saved after that point no longer counts."""
+    return [it for it in record["attempts"][record["began_with"] - 1 :] if it.get("checkpoint_step") is not None]
 
 
-def _has_all_shards(model: Path) -> bool | None:
-    shards: dict[tuple[str, int], list[Path]] = collections.defaultdict(list)
-    for file in entries(model):
-        if found := _SHARD.fullmatch(file.name):
-            shards[found[1], int(found[2])].append(file)
-    if shards:
-        # torch writes zip files, whose index comes last.
-        return all(len(files) == ranks and all(map(zipfile.is_zipfile, files)) for (_, ranks), files in shards.items())
-    # Megatron writes the index of each part once all ranks have written theirs.
-    parts = [it / "dist_ckpt" for it in (model, *entries(model)) if entries(it / "dist_ckpt")]
-    return all(os.path.exists(part / ".metadata") for part in parts) if parts else None
+def newest_checkpoint(folder: RunFolder, record: Record) -> Path | None:
+    """Return the newest checkpoint that this run saved. The user may have moved it to the job's present folder."""
+    saving = attempts_that_saved(record)
+    for checkpoints in (checkpoints_of(folder, noted) for noted in ([saving[-1], record] if saving else [{}])):
+        if (step := checkpoints.newest()) is not None:
+            return checkpoints.folder(step)
+    return None
+
+
+def clear_the_way(folder: RunFolder, record: Record, attempt: int, of_verl: bool) -> list[str]:
+    """Move to `superseded/` what the attempt would write over, and return the names. It is safe to repeat."""
+    own, aside, going_back = Checkpoints(folder.checkpoints), folder.superseded(attempt), record["going_back"]
+    is_ours = users_folder(folder, own.path) is None
+    if going_back:
+        last_step, last_checkpoint = going_back["step"], going_back["own_checkpoint"]
+    elif of_verl and is_ours:
+        last_step = last_checkpoint = own.newest()
+    else:
+        return []
+    if not is_ours:
+        later = []
+    elif going_back and last_checkpoint is None:
+        # A command's checkpoints have any form, a single file too.
+        later = [own.path] if os.path.isfile(own.path) else entries(own.path)
+    else:
+        later = [own.folder(step) for step in own.steps() if last_checkpoint is None or step > last_checkpoint]
+    if going_back or (later and not record["checkpoint_dir"]):
+        rewind(folder, last_step or 0, aside)
+    for entry in reversed(later):
+        make_private_folder(aside)
+        entry.rename(aside / entry.name)
+    if is_ours and last_checkpoint is not None and own.named() != last_checkpoint:
+        own.name(last_checkpoint)
+    elif is_ours and last_checkpoint is None and own.path.is_dir():
+        own.tracker.unlink(missing_ok=True)  # VERL fails on an empty one.
+    return [entry.name for entry in later if entry != own.tracker]
+
+
+def live_runs_using(checkpoints: str) -> list[Record]:
+    """Return the status of each of this user's runs that is queued or running, and saves there."""
+    return _live(_runs_using(checkpoints))
+
+
+def rival_for(folder: RunFolder, checkpoints: str) -> RunFolder | None:
+    """Return a run that saves there now, or another point of the same sweep that has."""
+    own = folder.path.resolve()
+    others = {it: record for it, record in _runs_using(checkpoints).items() if it.path.resolve() != own}
+    for other, record in others.items():
+        if other.path.parent == own.parent and is_sweep(own.parent) and attempts_that_saved(record):
+            return other
+    started = {it: record for it, record in others.items() if record["state"] == "running" and _has_begun(record)}
+    return next((it for it in started if _live({it: started[it]})), None)
+
+
+def _runs_using(checkpoints: str) -> dict[RunFolder, Record]:
+    records = known_records()
+    return {it: its for it, its in records.items() if os.path.realpath(checkpoints_of(it, its).path) == checkpoints}
+
+
+def _has_begun(record: Record) -> bool:
+    """Of two that start at once, the one that names the folder later gives way."""
+    return bool(record["attempts"]) and record["attempts"][-1].get("checkpoint_dir") == record["checkpoint_dir"]
+
+
+def _live(records: dict[RunFolder, Record]) -> list[Record]:
+    unfinished = [folder for folder, record in records.items() if not is_final(record)]
+    return [status for status in statuses(unfinished, records, QUICK_S) if status["state"] not in ENDED]

@@ -7,16 +7,23 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rdma_launch.container.host_verbs import verbs_binds
-from rdma_launch.container.image import PYXIS, runtime_for
-from rdma_launch.container.mounts import Bind, only_inside, with_paths
-from rdma_launch.container.python_path import without_the_hosts
-from rdma_launch.container.runtimes import Entry, through_apptainer, through_pyxis
+from rdma_launch.container import (
+    PYXIS,
+    Bind,
+    Entry,
+    only_inside,
+    runtime_for,
+    through_apptainer,
+    through_pyxis,
+    verbs_binds,
+    with_paths,
+    without_the_hosts,
+)
 from rdma_launch.fabric.settings import NETWORK_PREFIXES
-from rdma_launch.mounts import mount_of, read_mounts
 from rdma_launch.nccl.variables import OUTER_NAMES_VARIABLE
-from rdma_launch.run.plan import ContainerPlan, Plan
+from rdma_launch.plan import ContainerPlan, Plan
 from rdma_launch.site_file import SITE_PATH
+from rdma_launch.util.files import mount_of, read_mounts
 
 # Variables that name a folder which the job fills.
 _FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_HOME", "WANDB_DIR", "TENSORBOARD_DIR")

@@ -1,9 +1,18 @@
-"""Where everything lies in a run folder."""
+"""A run folder: where everything lies in it, whose it is, its heartbeat, and following it when it is renamed."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+
+from rdma_launch.errors import LaunchError
+from rdma_launch.plan import CHECKPOINTS
+from rdma_launch.util.files import entries
 
 OUTPUT_LOG = "output.log"
 RAY_START_LOG = "ray-start.log"
@@ -15,6 +24,17 @@ FABRIC_REPORT = "fabric.json"
 PROOF_REPORT = "proof.json"
 TRAFFIC_LOG = "traffic.jsonl"
 STACKS_LOG = "stacks.txt"
+
+PRELOAD_LOG = "preload.log"
+
+# What root's own files get on NFS.
+_SQUASHED_ROOT = 65534
+
+
+INTERVAL_S = 1.0
+_WATCH_S = 4 * INTERVAL_S
+# Allows for the clock of a file server.
+_RECENT_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -59,7 +79,7 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
+        return self.path / CHECKPOINTS
 
     @property
     def reserve(self) -> Path:
@@ -77,3 +97,71 @@ class RunFolder:
 
     def attempt(self, number: int) -> Path:
         return self.path / "logs" / f"attempt-{number}"
+
+
+def is_own(path: str | Path) -> bool:
+    """One that is missing harms nobody."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return True
+    if not os.geteuid():
+        return found.st_uid in (0, _SQUASHED_ROOT)
+    # Some file systems show other ids than ours. If only the owner may enter, and we may, it is ours.
+    return found.st_uid == os.geteuid() or (not found.st_mode & 0o077 and os.access(path, os.X_OK, effective_ids=True))
+
+
+def others_can_add_to(folder: str) -> bool:
+    return not is_own(folder) or bool(os.stat(folder).st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+
+
+def require_own(path: Path, fix: str) -> None:
+    if not is_own(path):
+        raise LaunchError.of(f"{path} belongs to another user (id {path.stat().st_uid})", fix)
+
+
+class OpenFolder:
+    """Holds a run folder open, and so knows it under any name."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY)
+        self._identity = os.fstat(self._descriptor)
+        self._last_seen = folder.path
+
+    def is_at(self, path: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return os.path.samestat(os.stat(path), self._identity)
+        return False
+
+    def locate(self) -> RunFolder | None:
+        """Return the folder by its present name, or None if it was removed or has left the file system."""
+        if not self.is_at(self._last_seen) or self._last_seen.is_symlink():
+            # This host's kernel does not learn of a rename that another NFS client has made.
+            names = [Path(os.readlink(f"/proc/self/fd/{self._descriptor}")), *entries(self._last_seen.parent)]
+            found = next((it for it in names if self.is_at(it) and not it.is_symlink()), None)
+            if found is None:
+                return None
+            self._last_seen = found
+        return RunFolder(self._last_seen)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def last_beat(folder: RunFolder) -> float | None:
+    """The file is touched in place, and opened anew here: on NFS, that is what shows another host's change at once."""
+    with contextlib.suppress(OSError), open(folder.heartbeat, "rb") as file:
+        return os.fstat(file.fileno()).st_mtime
+    return None
+
+
+def still_beating(folders: Iterable[RunFolder]) -> set[RunFolder]:
+    """Return the runs whose supervisor is alive. One that has only just died takes a few seconds to tell."""
+    beats = {folder: last_beat(folder) for folder in folders}
+    recent = {folder: beat for folder, beat in beats.items() if beat and time.time() - beat < _RECENT_S}
+    alive: set[RunFolder] = set()
+    deadline = time.monotonic() + _WATCH_S
+    while len(alive) < len(recent) and time.monotonic() < deadline:
+        time.sleep(0.1)
+        alive.update(folder for folder, beat in recent.items() if last_beat(folder) != beat)
+    return alive

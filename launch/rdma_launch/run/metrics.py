@@ -17,10 +17,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rdma_launch import strict_json
-from rdma_launch.files import entries, read_count, tail
 from rdma_launch.run.folder import CONSOLE_METRICS, REWOUND, VERL_METRICS, RunFolder
-from rdma_launch.run.writing import append, open_private, replace
+from rdma_launch.util import strict_json
+from rdma_launch.util.files import append_file, entries, open_private, read_count, replace_file, tail
 
 Step = dict[str, Any]
 # A line of either file.
@@ -44,6 +43,30 @@ _TRAINING_KEYS = [json.dumps(key).encode() for key in (_REWARD, LOSS)]
 # How far one logger may lag behind the other before its lines make the file be derived anew.
 _REMEMBERED_ROWS = 1024
 _step_of = operator.itemgetter("step")
+
+
+_USUAL_TAIL_BYTES = 1 << 14
+# How `metrics.py` begins a line. The hundred figures that follow are most of the time that parsing takes.
+_HEAD = re.compile(rb'\n\{"step": ([0-9]{1,18}), "reward": (-?[0-9]+\.[0-9]+), ')
+
+SOCKET = "/run/rdma-launch-metrics/jobs.socket"
+LONGEST_MESSAGE = 8192
+LONGEST_TEXT = 128
+TEXTS = ("name", "transport", "requested", "reward_transport")
+# Each becomes the gauge rdma_job_KEY.
+FIGURES = {
+    "nodes": "Nodes of the job.",
+    "attempt": "The number of the attempt under way.",
+    "progress_timestamp_seconds": "When the job last logged a step, saved, or began to train.",
+    "step": "The last training step.",
+    "reward": "The mean reward of the last step.",
+    "step_seconds": "How long the last step took.",
+    "tokens_per_second": "Tokens of the last step, over its time.",
+    "aggregation_seconds": "From the last step's last reward being ready until the trainer had it.",
+    "aggregation_bytes_per_second": "Bytes of rewards gathered in the last step, over its time.",
+    "batch_wait_seconds": "From the last step's last reward until the trainer had its batch.",
+    "nccl_comm_time_seconds": "The summed GPU times of rank 0's NCCL collectives in the last step.",
+}
 
 
 def parse_step(line: bytes, attempt: int) -> Step | None:
@@ -204,7 +227,7 @@ class _DerivedFile:
         if newest is None or number <= newest or not goes_on:
             return False
         self.newest = None
-        append(path, line)
+        append_file(path, line)
         self.newest = number
         return True
 
@@ -264,7 +287,7 @@ class _History:
         newest = _write_rows(self._folder.validation, self.validations())
         if self._folder.metrics.exists():
             # An empty file spares readers a search of the attempts' own.
-            append(self._folder.validation, b"")
+            append_file(self._folder.validation, b"")
         return newest
 
     def drop_from(self, step: int) -> None:
@@ -272,7 +295,7 @@ class _History:
         if self._logs:
             mark = self._folder.attempt(max(self._logs)) / REWOUND
             earlier = read_count(mark)
-            replace(mark, f"{step if earlier is None else min(step, earlier)}\n".encode())
+            replace_file(mark, f"{step if earlier is None else min(step, earlier)}\n".encode())
 
     def _cut(self, attempt: int, step: float) -> None:
         self._cuts[attempt] = min(step, self._cuts.get(attempt, math.inf))
@@ -377,3 +400,19 @@ def _whole(text: str) -> int | None:
 
 def _encode(row: Row) -> bytes:
     return strict_json.dumps(row).encode() + b"\n"
+
+
+def progress(folder: RunFolder) -> tuple[Any, Any]:
+    try:
+        file = os.open(folder.metrics, os.O_RDONLY)
+        try:
+            start = max(0, os.lseek(file, 0, os.SEEK_END) - _USUAL_TAIL_BYTES)
+            end = (b"" if start else b"\n") + os.pread(file, _USUAL_TAIL_BYTES, start)
+        finally:
+            os.close(file)
+    except OSError:
+        return None, None
+    if end.endswith(b"}\n") and (head := _HEAD.match(end, end.rfind(b"\n", 0, -1))):
+        return int(head[1]), float(head[2])
+    step = last_step(folder) or {}
+    return step.get("step"), step.get("reward")

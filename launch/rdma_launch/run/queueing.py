@@ -9,15 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from rdma_launch.errors import LaunchError, name_some
-from rdma_launch.run import writing
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.status import original_of
 from rdma_launch.run.submission import MARK_VARIABLE, Submission, new_mark
 from rdma_launch.run.whereabouts import jobs_with_marks
-from rdma_launch.slurm.commands import QUICK_S, SlurmError
-from rdma_launch.slurm.directives import Options
+from rdma_launch.slurm.commands import QUICK_S, SlurmError, clusters_for_a_job
+from rdma_launch.slurm.formats import Options
 from rdma_launch.slurm.queue import cluster_name, sbatch, scancel
-from rdma_launch.slurm.variables import clusters_for_a_job
+from rdma_launch.util.files import replace_file
 
 # These say when the run begins, and it has.
 _FIRST_TIME_ONLY = ("hold", "begin", "dependency")
@@ -47,7 +46,7 @@ def queue(
     asked = {it: replace(asking, task=task).taking_over(it, mark) for task, it in runs}
     marked = home.submitted_script(mark)
     try:
-        writing.replace(marked, _with_mark(script, mark))
+        replace_file(marked, _with_mark(script, mark))
         for folder, submission in asked.items():
             submission.write(folder)
         _cancel_late_jobs([it for folder, it in before.items() if not original_of(folder, it)])

@@ -15,14 +15,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rdma_launch import strict_json
-from rdma_launch.files import read, read_object, tail
+from rdma_launch.plan import Plan
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.plan import Plan
 from rdma_launch.run.record import Record
-from rdma_launch.run.writing import append
-from rdma_launch.secrecy import Redactor, named_words, secrets_among
-from rdma_launch.withheld import CARRIER_PREFIX, restored
+from rdma_launch.util import strict_json
+from rdma_launch.util.files import append_file, read, read_object, tail
+from rdma_launch.util.secrets import CARRIER_PREFIX, Redactor, named_words, restored, secrets_among
 
 _PLACES = "logs/secret-places.jsonl"
 _SETUP_OUTPUT_BYTES = 8 << 20
@@ -82,7 +80,7 @@ class SecretWatch:
         self._look(folder.job_log, tail(folder.job_log, _SETUP_OUTPUT_BYTES) if self._unseen else b"")
 
     def append(self, log: Path, data: bytes) -> None:
-        append(log, data)
+        append_file(log, data)
         if self._unseen:
             # A secret may arrive in two pieces.
             end = self._ends.get(log, b"") + data
@@ -94,7 +92,7 @@ class SecretWatch:
             with contextlib.suppress(OSError):
                 offset = os.path.getsize(log) - len(end) + end.index(secret)
                 place = {"log": str(log.relative_to(self._folder.path)), "offset": offset, "length": len(secret)}
-                append(self._folder.path / _PLACES, strict_json.dumps(place).encode() + b"\n")
+                append_file(self._folder.path / _PLACES, strict_json.dumps(place).encode() + b"\n")
                 self._unseen.discard(secret)
 
 

@@ -8,10 +8,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from rdma_launch.mounts import mount_of, read_mounts
-from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.heartbeat import last_beat, still_beating
-from rdma_launch.run.progress import progress
+from rdma_launch.run.folder import RunFolder, last_beat, still_beating
+from rdma_launch.run.metrics import progress
 from rdma_launch.run.record import (
     CANCELLED_EXIT_CODE,
     ENDED_BY_SLURM,
@@ -25,8 +23,8 @@ from rdma_launch.run.secrets import fit_to_show
 from rdma_launch.run.submission import Submission
 from rdma_launch.run.whereabouts import Whereabouts, find_jobs
 from rdma_launch.slurm.commands import TIMEOUT_S
-from rdma_launch.slurm.pending import why_pending
-from rdma_launch.slurm.queue import SBATCH_TIMEOUT_S, QueuedJob
+from rdma_launch.slurm.queue import SBATCH_TIMEOUT_S, QueuedJob, why_pending
+from rdma_launch.util.files import mount_of, read_mounts
 
 # NFS may take this long to show a file that another host has written.
 RESULT_LAG_S = 65.0

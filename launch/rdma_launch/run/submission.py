@@ -11,11 +11,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.files import read
-from rdma_launch.processes import read_process
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.shape import NULL, misfit
-from rdma_launch.run.writing import write_json
+from rdma_launch.run.record import NULL, misfit
+from rdma_launch.util.files import read, write_json
+from rdma_launch.util.processes import read_process
 
 # The script hands its submission's mark to the supervisor in this.
 MARK_VARIABLE = "RDMA_LAUNCH_SUBMISSION"

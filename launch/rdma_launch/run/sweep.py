@@ -12,8 +12,8 @@ from pathlib import Path
 from rdma_launch.errors import InputError, refuse_newer_format
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.record import Record
-from rdma_launch.run.writing import write_json
-from rdma_launch.secrecy import HIDDEN, Redactor, is_secret, secrets_among
+from rdma_launch.util.files import write_json
+from rdma_launch.util.secrets import HIDDEN, Redactor, is_secret, secrets_among
 
 FORMAT = 1
 MANIFEST = "sweep.json"

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rdma_launch.files import read_object
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.submission import MARK, Submission
 from rdma_launch.run.sweep import POINT_PREFIX
 from rdma_launch.slurm.commands import TIMEOUT_S, SlurmError
-from rdma_launch.slurm.directives import file_pattern
+from rdma_launch.slurm.formats import file_pattern
 from rdma_launch.slurm.queue import QueuedJob, cluster_name, look_up, output_file, own_jobs
+from rdma_launch.util.files import read_object
 
 
 @dataclass(frozen=True)

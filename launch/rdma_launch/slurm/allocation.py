@@ -1,17 +1,46 @@
-"""Slurm as it is seen from inside a job."""
+"""An allocation from inside: its nodes, its time and its steps, also where the user holds it, as from `salloc`."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
-from rdma_launch.slurm.commands import slurm
-from rdma_launch.slurm.step_gpus import with_every_gpu
-from rdma_launch.slurm.units import parse_time_left_s
+from rdma_launch.slurm.commands import QUICK_S, SlurmError, for_srun, on_the_shells_clusters, slurm
+from rdma_launch.slurm.formats import gpus_in_gres, parse_time_left_s
 
 # Holds the job's id where a run is in an allocation of the user's, and not in a batch job of its own.
 BORROWED_VARIABLE = "RDMA_LAUNCH_ALLOCATION"
+
+# With these, srun asks for a count of GPUs, or for so much of something else for each GPU.
+_COUNTING = (
+    *("SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_GPU"),
+    *("SLURM_CPUS_PER_GPU", "SLURM_MEM_PER_GPU"),
+)
+
+# What is left of Slurm's variables describes a step, and would shrink or bind the next one.
+_FORGET_THE_STEP = """\
+for name in "${!SLURM_@}" "${!SRUN_@}"; do
+    case $name in
+    SLURM_CONF* | SLURM_JWT | SLURM_CLUSTER* | SLURM_SACK* | SLURM_MEM_PER_* | SLURM_TMPDIR) ;;
+    SLURM_JOB_NAME) unset "$name" ;;
+    SLURM_JOB_*) ;;
+    *) unset "$name" ;;
+    esac
+done
+"""
+_STEP_NAME = "rdma-launch-"
+_ON_THE_NODE = f"""{_FORGET_THE_STEP}
+export SLURM_JOB_NODELIST=$1 {BORROWED_VARIABLE}=$SLURM_JOB_ID
+exec bash "$2"
+"""
+_ON_THIS_HOST = f"""{_FORGET_THE_STEP}
+exec srun --job-name={_STEP_NAME}$$ --nodes=1 --ntasks=1 --nodelist="${{1%%,*}}" --whole --overlap \\
+    --cpu-bind=none --mpi=none --export=ALL --input=none --quiet bash -c "$3" - "$1" "$2"
+"""
 
 
 def host_names(host_list: str) -> list[str]:
@@ -75,3 +104,96 @@ def failed_nodes(srun_line: str) -> str | None:
 def dead_nodes(srun_line: str) -> str | None:
     found = re.match(r"srun: error: Node failure on (\S+)", srun_line)
     return found[1] if found else None
+
+
+def with_every_gpu(srun: list[str], job_id: str, environ: Mapping[str, str]) -> list[str]:
+    """Return the command for a job of one node. It is changed only if trial steps show the loss, and its cure."""
+    with contextlib.suppress(SlurmError):
+        job = slurm(["scontrol", "--details", "show", "job", job_id], timeout_s=QUICK_S)
+        share = re.search(r"^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=[0-9]+ GRES=(\S*)", job, re.MULTILINE)
+        if share and (held := gpus_in_gres(share[3])) > 1 and _may_lack_a_socket(share[1], share[2]):
+            uncounted = _without_a_count(srun, job, environ)
+            if _gpus_of(srun, environ) < held and _gpus_of(uncounted, environ) == held:
+                return uncounted
+    return srun
+
+
+def _may_lack_a_socket(node: str, cpu_ids: str) -> bool:
+    """Whether the node's GPUs are tied to sockets, and the job has only some of its CPUs."""
+    shown = slurm(["scontrol", "show", "node", node], timeout_s=QUICK_S)
+    cpus = re.search(r"\bCPUTot=([0-9]+)", shown)
+    return bool("(S:" in shown and cpus and cpu_ids != f"0-{int(cpus[1]) - 1}")
+
+
+def _without_a_count(srun: list[str], job: str, environ: Mapping[str, str]) -> list[str]:
+    """A step that asks for GPUs by the socket has no count, and gets all that the job has on the node.
+
+    Slurm's record of the step then lists the near ones twice, which is why other jobs do not ask in this way.
+    """
+    hidden = [name for name in _COUNTING if name in environ]
+    # The program gets them back, as far as --export can carry them.
+    restored = [f"{name}={environ[name]}" for name in hidden if "," not in environ[name]]
+    # A step that names any GRES inherits none from the job.
+    asked = re.search(r"^ +TresPerNode=(\S+)", job, re.MULTILINE)
+    others = [re.sub(r"^gres[:/]", "", it) for it in asked[1].split(",") if not gpus_in_gres(it)] if asked else []
+    return [
+        *("env", *(f"--unset={name}" for name in hidden), "SLURM_GPUS_PER_SOCKET=1", *srun),
+        *([f"--gres={','.join(others)}"] if others else []),
+        f"--export={','.join(['ALL', *restored])}",
+    ]
+
+
+def _gpus_of(srun: list[str], environ: Mapping[str, str]) -> int:
+    printed = slurm([*srun, "--job-name=count-gpus", "printenv", "SLURM_STEP_GPUS"], for_srun(environ), QUICK_S)
+    # A site's task prolog may print lines of its own first.
+    return printed.strip().rpartition("\n")[2].count(",") + 1
+
+
+@dataclass(frozen=True)
+class Share:
+    """What the allocation has of one node."""
+
+    node: str
+    cpus: int
+    memory_mib: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job_id: str
+    batch: bool
+    shares: Sequence[Share]
+
+
+def read_allocation(job_id: str) -> Allocation:
+    """It has no shares unless it is running."""
+    shown = slurm(["scontrol", *on_the_shells_clusters(), "--details", "show", "job", job_id]).partition("\n\n")[0]
+    rows = re.findall(r"^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=([0-9]+)(?: GRES=(\S*))?", shown, re.MULTILINE)
+    shares = [
+        Share(node, _count(cpus), int(memory), gpus_in_gres(gres))
+        for nodes, cpus, memory, gres in rows * ("JobState=RUNNING" in shown)
+        for node in host_names(nodes)
+    ]
+    return Allocation(job_id, not re.search(r"\bBatchFlag=0\b", shown), shares)
+
+
+def step_command(script: Path, nodes: Sequence[str]) -> list[str]:
+    """Runs the script on the first of the nodes, as if they were a batch job's."""
+    return ["bash", "-c", _ON_THIS_HOST, "-", ",".join(nodes), str(script), _ON_THE_NODE]
+
+
+def stop_step(job_id: str, pid: int) -> bool:
+    """Whether that process had begun its step. srun itself would answer SIGTERM with SIGKILL."""
+    where = on_the_shells_clusters()
+    rows = slurm(["squeue", *where, "--noheader", "--steps", f"--jobs={job_id}", "--format=%i %j"])
+    steps = re.findall(rf"^(\S+) {_STEP_NAME}{pid}$", rows, re.MULTILINE)
+    if steps:
+        with contextlib.suppress(SlurmError):  # It reports an error for a step that has ended on the signal.
+            slurm(["scancel", *where, "--signal=TERM", *steps])
+    return bool(steps)
+
+
+def _count(ranges: str) -> int:
+    """From `0-3,8`."""
+    return sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"([0-9]+)(?:-([0-9]+))?", ranges))

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rdma_launch.slurm.commands import TIMEOUT_S, SlurmError, on, slurm
-from rdma_launch.slurm.directives import Options, arguments
-from rdma_launch.slurm.refusals import fix_for_refusal
-from rdma_launch.slurm.units import parse_moment, parse_time_left_s
-from rdma_launch.slurm.variables import for_sbatch, with_tokens_exported
+from rdma_launch.slurm.commands import TIMEOUT_S, SlurmError, for_sbatch, on, slurm, with_tokens_exported
+from rdma_launch.slurm.formats import Options, arguments, parse_moment, parse_time_left_s
 
 SBATCH_TIMEOUT_S = 180
 _OVER = (
@@ -35,6 +33,51 @@ _MOST_IDS_FOR_SQUEUE = 500
 _MOST_IDS_FOR_SACCT = 8000
 # A reason and a path can both hold `|`, and Slurm carries no control character in our paths.
 _SHOWN = ("--noheader", "--states=all", "--format=%i|%T|%S|%L|%e|%r\t%o")
+
+
+# The first that matches the start of the code.
+_MEANINGS = {
+    "$": "the scheduler has not looked at it yet",
+    "Priority": "other jobs are ahead of it",
+    "Resources": "it waits for nodes to become free",
+    "Nodes required for job are": "the nodes that it needs are down, drained or held for others: see `nodes`",
+    "ReqNodeNotAvail.*maintenance": "it would run into a maintenance: a shorter `time` may fit",
+    "ReqNodeNotAvail|NodeDown": "a node that it needs is down, drained or reserved: see `nodes`",
+    "DependencyNeverSatisfied": "a job that it depends on has failed, so it will never start: cancel it",
+    "Dependency": "it waits for another job",
+    "BeginTime": "its earliest start has not come",
+    "JobHeldUser": "it is held: `scontrol release` frees it",
+    "JobHeldAdmin": "an operator holds it",
+    "(?i:.*requeued.(in.)?held)|JobHoldMaxRequeue": "its start failed: try `scontrol release`",
+    "JobArrayTaskLimit": "as many points of its sweep run as may at once",
+    "PartitionTimeLimit": "it asks for more `time` than the partition allows, so it will not start",
+    "PartitionNodeLimit|PartitionConfig|BadConstraints": "the partition cannot give what it asks for: see `nodes`",
+    "PartitionDown|PartitionInactive": "the partition is closed",
+    "Reservation$": "its reservation has not begun, or is full",
+    "Licenses": "it waits for a licence",
+    "Invalid(Account|QOS)|(Account|QOS)NotAllowed": "its `account` or `qos` may not be used here",
+    r"(QOS|Assoc)(Max\w*Per(Job|Node)|Min)": "it alone breaks a limit of your account or QOS, so it will not start",
+    r"QOS|Assoc|Max\w*PerAccount|AccountingPolicy": "a limit of your account or QOS is used up just now",
+    "Prolog|Cleaning": "its nodes are being made ready",
+}
+
+# The first that matches. Several of Slurm's reasons name more than one thing.
+_FIXES = {
+    "accounting/qos policy": "The job is past a limit of your account or QOS: ask for less, or queue fewer jobs.",
+    "account": "Set `account`, and `partition`, to what `sacctmgr show associations user=$USER` lists.",
+    "qos": "Set `qos` to one that you may use, or ask for less.",
+    "requested partition configuration": "Check `nodes` and `time` against the partition's limits (`sinfo -s`).",
+    "partition": "Set `partition` to one that `sinfo -s` lists, and that you may use.",
+    "time limit": "Lower `time` to the partition's limit (`sinfo -s`).",
+    "gres option unsupported": "This Slurm takes GPUs in one way only: add `sbatch: {gres: gpu:N}`.",
+    "gres|generic resource": "Check `gpus_per_node` and `gpu_type` against `sinfo -o '%P %G'`.",
+    "node configuration|memory|processors|cpu count|node count": (
+        "Check `nodes`, `gpus_per_node`, `cpus_per_node` and `memory` against `sinfo -o '%P %D %G %c %m'`."
+    ),
+    "job array": "Split the sweep: `scontrol show config` gives the MaxArraySize.",
+    "option|feature|invalid --|reservation|dependency|wckey|license": "Check the job's `sbatch` options.",
+    "contact|configuration source|standby": "Slurm's controller cannot be reached: try `scontrol ping`.",
+}
 
 
 @dataclass(frozen=True)
@@ -159,3 +202,23 @@ def _among(task: str, tasks: str) -> bool:
 
 def _reason(text: str) -> str:
     return "" if text == "None" else text
+
+
+def why_pending(job: QueuedJob) -> str:
+    return "its nodes are starting" if job.state == "CONFIGURING" else _explain(job.reason)
+
+
+@functools.lru_cache(maxsize=256)
+def _explain(code: str) -> str:
+    meaning = next((words for pattern, words in _MEANINGS.items() if re.match(pattern, code)), None)
+    if not meaning:
+        return code
+    # Some codes are sentences already.
+    return meaning if not code or code.startswith("Nodes required") else f"{meaning} ({code})"
+
+
+def fix_for_refusal(said: str) -> str:
+    # A site's plug-in talks first, and of anything.
+    reason = said.rpartition("submission failed: ")[2]
+    fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, reason, re.IGNORECASE))
+    return next(fixes, "`render` shows what was asked for.")

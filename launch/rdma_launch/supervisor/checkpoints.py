@@ -9,25 +9,25 @@ from pathlib import Path
 
 from rdma_launch.channel import Message
 from rdma_launch.errors import name_some
-from rdma_launch.processes import in_background
-from rdma_launch.run.checkpoint_sharing import rival_for
-from rdma_launch.run.checkpoints import NEWER_ONES_KEPT, Checkpoints, step_of
-from rdma_launch.run.metrics import last_step
-from rdma_launch.run.plan import Plan
-from rdma_launch.run.starting_point import (
+from rdma_launch.plan import Plan
+from rdma_launch.run.checkpoints import (
     attempts_that_saved,
     checkpoints_of,
     clear_the_way,
     newest_checkpoint,
+    rival_for,
     users_folder,
 )
-from rdma_launch.supervisor.journal import Journal
+from rdma_launch.run.metrics import last_step
 from rdma_launch.supervisor.outcome import Outcome
+from rdma_launch.supervisor.recorder import RunRecorder
+from rdma_launch.util.processes import in_background
+from rdma_launch.verl.checkpoints import NEWER_ONES_KEPT, Checkpoints, step_of
 
 _SHARED = "shared-checkpoints"
 
 
-def prepare_start(plan: Plan, journal: Journal) -> str | None:
+def prepare_start(plan: Plan, journal: RunRecorder) -> str | None:
     """Set aside what the attempt must not build on. Return the checkpoint that it must load, if the run has one."""
     folder, record = journal.folder, journal.record
     if moved := clear_the_way(folder, record, journal.attempt, plan.verl):
@@ -49,9 +49,9 @@ def prepare_start(plan: Plan, journal: Journal) -> str | None:
 class CheckpointWatch:
     """Hears of checkpoints from the plug-in. For a trainer that does not load it, it follows VERL's tracker file."""
 
-    def __init__(self, plan: Plan, journal: Journal) -> None:
+    def __init__(self, plan: Plan, journal: RunRecorder) -> None:
         self._plan, self._journal = plan, journal
-        # What the head found in the job's config; see `preflight/verl_checkpoints.py`.
+        # What the head found in the job's config; see `verl/fit.py`.
         self._settings: Message = {}
         self._checkpoints: Checkpoints | None = None
         self._is_ours = self._follows_tracker = False

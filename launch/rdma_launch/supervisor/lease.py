@@ -10,15 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rdma_launch.errors import LaunchError
-from rdma_launch.files import entries, read, read_object
-from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.heartbeat import INTERVAL_S
+from rdma_launch.run.folder import INTERVAL_S, OpenFolder, RunFolder
 from rdma_launch.run.index import remember
-from rdma_launch.run.moves import OpenFolder
 from rdma_launch.run.record import ENDED
 from rdma_launch.run.status import RESULT_LAG_S, statuses
 from rdma_launch.run.submission import Submission, new_mark
-from rdma_launch.run.writing import make_private_folder, open_private, replace
+from rdma_launch.util.files import entries, make_private_folder, open_private, read, read_object, replace_file
 
 _LOOKS_A_BEAT = 5
 # In the run folder: the old name at which a link to it was left.
@@ -151,7 +148,7 @@ def _link(old: Path, moved: RunFolder) -> None:
         _move_into(old, moved.path)
     make_private_folder(old.parent)
     old.symlink_to(moved.path)
-    replace(moved.path / _LINK_NOTE, os.fsencode(old))
+    replace_file(moved.path / _LINK_NOTE, os.fsencode(old))
     remember(moved)
 
 

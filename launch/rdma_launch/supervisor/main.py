@@ -5,32 +5,36 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import subprocess
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from rdma_launch.errors import LaunchError, name_some
-from rdma_launch.processes import adopt_orphans, in_background, kill_descendants, raise_soft_limits
-from rdma_launch.run.checkpoints import changed_since
+from rdma_launch.plan import SHELL_STATE_VARIABLE, Plan
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.plan import Plan
-from rdma_launch.run.queueing import Unanswered
+from rdma_launch.run.queueing import Unanswered, queue_again
 from rdma_launch.run.record import ENDED, RESUME
 from rdma_launch.run.submission import MARK_VARIABLE
-from rdma_launch.slurm.allocation import own_job_id
+from rdma_launch.slurm.allocation import in_borrowed_allocation, own_job_id
+from rdma_launch.slurm.commands import SlurmError, slurm
+from rdma_launch.supervisor.attempt import Attempt
 from rdma_launch.supervisor.checkpoints import prepare_start
-from rdma_launch.supervisor.clock import Clock
-from rdma_launch.supervisor.diagnosis import Diagnosis
-from rdma_launch.supervisor.endings import results_lost
-from rdma_launch.supervisor.handover import Handover
-from rdma_launch.supervisor.journal import Journal
+from rdma_launch.supervisor.deadline import Clock, StopSignal
+from rdma_launch.supervisor.failure import Diagnosis, results_lost
 from rdma_launch.supervisor.lease import Lease, LeaseLost
-from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, Outcome
-from rdma_launch.supervisor.recovery import HERE, REQUEUE, NextAttempt, next_attempt
-from rdma_launch.supervisor.stop_signal import StopSignal
-from rdma_launch.supervisor.supervisor import Supervisor
+from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, HERE, REQUEUE, NextAttempt, Outcome, next_attempt
+from rdma_launch.supervisor.recorder import RunRecorder
+from rdma_launch.util.processes import adopt_orphans, in_background, kill_descendants, raise_soft_limits
+from rdma_launch.verl.checkpoints import changed_since
+
+_Result = TypeVar("_Result")
+# Long enough for a controller to restart, or for its backup to take over.
+_CONTROLLER_PATIENCE_S = 180
+_OF_THIS_ALLOCATION = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 
 
 def main(arguments: list[str]) -> int:
@@ -45,7 +49,7 @@ def main(arguments: list[str]) -> int:
     raise_soft_limits()
     # Read again, since the lease may have had to wait for NFS to show what `resume` wrote.
     plan = _read_plan(folder)
-    return Allocation(plan, folder, job_id, lease, StopSignal(folder.job_log, plan.local)).run(arguments[1:])
+    return Supervisor(plan, folder, job_id, lease, StopSignal(folder.job_log, plan.local)).run(arguments[1:])
 
 
 def _read_plan(folder: RunFolder) -> Plan:
@@ -62,13 +66,13 @@ def _leave(loss: LeaseLost) -> NoReturn:
     os._exit(1)
 
 
-class Allocation:
+class Supervisor:
     """The attempts that one Slurm job, or one local process, makes."""
 
     def __init__(self, plan: Plan, folder: RunFolder, job_id: str | None, lease: Lease, stop: StopSignal) -> None:
         self._plan, self._folder, self._lease, self._stop = plan, folder, lease, stop
-        self._begin(Journal(folder, job_id, plan.nodes))
-        self._handover = Handover(plan, folder, self.journal.warn)
+        self._begin(RunRecorder(folder, job_id, plan.nodes))
+        self._handover = Requeuer(plan, folder, self.journal.warn)
         self._clock = Clock(plan)
         lease.on_move = self._on_move
 
@@ -100,7 +104,7 @@ class Allocation:
         self._begin(self.journal.of_next_attempt())
         return None
 
-    def _begin(self, journal: Journal) -> None:
+    def _begin(self, journal: RunRecorder) -> None:
         self.journal, self._diagnosis = journal, Diagnosis(self._plan, journal, self._stop)
         journal.disk.before_writing = self._follow_move
 
@@ -126,7 +130,7 @@ class Allocation:
         started = time.time()
         try:
             plan = replace(self._plan, resume_from=prepare_start(self._plan, self.journal))
-            supervisor = Supervisor(plan, self.journal, self._clock, self._stop, self._diagnosis)
+            supervisor = Attempt(plan, self.journal, self._clock, self._stop, self._diagnosis)
             outcome, findings = supervisor.run(), supervisor.findings
             findings.checkpoints.finish(outcome is COMPLETED)
             own_way = not self._plan.verl and (findings.paused or changed_since(self._folder.checkpoints, started))
@@ -170,3 +174,54 @@ class Allocation:
             said = error.problems[0].message if isinstance(error, LaunchError) else error
             reason = f"{outcome.reason}, and it could not be queued again ({said})"
             self.journal.finish(replace(outcome, reason=reason, fix=RESUME, interrupted=True))
+
+
+class Requeuer:
+    def __init__(self, plan: Plan, folder: RunFolder, warn: Callable[[str], None]) -> None:
+        self._plan, self._folder, self._warn = plan, folder, warn
+        self._job_id = own_job_id() or ""
+        self._shell_state = b""
+        if descriptor := os.environ.pop(SHELL_STATE_VARIABLE, None):
+            with contextlib.suppress(OSError), open(int(descriptor), "rb") as file:
+                self._shell_state = file.read()
+
+    def requeue(self) -> None:
+        if in_borrowed_allocation():  # That is the user's, and no batch job.
+            self._warn(f"the run goes on as job {self.resubmit([])}")
+            return
+        try:
+            _patiently(lambda: slurm(["scontrol", "requeue", self._job_id]))
+        except SlurmError as error:
+            if "pending" not in str(error):  # Slurm has done it already.
+                raise
+
+    def slurm_requeues(self) -> bool:
+        """After a node failure that Slurm itself noticed."""
+        asking = ["squeue", "--noheader", f"--jobs={self._job_id}", "--Format=Requeue"]
+        return not in_borrowed_allocation() and slurm(asking).strip() == "1"
+
+    def resubmit(self, avoid: list[str]) -> str:
+        environ = self._submitted_environment()
+        return _patiently(lambda: queue_again(self._folder, self._plan.sbatch, avoid, environ, self._warn))
+
+    def _submitted_environment(self) -> dict[str, str]:
+        """As it was before `setup`, which will run again."""
+        environ = dict(os.environ)
+        if self._shell_state:
+            restore = ["/bin/bash", "-c", 'eval "$(</dev/stdin)"; exec /usr/bin/env -0']
+            listed = subprocess.run(restore, input=self._shell_state, env={}, capture_output=True).stdout
+            environ = dict(os.fsdecode(it).partition("=")[::2] for it in listed.split(b"\0") if it) or environ
+        if os.environ.get("SLURM_JOB_ID", "") in environ.get("TMPDIR", ""):
+            del environ["TMPDIR"]
+        return {name: value for name, value in environ.items() if name not in _OF_THIS_ALLOCATION}
+
+
+def _patiently(call: Callable[[], _Result]) -> _Result:
+    deadline = time.monotonic() + _CONTROLLER_PATIENCE_S
+    while True:
+        try:
+            return call()
+        except SlurmError as error:
+            if not error.unreachable or time.monotonic() > deadline:
+                raise
+        time.sleep(2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rdma_launch.preflight.verl_features import NCCL_TIME
+from rdma_launch.verl.versions import NCCL_TIME
 from rdma_launch.verl_plugin.nccl_time import time_training_steps
 from rdma_launch.verl_plugin.queue_ports import check_queue_ports
 from rdma_launch.verl_plugin.recovery import Recovery

@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.run.writing import append
+from rdma_launch.util.files import append_file
 from rdma_launch.verl_plugin import EVENTS_VARIABLE
 
 
 def tell(**news: Any) -> None:
-    append(Path(os.environ[EVENTS_VARIABLE]), json.dumps(news).encode() + b"\n")
+    append_file(Path(os.environ[EVENTS_VARIABLE]), json.dumps(news).encode() + b"\n")

@@ -11,11 +11,10 @@ from typing import Any
 from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
 from verl.utils.import_utils import load_class_from_fqn
 
-from rdma_launch import strict_json
-from rdma_launch.files import read
-from rdma_launch.preflight.verl_features import SAVE_AND_STOP
-from rdma_launch.run.checkpoints import Checkpoints
-from rdma_launch.run.starting_point import checkpoint_to_load
+from rdma_launch.util import strict_json
+from rdma_launch.util.files import read
+from rdma_launch.verl.checkpoints import Checkpoints, checkpoint_to_load
+from rdma_launch.verl.versions import SAVE_AND_STOP
 from rdma_launch.verl_plugin import STOP_VARIABLE, private
 from rdma_launch.verl_plugin.news import tell
 

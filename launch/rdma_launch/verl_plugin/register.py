@@ -2,7 +2,7 @@
 
 import os
 
-from rdma_launch.preflight.verl_features import ADAPTED_WORKERS, CPU_PLATFORM, TRANSFORMERS_ROLLOUT, cpu_feature
+from rdma_launch.verl.versions import ADAPTED_WORKERS, CPU_PLATFORM, TRANSFORMERS_ROLLOUT, cpu_feature
 from rdma_launch.verl_plugin import ROLLOUT_NAME, private
 
 

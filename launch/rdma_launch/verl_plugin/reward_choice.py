@@ -6,9 +6,9 @@ import importlib
 import os
 from typing import Any
 
-from rdma_launch.preflight.verl_features import FAST_REWARDS
 from rdma_launch.reward.link import Inbox
 from rdma_launch.reward.roster import RewardError
+from rdma_launch.verl.versions import FAST_REWARDS
 from rdma_launch.verl_plugin import private
 from rdma_launch.verl_plugin.news import tell
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from rdma_launch.preflight.verl_features import SFT_SAVE_AND_STOP
-from rdma_launch.run.starting_point import checkpoint_to_load
+from rdma_launch.verl.checkpoints import checkpoint_to_load
+from rdma_launch.verl.versions import SFT_SAVE_AND_STOP
 from rdma_launch.verl_plugin import STOP_VARIABLE, private
 from rdma_launch.verl_plugin.news import tell
 

@@ -11,8 +11,8 @@ from ..operating_system import System
 from ..outcome import Params
 from ..packages.manager import Manager, has_version, missing
 from ..packages.sources import INSTALL_TIMEOUT_S, Request
-from ..rdma_launch.files import entries, read
 from ..rdma_launch.host.system import Change, load_state, run, save_state
+from ..rdma_launch.util.files import entries, read
 from .catalogue import fabric_manager_package, gpu_repository, with_own_key
 from .kernel import GPU_MODULES, build_packages, require_modules, target_kernels
 from .ofed import ofed_version

@@ -10,8 +10,8 @@ from pathlib import Path
 from ..operating_system import System, numbers
 from ..packages.sources import INSTALL_TIMEOUT_S
 from ..rdma_launch.errors import LaunchError, name_some
-from ..rdma_launch.files import entries, read, tail
 from ..rdma_launch.host.system import attempt, has, run
+from ..rdma_launch.util.files import entries, read, tail
 from .secure_boot import enforces_signatures
 
 DKMS = Path("/var/lib/dkms")

@@ -10,9 +10,8 @@ from pathlib import Path
 from ..packages.manager import Manager
 from ..packages.sources import INSTALL_TIMEOUT_S
 from ..rdma_launch.errors import LaunchError, name_some
-from ..rdma_launch.files import read
-from ..rdma_launch.host.slurm_steps import steps_run_here
-from ..rdma_launch.host.system import attempt, load_state, run, save_state
+from ..rdma_launch.host.system import attempt, load_state, run, save_state, steps_run_here
+from ..rdma_launch.util.files import read
 
 BACKUP = Path("/var/backups/rdma-launch-mlnx-ofed")
 _SETTINGS = ("infiniband", "opensm", "rdma", "mft")

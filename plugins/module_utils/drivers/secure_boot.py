@@ -8,7 +8,7 @@ from typing import Literal
 
 from ..operating_system import System
 from ..rdma_launch.errors import LaunchError
-from ..rdma_launch.files import read
+from ..rdma_launch.util.files import read
 
 # Who signs a driver's modules. NVIDIA's tools that rebuild them do not.
 Signer = Literal["dkms", "nvidia", "nobody"]

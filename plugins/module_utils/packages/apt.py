@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..rdma_launch.files import entries, read
 from ..rdma_launch.host.system import attempt, replace_file, run
+from ..rdma_launch.util.files import entries, read
 from .signing_keys import write_key
 from .sources import BUNDLE, INSTALL_TIMEOUT_S, Request, Sources
 from .transaction import Transaction, failure, harmless

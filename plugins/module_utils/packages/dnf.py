@@ -13,8 +13,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from ..rdma_launch.errors import LaunchError
-from ..rdma_launch.files import read
 from ..rdma_launch.host.system import attempt, run
+from ..rdma_launch.util.files import read
 from .signing_keys import write_key
 from .sources import BUNDLE, INSTALL_TIMEOUT_S, Request, Sources
 from .transaction import Transaction, failure, harmless

@@ -14,11 +14,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..rdma_launch.errors import LaunchError
-from ..rdma_launch.fabric.firewall import JOB_PORTS, ROCE_PORT
+from ..rdma_launch.fabric.facts import JOB_PORTS, ROCE_PORT
 from ..rdma_launch.fabric.perftest import bandwidth_gbps
 from ..rdma_launch.host.policy import Policy
-from ..rdma_launch.host.slurm_steps import steps_run_here
-from ..rdma_launch.host.system import NOT_FOUND, Result, attempt
+from ..rdma_launch.host.system import NOT_FOUND, Result, attempt, steps_run_here
 from .endpoints import Endpoint, endpoints
 from .ports import efa_path
 from .responder import PRIVILEGED_PORTS

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..rdma_launch.fabric.adapters import read_ports
 from ..rdma_launch.fabric.perftest import command
-from ..rdma_launch.files import read, read_count
 from ..rdma_launch.host.policy import Policy, Qos, port_of
+from ..rdma_launch.util.files import read, read_count
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 from ..drivers.gpu import has_nvswitch, loaded_version
 from ..rdma_launch.errors import LaunchError
 from ..rdma_launch.fabric.facts import Finding
-from ..rdma_launch.files import read
 from ..rdma_launch.host.system import attempt
+from ..rdma_launch.util.files import read
 from ..services import show
 from ..slurm_node import ask, daemon, node_state
 

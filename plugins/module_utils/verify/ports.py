@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..rdma_launch.fabric.facts import EFA, INFINIBAND, ROCE, Finding, Gpu, Port
-from ..rdma_launch.files import read, read_count
 from ..rdma_launch.host.policy import Policy, interface_of
 from ..rdma_launch.host.system import attempt
+from ..rdma_launch.util.files import read, read_count
 from .outputs import bridges_with_acs, devinfo_mtus, ibstat_states, ibstatus_states
 
 _TOOL_TIMEOUT_S = 60

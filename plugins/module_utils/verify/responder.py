@@ -16,8 +16,7 @@ from typing import Any
 
 from ..rdma_launch.fabric.perftest import free_port, listens
 from ..rdma_launch.host.policy import Policy
-from ..rdma_launch.host.slurm_steps import steps_run_here
-from ..rdma_launch.host.system import environment, locked
+from ..rdma_launch.host.system import environment, locked, steps_run_here
 from .endpoints import endpoints
 from .ports import efa_path
 from .witness import Witness, send_marker

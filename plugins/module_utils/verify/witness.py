@@ -7,7 +7,7 @@ import select
 import socket
 import time
 
-from ..rdma_launch.fabric.firewall import ROCE_PORT
+from ..rdma_launch.fabric.facts import ROCE_PORT
 
 _IP_PACKETS = 0x0800
 _WATCH_S = 3

@@ -10,7 +10,6 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from rdma_launch import strict_json
 from rdma_launch.errors import LaunchError
 from rdma_launch.host import system
 from rdma_launch.host.health import note
@@ -22,6 +21,7 @@ from rdma_launch.host.policy import Policy
 from rdma_launch.host.rails import POLICY
 from rdma_launch.host.system import load_state, locked, save_state
 from rdma_launch.site_file import find_site
+from rdma_launch.util import strict_json
 
 _USAGE = """\
 Usage: rdma-launch-health [--json] [--release]

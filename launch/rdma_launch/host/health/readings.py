@@ -10,15 +10,15 @@ from pathlib import Path
 
 from rdma_launch.errors import LaunchError
 from rdma_launch.fabric import counters
+from rdma_launch.fabric.checks import port_findings
 from rdma_launch.fabric.facts import ROCE, NodeFacts, Port
-from rdma_launch.fabric.findings import port_findings
 from rdma_launch.fabric.gpus import read_gpus
 from rdma_launch.fabric.rails import Rails, compute_ports, is_named
-from rdma_launch.files import read_count
 from rdma_launch.host.policy import Policy, Rail, interface_of, port_of
 from rdma_launch.host.qos import qos_changes
 from rdma_launch.host.system import locked
 from rdma_launch.site_file import Site
+from rdma_launch.util.files import read_count
 
 _STATES = ("ACTIVE", "DOWN", "INIT", "ARMED", "ACTIVE_DEFER")
 _PATIENCE_S = 10

@@ -12,10 +12,9 @@ from rdma_launch.job.checkpoint_folder import first_checkpoint, saves, stated_fo
 from rdma_launch.job.entry import stated_keys
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.verl import text_of
-from rdma_launch.run.checkpoint_sharing import live_runs_using
-from rdma_launch.run.checkpoints import Checkpoints, step_of
-from rdma_launch.run.starting_point import FOLDER_KEY, MODE_KEY, PATH_KEY
+from rdma_launch.run.checkpoints import live_runs_using
 from rdma_launch.site_file import Site
+from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints, step_of
 
 _ANOTHER_FOLDER = f"give another `{FOLDER_KEY}`, or leave that key to the launcher"
 

@@ -10,13 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from rdma_launch.errors import Problem, suggest
-from rdma_launch.files import read
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.mounts import mount_of, read_mounts, unescape
 from rdma_launch.slurm.commands import SlurmError
-from rdma_launch.slurm.partitions import ListedNode, Partition, read_partitions
-from rdma_launch.slurm.shapes import gpus_in_gres
-from rdma_launch.slurm.units import parse_memory, parse_time
+from rdma_launch.slurm.formats import gpus_in_gres, parse_memory, parse_time
+from rdma_launch.slurm.nodes import ListedNode, Partition, read_partitions
+from rdma_launch.util.files import mount_of, read, read_mounts, unescape
 
 # Every point of a sweep asks.
 _partitions = functools.cache(read_partitions)

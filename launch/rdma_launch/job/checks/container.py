@@ -9,16 +9,25 @@ from dataclasses import replace
 from pathlib import Path
 
 import rdma_launch
-from rdma_launch.container.host_verbs import with_borrowed_verbs
-from rdma_launch.container.image import APPTAINER, PYXIS, apptainer_program, runtime_for
-from rdma_launch.container.mounts import Bind
-from rdma_launch.container.python_path import prefix_for, without_the_hosts
-from rdma_launch.container.runtimes import Entry, refuse_for_pyxis, through_apptainer, through_enroot
+from rdma_launch.container import (
+    APPTAINER,
+    PYXIS,
+    Bind,
+    Entry,
+    apptainer_program,
+    prefix_for,
+    refuse_for_pyxis,
+    runtime_for,
+    through_apptainer,
+    through_enroot,
+    with_borrowed_verbs,
+    without_the_hosts,
+)
 from rdma_launch.errors import LaunchError, Problem
-from rdma_launch.job.container import container_plan
+from rdma_launch.job.interpreter import container_plan
 from rdma_launch.job.load import LoadedJob
+from rdma_launch.plan import ContainerPlan
 from rdma_launch.run.container_entry import binds_of
-from rdma_launch.run.plan import ContainerPlan
 
 KIT_INSIDE = Path("/.rdma-launch/kit")
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")

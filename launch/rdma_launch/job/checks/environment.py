@@ -12,25 +12,23 @@ from pathlib import Path
 from typing import Any
 
 import rdma_launch
-from rdma_launch.agent.profiling import NO_NSYS, NO_NSYS_FIX
-from rdma_launch.container.host_verbs import VERBS, verbs_fix
-from rdma_launch.container.python_path import NO_VERL_FIX
+from rdma_launch.agent.program import NO_NSYS, NO_NSYS_FIX
+from rdma_launch.container import NO_VERL_FIX, VERBS, verbs_fix
 from rdma_launch.errors import Problem
-from rdma_launch.helper_protocol import answer_in, encode_order, helper_command
 from rdma_launch.job.checks.container import KIT_INSIDE, entry_here, why_closed
-from rdma_launch.job.container import container_plan
 from rdma_launch.job.entry import program_of
+from rdma_launch.job.interpreter import RUNNER_MODULES, container_plan, job_python
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.python import RUNNER_MODULES, job_python
 from rdma_launch.job.resolve import Target, resolve
-from rdma_launch.job.source import Place
 from rdma_launch.job.verl import profiler_of
+from rdma_launch.kit import answer_in, encode_order, helper_command
+from rdma_launch.plan import ContainerPlan
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.plan import ContainerPlan
+from rdma_launch.util.values import Place
 
 Answer = dict[str, Any]
 _TIMEOUT_S = 30
-_HELPER = "rdma_launch.preflight.verl_config"
+_HELPER = "rdma_launch.verl.config"
 _CHANGES_PACKAGES = r"\bpip|\buv\b|PYTHONPATH"
 _CHANGES_PYTHON = rf"{_CHANGES_PACKAGES}|activate|\bsource\b|(^|[\s;&])\.\s|\b(module|ml|spack)\b|conda|mamba|PATH"
 # Guides in wide use give these. No VERL has had them, so they need none to be found.

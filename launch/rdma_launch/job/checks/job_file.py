@@ -17,7 +17,7 @@ from rdma_launch.job.checks.verl_on_ray import verl_on_ray_problems
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.resolve import Target
 from rdma_launch.job.verl import ROLLOUT_KEY, count_of, named_files, on_cpu, text_of
-from rdma_launch.preflight.verl_files import missing_file
+from rdma_launch.verl.rules import missing_file
 from rdma_launch.verl_plugin import ROLLOUT_NAME
 
 # With only a redirection, `exec` starts nothing.

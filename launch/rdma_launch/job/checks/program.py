@@ -6,16 +6,16 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from rdma_launch.agent.tracking import NO_KEY_FIX, OFFLINE_FOR_NO_KEY, wandb_would_prompt
+from rdma_launch.agent.environment import NO_KEY_FIX, OFFLINE_FOR_NO_KEY, wandb_would_prompt
 from rdma_launch.errors import Problem
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.planned_secrets import withhold
 from rdma_launch.job.resolve import Target
 from rdma_launch.job.secrets import NOT_STORED
-from rdma_launch.job.source import Place
 from rdma_launch.job.verl import VerlLaunch, count_of, verl_launch
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.withheld import LOGINS, MARK
+from rdma_launch.util.secrets import LOGINS, MARK
+from rdma_launch.util.values import Place
 
 
 def program_problems(loaded: LoadedJob, target: Target) -> Iterator[Problem]:

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rdma_launch.errors import Problem
-from rdma_launch.files import read_object
 from rdma_launch.job.hub import HubModel, hub_cache, job_variables, snapshot, weight_files
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.verl import ONLY_THE_LAST_STEP, count_of, text_of, verl_launch
-from rdma_launch.run.checkpoints import NEWER_ONES_KEPT
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site
+from rdma_launch.util.files import read_object
+from rdma_launch.verl.checkpoints import NEWER_ONES_KEPT
 
 # In float32: the weights, and Adam's two moments. With LoRA, only the weights count.
 _BYTES_A_PARAMETER, _WITH_LORA = 12, 4

@@ -10,12 +10,12 @@ from dataclasses import replace
 from rdma_launch.errors import Problem
 from rdma_launch.fabric.assess import switched_to_tcp
 from rdma_launch.fabric.interfaces import host_only_name
-from rdma_launch.files import read
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.resolve import Target
-from rdma_launch.job.source import Place
 from rdma_launch.nccl.log import shows_network
 from rdma_launch.nccl.variables import variable_problems
+from rdma_launch.util.files import read
+from rdma_launch.util.values import Place
 
 
 def variable_problems_of(loaded: LoadedJob, target: Target) -> Iterator[Problem]:

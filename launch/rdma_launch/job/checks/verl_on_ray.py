@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from rdma_launch.errors import Problem
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.source import Place
 from rdma_launch.job.verl import job_pools, on_cpu
+from rdma_launch.util.values import Place
 
 _RAY_INIT = re.compile(r"(?:ray_kwargs\.)?ray_init\.(\w+)(?:\.env_vars\.(\w+))?")
 _FOR_A_NEW_CLUSTER = ("num_cpus", "num_gpus", "resources", "labels", "object_store_memory", "_system_config")

@@ -7,10 +7,10 @@ import os
 import sys
 from pathlib import Path
 
+from rdma_launch.kit import print_result
 from rdma_launch.reward.bench.leader import Leader
 from rdma_launch.reward.bench.sender import serve
-from rdma_launch.reward.roster import Address, Roster
-from rdma_launch.run.result_line import print_result
+from rdma_launch.reward.roster import Address, SenderRegistry
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     if env["RDMA_LAUNCH_NODE_RANK"] != "0":
         serve(Address(host, port, secret))
         return
-    roster = Roster(int(env["RDMA_LAUNCH_NUM_NODES"]) - 1, host, port, secret)
+    roster = SenderRegistry(int(env["RDMA_LAUNCH_NUM_NODES"]) - 1, host, port, secret)
     roster.open()
     if "RAY_ADDRESS" in env:
         _serve_through_ray(roster.address)

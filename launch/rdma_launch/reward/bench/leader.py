@@ -14,7 +14,7 @@ from typing import Any
 from rdma_launch.channel import Message
 from rdma_launch.reward.bench.ways import SAMPLES, way_of
 from rdma_launch.reward.link import over_tcp
-from rdma_launch.reward.roster import RewardError, Roster
+from rdma_launch.reward.roster import RewardError, SenderRegistry
 from rdma_launch.run.submission import boot_id
 
 TOKENS = 4096
@@ -36,7 +36,7 @@ class _Rounds:
 
 
 class Leader:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: SenderRegistry) -> None:
         self._roster, self._step = roster, 0
         clocks = self._answers(roster.size)
         self._offsets = [0.0 if it["clock"] == boot_id() else self._offset(index) for index, it in enumerate(clocks)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from rdma_launch.reward import Address, Aggregator, RewardError, Sender
 from rdma_launch.reward.link import Inbox, Outbox
-from rdma_launch.reward.roster import Member, Roster
+from rdma_launch.reward.roster import Member, SenderRegistry
 
 SAMPLES = 512
 _TIMEOUT_S = 120
@@ -98,7 +98,7 @@ class BareSocket:
 
     def __init__(self, senders: int, transport: str, options: dict[str, Any]) -> None:
         # The roster only makes the connections, so that no stranger can.
-        self._roster = Roster(senders, os.environ["RDMA_LAUNCH_NODE_ADDRESS"])
+        self._roster = SenderRegistry(senders, os.environ["RDMA_LAUNCH_NODE_ADDRESS"])
         self._roster.open()
         self.contact = asdict(self._roster.address)
         self.close = self._roster.close

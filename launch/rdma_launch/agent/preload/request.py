@@ -1,0 +1,129 @@
+"""What a relay asks for, and whether a fork would give the same process as a plain start."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import site
+import sys
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rdma_launch.agent.preload import threads
+from rdma_launch.agent.preload.imports import Imported
+from rdma_launch.agent.preload.relay import WORKER
+from rdma_launch.errors import name_some
+
+_CONTEXT = "--serialized-runtime-env-context="
+_LANGUAGE = "--language="
+# Native code cannot be watched. These it reads, if at all, only when it is put to work.
+_READ_LATE = re.compile(
+    r"""(CUDA|CUBLAS|HSA|NCCL|HCCL|GLOO|UCX|FI|OFI|VERL|VLLM|SGLANG|WANDB|WG|RDMA_LAUNCH|RAY_EXPERIMENTAL_NOSET)_\w+
+    | NVSHMEM_\w+ | MC_(IB_TC|IB_SL|GID_INDEX)  # Mooncake starts threads as it loads, so it is never preloaded.
+    | (RAY_)?(LOCAL_)?(RANK|WORLD_SIZE) | MASTER_(ADDR|PORT) | \w+_VISIBLE_DEVICES
+    | RAY_(RAYLET_PID|LD_PRELOAD(_ON_WORKERS)?) | SPT_NOENV | NVTX_INJECTION64_PATH
+    | TOKENIZERS_PARALLELISM | TRANSFER_QUEUE_ENABLE | PYTHONBREAKPOINT | PWD | SHLVL | _""",
+    re.VERBOSE,
+)
+
+
+class Refused(Exception):
+    """The process must start in the plain way."""
+
+
+@dataclass(frozen=True)
+class Request:
+    kind: str
+    # As they would follow `python`: a script, -m and a module, or -c and code, then its own.
+    arguments: list[str]
+    env: dict[str, str]
+    folder: str
+    # The open files that it inherits, beside the standard streams.
+    files: list[int]
+
+    @classmethod
+    def parse(cls, message: dict[str, Any]) -> Request:
+        request = cls(**message)
+        return request._of_ray() if request.kind == WORKER else request
+
+    @property
+    def first_on_path(self) -> str:
+        """The folder that Python would put first on this process's path."""
+        if self.arguments[0] in ("-m", "-c"):
+            return self.folder
+        return os.path.dirname(os.path.realpath(os.path.join(self.folder, self.arguments[0])))
+
+    def changes(self, imported: Imported) -> dict[str, str | None]:
+        """What turns this process's environment into the one asked for. What the imports set stays."""
+        names = {*self.env, *imported.env_before}
+        asked = {name: self.env.get(name) for name in names}
+        return {
+            name: value
+            for name, value in sorted(asked.items())
+            if value not in (imported.env_before.get(name), os.environ.get(name))
+        }
+
+    def check(self, imported: Imported) -> None:
+        # What Ray and our own hook for it add to a worker's environment, with no effect.
+        idle = {"LD_PRELOAD": "" if "LD_PRELOAD" not in os.environ else None, "PYTHONUSERBASE": site.getuserbase()}
+        too_late = {
+            name: why
+            for name, value in self.changes(imported).items()
+            if name != threads.VARIABLE and (value is None or value != idle.get(name))
+            if (why := why_too_late(name, value, imported))
+        }
+        if too_late:
+            first, *others = too_late
+            also = f" (and {name_some(others)})" if others else ""
+            raise Refused(f"it has its own {first}, {too_late[first]}{also}")
+        if imported.files.intersection(self.files):
+            raise Refused("it inherits a file under a number that a library holds")
+        # Ray puts the job's folder on the workers' path.
+        if entry := shadowing_entry(self.folder):
+            raise Refused(f"{entry} in the job's folder takes the place of a preloaded module")
+
+    def _of_ray(self) -> Request:
+        """Does what Ray's setup_worker.py would, where that is no more than setting variables."""
+        own = {it.partition("=")[0] + "=": it.partition("=")[2] for it in self.arguments}
+        arguments = [it for it in self.arguments if not it.startswith((_CONTEXT, _LANGUAGE))]
+        if arguments[0] == "-s" and sys.flags.no_user_site:
+            del arguments[0]
+        if own.get(_LANGUAGE, "PYTHON") != "PYTHON" or not arguments[0].endswith(".py"):
+            raise Refused("it is no plain Python worker")
+        context = json.loads(own.get(_CONTEXT, "{}"))
+        variables = context.pop("env_vars", None) or {}
+        if context.pop("py_executable", None) not in (None, sys.executable):
+            raise Refused("its runtime_env has it run under nsys, or by another Python")
+        if any(context.values()):
+            raise Refused("its runtime_env does more than set variables")
+        for name, value in variables.items():
+            if "$" in value:
+                raise Refused(f"its runtime_env has Ray expand {name}")
+        return replace(self, arguments=arguments, env={**self.env, **variables})
+
+
+def why_too_late(name: str, value: str | None, imported: Imported) -> str | None:
+    """Says why a variable cannot take this value once the libraries are loaded."""
+    if value is not None and value == imported.assumed.get(name):
+        return None
+    if name in imported.read_by:
+        return f"which is read as {imported.read_by[name]} is imported"
+    read_late = name in imported.reread or _READ_LATE.fullmatch(name)
+    return None if read_late else "which a library may read as it loads"
+
+
+def shadowing_entry(folder: str) -> str | None:
+    """Returns a file or package in the folder that has the name of a preloaded module."""
+    for entry in sorted(os.listdir(folder)):
+        name, path = entry.removesuffix(".py"), os.path.join(folder, entry)
+        source = path if entry.endswith(".py") else os.path.join(path, "__init__.py")
+        if name in sys.modules and os.path.isfile(source) and not _is_loaded(name, source):
+            return entry
+    return None
+
+
+def _is_loaded(name: str, source: str) -> bool:
+    loaded = getattr(sys.modules[name], "__file__", None)
+    # One that is built in wins over any file.
+    return not loaded or name in ("rdma_launch", "__main__") or os.path.realpath(loaded) == os.path.realpath(source)

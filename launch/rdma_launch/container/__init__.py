@@ -1,1 +1,0 @@
-"""Runs the agent inside an image, with Apptainer or with pyxis."""

@@ -1,0 +1,298 @@
+"""All that a job's logs said, in little memory: each kind of line once, with where it stood."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import io
+import itertools
+import operator
+import re
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from rdma_launch.diagnose.origin import Origin, message_of, origin_of
+from rdma_launch.diagnose.patterns import CONTEXT, ONLY_A_WARNING, QUOTED, LogPattern
+from rdma_launch.diagnose.reading import Log
+from rdma_launch.util.secrets import excerpt
+
+COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+_BLANKED = bytes.maketrans(b"123456789abcdef", b"0" * 15)
+_TIMES_AND_IDS = re.compile(
+    rb"\d\d:\d\d:\d\d(?:[.,]\d+)?|\d{4}-\d\d-\d\d|\[[EWI]\d+ |pid=\d+|:\d+:\d+ \[\d+\]|<\d+>|0x[0-9a-f]+"
+    rb"|\b[0-9a-f]{20,}|Channel \d+/\d+ : \S+ -> \S+|\d+\.\d+ ?[GMK]i?B|(?<=[ (])(?<![Rr]ank )\d{4,}"
+)
+_GRAM = 8
+_REMEMBERED_BYTES = 6 << 20
+_MOST_PLACES = 64
+
+# Takes a line and the phrases in it, and returns the lists that are to hold its number, and those of its likes.
+Parse = Callable[[bytes, Sequence[bytes]], Sequence[list[int]]]
+
+# Copying a log can lose the escape character, or spell it out.
+_ANY_COLOUR = re.compile(COLOUR.pattern + rb"|(?:\^\[|#033|\\x1b|\\u001b)?\[[0-9;]{1,9}m")
+_LONGEST_LINE = 1500
+_SHOWN_LENGTH = 500
+# Of each sign, this many first sightings are kept, and as many of the newest.
+_KEPT = 2048
+_STEP = re.compile(rb"(?i)\b(?:(?:global_)?step|iter(?:ation)?|epoch)\W{0,9}\d")
+_NO_STEP = re.compile(rb"(?i)error\b[: ]|exception|step:0 |\| *\d+/\d+ \[")
+_STEP_RESULT = re.compile(rb"(?i)loss\W{1,5}\d|step:\d+ - ")
+_STEP_WORDS = (b"loss", b"step:", b"Loss")
+_STEPS_SOUGHT, _STEP_TRIES = 3, 12
+
+
+class Phrases:
+    """Finds many phrases at once. One of 15 bytes or more covers an aligned 8, and those are looked up as numbers."""
+
+    def __init__(self, phrases: Collection[bytes]) -> None:
+        short = {phrase for phrase in phrases if len(phrase) < 2 * _GRAM - 1}
+        # Each short one takes a pass over the text, unless it holds another.
+        self._short = {phrase for phrase in short if not any(other in phrase for other in short - {phrase})}
+        self._holding = {phrase: [it for it in short if phrase in it] for phrase in self._short}
+        # For each way in which a long one can lie, all the numbers that it covers; by the first of them.
+        self._ways: dict[int, list[tuple[frozenset[int], bytes]]] = collections.defaultdict(list)
+        for phrase in set(phrases) - short:
+            for start in range(_GRAM):
+                grams = _grams(phrase[start:])
+                self._ways[grams[0]].append((frozenset(grams), phrase))
+        self._grams = {gram for ways in self._ways.values() for grams, _ in ways for gram in grams}
+
+    def in_lines(self, lines: Sequence[bytes]) -> dict[int, list[bytes]]:
+        """Those that each line may hold, by its index."""
+        text = b"".join(lines)
+        if b"\x1b" in text:
+            text = COLOUR.sub(b"", text)
+        text = text.lower()
+        present = self._grams.intersection(_grams(text))
+        likely = {phrase for gram in present for grams, phrase in self._ways.get(gram, ()) if grams <= present}
+        found: dict[int, list[bytes]] = collections.defaultdict(list)
+        ends: list[int] = []
+        for phrase in self._short | likely:
+            at = text.find(phrase)
+            while at >= 0:
+                ends = ends or list(itertools.accumulate(map(len, io.BytesIO(text))))
+                index = bisect.bisect(ends, at)
+                found[index] += self._holding.get(phrase) or [phrase]
+                at = text.find(phrase, ends[index])
+        return found
+
+
+def _grams(text: bytes) -> Sequence[int]:
+    return memoryview(text)[: len(text) // _GRAM * _GRAM].cast("Q")
+
+
+class _Layout(dict[Hashable, Sequence[list[int]]]):
+    """What was made of each line of one layout, by the line without its times and ids."""
+
+    __slots__ = ("key", "phrases")
+
+    def __init__(self, phrases: Sequence[bytes]) -> None:
+        self.phrases = phrases
+        self.key: Callable[[bytes], Hashable] = bytes
+
+    def learn_key(self, line: bytes) -> None:
+        edges = [0, *(edge for found in _TIMES_AND_IDS.finditer(line) for edge in found.span()), len(line)]
+        parts = [slice(start, end) for start, end in zip(edges[::2], edges[1::2])]
+        # Without digits, a part is the same in all lines of this layout.
+        self.key = operator.itemgetter(*[part for part in parts if re.search(rb"\d", line[part])] or [slice(0)])
+
+
+class LineFilter:
+    def __init__(self, phrases: Phrases) -> None:
+        self._phrases = phrases
+        self._seen: set[bytes] = set()
+        self._layouts: dict[bytes, _Layout] = {}
+        self._bytes = 0
+
+    def forget_lines(self) -> None:
+        """For the next log, where the same line may come from another host."""
+        for layout in self._layouts.values():
+            layout.clear()
+
+    def sift(self, block: bytes, first_number: int, parse: Parse) -> int:
+        """Returns the number of the line that follows the block."""
+        if self._bytes > _REMEMBERED_BYTES:
+            self._seen, self._layouts, self._bytes = set(), {}, 0
+        numbers: Iterator[int] = itertools.count(first_number)
+        if redraws := b"\r" in block and block.count(b"\r") > block.count(b"\r\n"):
+            # What a progress bar draws anew is a line of its own, with the same number.
+            ends = map(bytes.endswith, block.splitlines(keepends=True), itertools.repeat(b"\n"))
+            numbers = itertools.accumulate(ends, initial=first_number)
+        text = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if redraws else block
+        text += b"" if text.endswith(b"\n") else b"\n"
+        blanked = io.BytesIO(text.translate(_BLANKED)).readlines()
+        lines = io.BytesIO(text).readlines()
+        if not self._seen.issuperset(blanked):
+            self._learn(dict(zip(blanked, lines)))
+        if self._layouts:
+            self._note(zip(map(self._layouts.get, blanked), lines, numbers), parse)
+        return first_number + (block.count(b"\n") if redraws else len(lines) - (not block.endswith(b"\n")))
+
+    def _learn(self, examples: dict[bytes, bytes]) -> None:
+        new = list(examples.keys() - self._seen)
+        for index, phrases in self._phrases.in_lines([examples[it] for it in new]).items():
+            self._layouts[new[index]] = _Layout(phrases)
+            self._bytes += 400
+        self._seen.update(new)
+        self._bytes += sum(map(len, new)) + 100 * len(new)
+
+    def _note(self, rows: Iterable[tuple[_Layout | None, bytes, int]], parse: Parse) -> None:
+        for layout, line, number in rows:
+            if layout is None:
+                continue
+            try:
+                all_places = layout[layout.key(line)]
+            except KeyError:
+                if layout.key is bytes and layout:
+                    layout.learn_key(line)
+                all_places = layout[layout.key(line)] = parse(line, layout.phrases)
+                self._bytes += len(line) + 300
+            for places in all_places:
+                if len(places) < _MOST_PLACES:
+                    places.append(number)
+                else:
+                    places[-1] = number
+
+
+@dataclass(eq=False)
+class Source:
+    name: str
+    host: str | None
+    index: int
+    # The lines of an early training step, and of the last few.
+    steps: list[int] = field(default_factory=list)
+    lines_are_counted: bool = True
+
+
+@dataclass(eq=False)
+class Match:
+    sign: LogPattern
+    source: Source
+    origin: Origin
+    fields: dict[str, str]
+    text: str
+    only_warned: bool
+    # Line numbers: the first few and the last.
+    places: list[int] = field(default_factory=list)
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """By when it was first seen with no training step after it, or else last seen."""
+        last_step = self.source.steps[-1] if self.source.steps else 0
+        return self.source.index, next((place for place in self.places if place >= last_step), self.places[-1])
+
+    @property
+    def steps_after(self) -> int:
+        return sum(step > self.places[-1] for step in self.source.steps)
+
+    @property
+    def process(self) -> Hashable:
+        """As far as the labels tell. torch puts its own on some of a process's lines only."""
+        return self.source, self.origin.address, self.origin.actor, self.origin.task
+
+    def precedes(self, other: Match) -> bool:
+        """Lines of different logs have no order."""
+        return self.source is other.source and self.order < other.order
+
+
+class LogIndex:
+    def __init__(self, wanted: Iterable[LogPattern]) -> None:
+        self.sources: list[Source] = []
+        self._with_phrase: dict[bytes, list[LogPattern]] = collections.defaultdict(list)
+        for sign in dict.fromkeys(wanted):
+            self._with_phrase[sign.phrase].append(sign)
+        self._sieve = LineFilter(Phrases(self._with_phrase))
+        self._first: dict[LogPattern, dict[Hashable, Match]] = collections.defaultdict(dict)
+        self._newest: dict[LogPattern, dict[Hashable, Match]] = collections.defaultdict(collections.OrderedDict)
+
+    def read(self, log: Log) -> None:
+        source = Source(log.name, log.host, len(self.sources))
+        self.sources.append(source)
+        self._sieve.forget_lines()
+        number = 1
+        for block in log.blocks():
+            following = self._sieve.sift(block, number, self._parse)
+            source.steps += [following - block.count(b"\n", at) for at in _steps_in(block)]
+            del source.steps[1:-_STEPS_SOUGHT]
+            number = following
+        source.lines_are_counted = not log.flaw
+
+    def of(self, *wanted: LogPattern) -> list[Match]:
+        found = [it for sign in wanted for kept in (self._first, self._newest) for it in kept[sign].values()]
+        return sorted(found, key=lambda it: it.order)
+
+    def everything(self) -> list[Match]:
+        return self.of(*self._first)
+
+    def _parse(self, raw: bytes, phrases: Sequence[bytes]) -> list[list[int]]:
+        all_places = []
+        for line, in_line in _readable(raw, phrases):
+            message = message_of(line)
+            found = [(sign, it) for phrase in in_line for sign in self._with_phrase[phrase] if (it := sign.match(line))]
+            if found and QUOTED.search(message):
+                found = [(sign, match) for sign, match in found if sign in CONTEXT]
+            if found:
+                origin, warned = origin_of(line), bool(ONLY_A_WARNING.search(line))
+                all_places += [self._sighting(sign, match, origin, warned).places for sign, match in found]
+        return all_places
+
+    def _sighting(self, sign: LogPattern, match: re.Match[str], origin: Origin, warned: bool) -> Match:
+        source, first, newest = self.sources[-1], self._first[sign], self._newest[sign]
+        key = (source.index, origin, match.groups(), warned)
+        if known := first.get(key) or newest.get(key):
+            return known
+        fields = {name: value for name, value in match.groupdict().items() if value is not None}
+        sighting = Match(sign, source, origin, fields, _shown(match), warned)
+        (first if len(first) < _KEPT else newest)[key] = sighting
+        if len(newest) > _KEPT:
+            del newest[next(iter(newest))]
+        return sighting
+
+
+def _readable(raw: bytes, phrases: Sequence[bytes]) -> Iterator[tuple[str, Sequence[bytes]]]:
+    """A long line is cut to its prefixes and what lies around each phrase."""
+    line = _ANY_COLOUR.sub(b"", raw).rstrip()
+    if len(line) <= _LONGEST_LINE:
+        yield line.decode(errors="replace"), phrases
+        return
+    lowered = line.lower()
+    for phrase in phrases:
+        start = lowered.find(phrase) - 300
+        parts = [(0, _LONGEST_LINE)] if start < 200 else [(0, 150), (start, start + 1000)]
+        yield " ... ".join(_part_of(line, *part) for part in parts), [phrase]
+
+
+def _part_of(line: bytes, start: int, end: int) -> str:
+    # As Latin-1, each byte is one character.
+    around = line[max(start - 1, 0) : end + 1].decode("latin-1")
+    first = min(start, 1)
+    return excerpt(around, first, first + end - start).encode("latin-1").decode(errors="replace")
+
+
+def _shown(match: re.Match[str]) -> str:
+    line = match.string
+    if len(line) > _SHOWN_LENGTH and match.start() > _SHOWN_LENGTH - 150:
+        lead_in = excerpt(line, match.start() - 100, len(line))[: match.start() - len(line)]
+        line = f"{excerpt(line, 0, 150)} ... {lead_in}{line[match.start() :]}"
+    if len(line) > _SHOWN_LENGTH:
+        line = f"{excerpt(line, 0, _SHOWN_LENGTH).rstrip()} ..."
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line).strip()
+
+
+def _steps_in(block: bytes) -> list[int]:
+    """Where the block's last few training steps end. Each has other numbers, so the sieve would be slow for them."""
+    for word in _STEP_WORDS:
+        ends: list[int] = []
+        end = len(block)
+        for _ in range(_STEP_TRIES):
+            at = block.rfind(word, 0, end)
+            if at < 0 or len(ends) == _STEPS_SOUGHT:
+                break
+            end = max(block.rfind(b"\n", 0, at) + 1, at - 2000)
+            line = block[end : at + 200].partition(b"\n")[0]
+            if _STEP.search(line) and _STEP_RESULT.search(line) and not _NO_STEP.search(line):
+                ends.append(at)
+        if ends:
+            return ends[::-1]
+    return []

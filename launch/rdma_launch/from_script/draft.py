@@ -1,0 +1,212 @@
+"""The job file that a script becomes. It holds no secret, and a placeholder for whatever is not known."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rdma_launch.errors import InputError, Problem
+from rdma_launch.from_script import gaps
+from rdma_launch.from_script.gaps import LEFT_OUT, SHORTEST_SECRET, UNRESOLVED, Findings
+from rdma_launch.from_script.reader import GIVE_INPUTS
+from rdma_launch.job.load import UNRESOLVED_KEY, is_placeholder, placeholder, validated
+from rdma_launch.job.model import Job
+from rdma_launch.job.secrets import SecretNames, as_stored
+from rdma_launch.site_file import VARIABLE_NAME
+from rdma_launch.util.secrets import LOGINS, MARK, mark, named_words
+from rdma_launch.util.values import Place, Value
+from rdma_launch.verl.overrides import flatten, render
+
+_PLAIN = re.compile(r"(?!-$)[\w./+~-][\w./+@=~-]*(:[\w./+@=~-]+)*", re.ASCII)
+_FILL_IN = "Fill it in."
+_SHAPES_THE_JOB = re.compile(r"(verl|env|container)\.|(command|entry|config|python|nodes|gpus_per_node)$")
+# Names of runs, places for logs and caches, and the addresses from which a script builds its own cluster.
+_ONLY_LABELS_OR_CONNECTS = re.compile(
+    r"^verl\.[+~]*(hydra\.|trainer\.((project|experiment)_name|(rollout|validation)_data_dir)$|.*ray_init\.address$)"
+    r"|^verl\..*profiler\.save_path$"
+    r"|(?i:^env\.((wandb|tensorboard|swanlab|mlflow|nccl|gloo|ucx|ray)_|\w*((exp|experiment|project|run|job)_?(name|id))$"
+    r"|(\w+_)?(head|master|nodes?|logs?|tmp|tmpdir|cache|date|timestamp)(_|$)))"
+)
+
+
+class Draft:
+    def __init__(self, findings: Findings, script: Path, trains: int) -> None:
+        """`trains` is how sure it is that the script's program is a training."""
+        self.findings, self._script, self.trains = findings, script, trains
+        # Under `section.key`, where it is in one.
+        self.keys: dict[str, Value] = {}
+        # Kept apart, so that nothing is worked out from one.
+        self.placeholders: dict[str, Value] = {}
+        self._secret_names = SecretNames({}, SHORTEST_SECRET)
+
+    def put(self, key: str, value: Value) -> bool:
+        """Return whether the job now has this value, and not a placeholder or nothing."""
+        carried = self._carried(value, key, key.partition(".")[2])
+        if carried and is_placeholder(carried):
+            self.placeholders[key] = carried
+            return False
+        return bool(carried and self._put_if_valid(key, carried))
+
+    def put_list(self, key: str, items: Sequence[Value]) -> None:
+        names = named_words([str(it.content) for it in items])
+        carried = [self._carried(it, key, name) for it, (name, _) in zip(items, names, strict=True)]
+        if kept := [it for it in carried if it]:
+            known = [it for it in kept if not is_placeholder(it)]
+            if not known or self._put_if_valid(key, Value(known, kept[0].place)):
+                self.keys[key] = Value(kept, kept[0].place)
+
+    def hold_open(self, key: str, place: Place, why: str, fix: str = _FILL_IN) -> Value:
+        """Note that this part of the key is not known, and return the placeholder for it."""
+        why = self.findings.without_secrets(why)
+        self.findings.notes.append(place.problem(f"{_shown(key)}: {why}", fix, UNRESOLVED))
+        return placeholder(place, why)
+
+    def _carried(self, value: Value, key: str, name: str) -> Value | None:
+        """Return the value as the job file gets it, or None to leave it out. `name` tells whether it is a secret."""
+        if is_placeholder(value):
+            return value
+        if isinstance(value.content, str):
+            return self._carried_text(value, value.content, key, name)
+        inner = value.content.items() if isinstance(value.content, dict) else [(name, it) for it in value.content]
+        if not all(gaps.known(its_name) for its_name, _ in inner):
+            return self.hold_open(key, value.place, "one of its keys is not known here")
+        items = [self._carried(item, key, its_name) for its_name, item in inner]
+        kept = [it for it in items if it]
+        if len(kept) < len(items) or any(map(is_placeholder, kept)):
+            return next(filter(is_placeholder, kept), None)
+        return replace(
+            value, content=dict(zip(value.content, kept, strict=True)) if isinstance(value.content, dict) else kept
+        )
+
+    def _carried_text(self, value: Value, text: str, key: str, name: str) -> Value | None:
+        place, section = value.place, key.partition(".")[0]
+        secret = self.findings.is_secret(name, text) and bool(text or section == "env")
+        if secret and (marked := self._marked(value, text, key, name)):
+            names = ", ".join(MARK.findall(str(marked.content)))
+            self.findings.leave(place, f"the secret in {_shown(key)}", f"Export {names} in your shell.")
+            return marked
+        if secret and (section == "env" or not bears_on_training(key, text)):
+            fix = "Export it in your shell: the job inherits it."
+            self.findings.leave(place, f"{_shown(key)}, which is or holds a secret", fix)
+            return None
+        if gaps.known(text) and not secret:
+            return value
+        why = gaps.why_unknown(text)
+        fix = GIVE_INPUTS if re.search("not (set|given)$", why) else _FILL_IN
+        if not bears_on_training(key, text):
+            self.findings.leave(place, f"{_shown(key)}: {why}", fix)
+            return None
+        had = gaps.as_written(text)
+        return self.hold_open(key, place, why if secret else f"the script has `{had}`, and {why}", fix)
+
+    def _marked(self, value: Value, text: str, key: str, name: str) -> Value | None:
+        """Return the value with a mark for each secret, so that the job takes it from the shell or is refused."""
+        section = key.partition(".")[0]
+        if section == "env":
+            # A job does without a login, and without what the script itself would have left empty.
+            needed = name not in LOGINS and gaps.as_bash_sees(text) and VARIABLE_NAME.fullmatch(name)
+            return Value(mark(name), value.place, quoted=True) if needed else None
+        if section not in ("verl", "command", "setup", "container") or not gaps.known(text):
+            return None
+        self._secret_names.add(self.findings.secrets)
+        withheld = self._secret_names.withheld(value, section, name)
+        return as_stored(withheld) if withheld.withheld else None
+
+    def take(self, key: str) -> str | None:
+        return str(self.keys.pop(key).content) if key in self.keys else None
+
+    def items(self, key: str) -> list[Value]:
+        content = self.keys[key].content if key in self.keys else None
+        return content if isinstance(content, list) else []
+
+    @property
+    def notes(self) -> list[Problem]:
+        notes = [replace(it, message=self.findings.without_secrets(it.message)) for it in self.findings.notes]
+        return sorted(
+            dict.fromkeys(notes),
+            key=lambda it: (it.severity != UNRESOLVED, it.severity != LEFT_OUT, it.file, it.line or 0),
+        )
+
+    def text(self) -> str:
+        header = [f"Made from {self._script} by `rdma-launch init --from`."]
+        if inherited := sorted(set(self.findings.inherited)):
+            header.append(f"Read from the shell's environment: {', '.join(inherited)}.")
+        header += [""] * bool(self.notes) + [f"{replace(it, fix='')}. {it.fix}" for it in self.notes]
+        lines = [f"# {re.sub(r'[^ -~…]', '?', line)}".rstrip() for line in header]
+        tree = _tree({"name": Value(self._script.stem or "job", Place("")), **self.keys, **self.placeholders})
+        if "command" not in tree:
+            tree.setdefault("verl", Value({}, Place("")))
+        if unresolved := dict.fromkeys(self.findings.unresolved):
+            entries = [placeholder(place, self.findings.without_secrets(what)) for place, what in unresolved]
+            tree[UNRESOLVED_KEY] = Value(entries, Place(""))
+        for key in filter(tree.__contains__, [UNRESOLVED_KEY, *Job.model_fields]):
+            content = tree[key].content
+            if isinstance(content, dict) and content:
+                lines += [f"{key}:", *(f"  {_scalar(name)}: {flow(item)}" for name, item in content.items())]
+            elif isinstance(content, list):
+                lines += [f"{key}:", *(f"  - {flow(item)}" for item in content)]
+            else:
+                lines.append(f"{key}: {flow(tree[key])}")
+        return "\n".join(lines) + "\n"
+
+    def _put_if_valid(self, key: str, value: Value) -> bool:
+        """Tried in a job of its own, with what it may depend on."""
+        needed = {name: it for name, it in self.keys.items() if name in ("container.image", "gpus_per_node")}
+        trial = _tree({"name": Value("job", value.place), **needed, key: value})
+        if "command" not in trial:
+            trial.setdefault("verl", Value({}, value.place))
+        try:
+            validated(Value(trial, value.place), Path("/"))
+            for override in flatten(trial.get("verl", Value({}, value.place))).values():
+                render(override.value)
+        except InputError as error:
+            problem = error.problems[0]
+            if bears_on_training(key) and not key.startswith(("env.", "verl.")):
+                self.placeholders[key] = self.hold_open(key, value.place, problem.message, problem.fix)
+            elif bears_on_training(key):
+                self.findings.give_up(value.place, f"{_shown(key)}: {problem.message}", problem.fix)
+            else:
+                fix = problem.fix.removeprefix("Remove it: ").removeprefix("Remove it.")
+                self.findings.leave(value.place, f"`{key}`", fix)
+            return False
+        self.keys[key] = value
+        return True
+
+
+def bears_on_training(key: str, text: str = "") -> bool:
+    """Return whether the job could train otherwise than the script, if it went without this key."""
+    if key.endswith("trainer.default_local_dir"):
+        # A folder that is new each time is as good as the run's own. Any other may have checkpoints to go on from.
+        return gaps.known(text) or not gaps.differs_by_run(text)
+    return bool(_SHAPES_THE_JOB.match(key)) and not _ONLY_LABELS_OR_CONNECTS.search(key)
+
+
+def _shown(key: str) -> str:
+    return f"`{key.removeprefix('env.').removeprefix('verl.')}`"
+
+
+def _tree(keys: dict[str, Value]) -> dict[str, Value]:
+    tree: dict[str, Value] = {}
+    for key, value in keys.items():
+        section, _, name = key.partition(".")
+        inner = tree.setdefault(section, Value({}, value.place)).content
+        if name and isinstance(inner, dict):
+            inner[name] = value
+        else:
+            tree[section] = value
+    return tree
+
+
+def flow(value: Value) -> str:
+    if isinstance(value.content, list):
+        return f"[{', '.join(map(flow, value.content))}]"
+    if isinstance(value.content, dict):
+        return "{" + ", ".join(f"{_scalar(key)}: {flow(item)}" for key, item in value.content.items()) + "}"
+    return _scalar(value.content, value.quoted or (value.null and value.content != "null"))
+
+
+def _scalar(text: str, quoted: bool = False) -> str:
+    return text if _PLAIN.fullmatch(text) and not quoted else json.dumps(text, ensure_ascii=not text.isprintable())

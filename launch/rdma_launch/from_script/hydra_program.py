@@ -1,0 +1,115 @@
+"""Tells whether a script's command is a trainer of VERL's kind, and if so its `entry`, `config` and overrides."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from rdma_launch.from_script import gaps
+from rdma_launch.from_script.gaps import Program
+from rdma_launch.from_script.wrappers import OVERRIDE, Unwrapped
+from rdma_launch.plan import PPO_MODULE, STOCK_SFT_MODULE
+from rdma_launch.util.files import read
+
+_OPTIONS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}
+_STOCK_CONFIGS = {PPO_MODULE: "ppo_trainer", STOCK_SFT_MODULE: "sft_trainer_engine"}
+# Other Hydra programs have a `trainer` and a `data` too, but not these keys.
+_VERLS_KEY = re.compile(
+    r"[+~]*(actor_rollout_ref\.|algorithm\.adv_estimator=|data\.train_files="
+    r"|trainer\.(nnodes|n_gpus_per_node|total_epochs|total_training_steps)=)"
+)
+# They take VERL's keys and log no steps, so the watchdog of a `verl` job would call them late.
+_DOES_NOT_TRAIN = re.compile(r"(^|_)(generat|eval(uat[a-z]+)?(_|$)|infer|merge|convert|print)")
+
+
+@dataclass(frozen=True)
+class HydraProgram:
+    # A module, or a file as the script names it. None stands for the runner's own trainer.
+    entry: str | None
+    # A name, or a whole path. None stands for the program's own config.
+    config: str | None
+    overrides: list[str]
+
+
+def hydra_program(launch: Unwrapped, program: Program) -> HydraProgram | None:
+    """Return None for a command that a `verl` job could not run as the script does."""
+    entry, *arguments = _after_python(launch) or [""]
+    stock = STOCK_SFT_MODULE if "torchrun" in launch.options else PPO_MODULE
+    if re.fullmatch(rf"(.*/)?{stock.replace('.', '/')}\.py", entry):
+        entry = stock
+    overrides: list[str] = []
+    options: dict[str, str] = {}
+    rest = iter(arguments)
+    for word in rest:
+        option, equals, text = word.partition("=")
+        if option in _OPTIONS:
+            options[_OPTIONS[option]] = (text if equals else next(rest, "")).strip("'\"")
+        elif word.startswith("-"):
+            return None
+        else:
+            overrides.append(word)
+    if entry != stock and not _is_a_trainer(entry, overrides, "torchrun" in launch.options):
+        return None
+    source = _source_of(entry, program.folder)
+    name, path = options.get("name", "").removesuffix(".yaml"), options.get("path")
+    if path is None or _is_its_own_folder(path, entry, source):
+        config = name if name and name != _STOCK_CONFIGS.get(entry) else None
+    elif not (config := _config_file(path, name or _default(entry, source, "config_name"), source, program)):
+        return None
+    return HydraProgram(None if entry == stock else entry, config, overrides)
+
+
+def _after_python(launch: Unwrapped) -> list[str]:
+    """Return the module or the file, and then its arguments. The launcher does the work of these flags."""
+    words = launch.words[1:] if launch.is_python else []
+    while words[:1] in (["-u"], ["-B"]) or words[:2] == ["-X", "faulthandler"]:
+        words = words[2 if words[0] == "-X" else 1 :]
+    if words[:1] == ["-m"]:
+        return words[1:]
+    return words if words and words[0].endswith(".py") else []
+
+
+def _is_a_trainer(entry: str, overrides: list[str], under_torchrun: bool) -> bool:
+    name = os.path.basename(entry.removesuffix(".py")).rpartition(".")[2]
+    if not name or not gaps.known(entry) or _DOES_NOT_TRAIN.search(name):
+        return False
+    # A `verl` job is supervised training under torchrun, and reinforcement learning on Ray.
+    if bool(re.search(r"(^|_)sft(_|$)", name)) != under_torchrun:
+        return False
+    if not all(OVERRIDE.match(word) for word in overrides if word and gaps.known(word)):
+        return False
+    return entry.startswith(("verl.", "recipe.")) or any(map(_VERLS_KEY.match, overrides))
+
+
+def _source_of(entry: str, folder: Path) -> Path | None:
+    if not gaps.known(entry):
+        return None
+    source = folder / (entry if entry.endswith(".py") else entry.replace(".", "/") + ".py")
+    return source if os.path.isfile(source) else None
+
+
+def _default(entry: str, source: Path | None, argument: str) -> str | None:
+    """Return what the program tells `hydra.main`, where that can be seen."""
+    text = (read(source) or "") if source else ""
+    if found := re.search(rf"""hydra\.main\([^)]*\b{argument}=["']([^"']+)["']""", text):
+        return found[1]
+    # VERL's programs and its recipes keep their configs in `config`.
+    return "config" if argument == "config_path" else _STOCK_CONFIGS.get(entry)
+
+
+def _is_its_own_folder(path: str, entry: str, source: Path | None) -> bool:
+    if entry in _STOCK_CONFIGS and re.fullmatch(r"(.*/)?verl/trainer/config/?", path):
+        return True
+    return os.path.normpath(path) == os.path.normpath(_default(entry, source, "config_path") or "")
+
+
+def _config_file(path: str, name: str | None, source: Path | None, program: Program) -> str | None:
+    """Hydra starts a relative path at the program's own file, which may not be here."""
+    if not name or "/" in name:
+        return None
+    file = f"{path}/{name}.yaml"
+    if os.path.isabs(path) or not gaps.known(file):
+        return file if not gaps.known(file) else os.path.normpath(file)
+    return os.path.normpath(source.parent / file) if source else None

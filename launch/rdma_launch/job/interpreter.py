@@ -1,0 +1,104 @@
+"""The Python that a job gets, on the nodes or in its container."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from rdma_launch.container import Bind, checkouts_on, is_path
+from rdma_launch.job.entry import program_of
+from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.verl import named_files, text_of
+from rdma_launch.plan import ContainerPlan
+from rdma_launch.site_file import Site
+from rdma_launch.verl.overrides import flatten
+
+RUNNER_MODULES = {"ray": ["ray"], "torchrun": ["torch"], "none": []}
+_FALL_BACK = 'command -v -- "$RDMA_LAUNCH_PYTHON" >/dev/null || RDMA_LAUNCH_PYTHON=python3\n'
+_REMEMBER_PYTHON = "rdma_launch_python3=$(command -v python3 || true)\n"
+_FOLLOW_PYTHON = """\
+# An environment that the set-up activated is the job's.
+[[ $(command -v python3) == "$rdma_launch_python3" ]] || RDMA_LAUNCH_PYTHON=python3
+"""
+
+# Unless these are mounted, what VERL writes there is gone with the container.
+_OUTPUT_KEYS = ("trainer.default_local_dir", "trainer.rollout_data_dir", "trainer.validation_data_dir")
+
+
+@dataclass(frozen=True)
+class JobPython:
+    """With the lines of shell that mend the choice on a node, where the job did not make it."""
+
+    path: str
+    source: Literal["job", "site", "guess"]
+
+    @property
+    def fall_back(self) -> str:
+        return _FALL_BACK if self.source == "guess" else ""
+
+    @property
+    def before_setup(self) -> str:
+        return _REMEMBER_PYTHON if self.source != "job" else ""
+
+    @property
+    def after_setup(self) -> str:
+        return _FOLLOW_PYTHON if self.source != "job" else ""
+
+
+def job_python(loaded: LoadedJob, site: Site) -> JobPython:
+    """With a container this is only the supervisor's, for which any will do: `python` is then the image's."""
+    job = loaded.job
+    stated = None if job.container else job.python or site.python
+    if stated:
+        return JobPython(stated_python(stated, loaded.folder), "job" if job.python else "site")
+    # The launcher's own, unless it was installed apart from what the runner needs.
+    suffices = job.container or all(map(importlib.util.find_spec, RUNNER_MODULES[job.runner]))
+    # site.yml installs the launcher in isolated mode, with a Python that only login hosts have.
+    return JobPython(sys.executable if suffices and not sys.flags.isolated else site.python or "python3", "guess")
+
+
+def stated_python(stated: str, folder: Path) -> str:
+    # Links are not followed: a virtual environment's Python is one.
+    return os.path.abspath(folder / os.path.expanduser(stated)) if "/" in stated else stated
+
+
+def container_plan(loaded: LoadedJob) -> ContainerPlan | None:
+    container = loaded.job.container
+    if not container:
+        return None
+
+    def whole(path: str) -> str:
+        return os.path.abspath(loaded.folder / os.path.expanduser(path))
+
+    def folders(key: str) -> list[str]:
+        path = _known_start(text_of(loaded.verl, key) or "", {**os.environ, **loaded.job.env})
+        return [whole(path)] if path and "://" not in path else []
+
+    # A reward function runs as a copy, and still reads the files beside its original.
+    as_typed = flatten(loaded.source.find("verl")) if loaded.job.verl is not None else {}
+    named = [path for keys in (as_typed, loaded.verl) for _, path, _ in named_files(keys)]
+    files = [whole(os.path.dirname(path) if path.endswith(".py") else path) for path in dict.fromkeys(named)]
+    program = program_of(loaded)
+    files += filter(None, [program.file and os.path.dirname(program.file), program.config_folder])
+    files += checkouts_on(loaded.job.env, loaded.folder)
+    return ContainerPlan(
+        image=whole(container.image) if is_path(container.image, loaded.folder) else container.image,
+        runtime=container.runtime,
+        python=stated_python(loaded.job.python or "python3", loaded.folder),
+        binds=[Bind.parse(text, loaded.folder) for text in container.mounts],
+        inputs=[str(loaded.folder), *files, *folders("trainer.resume_from_path")],
+        outputs=[folder for key in _OUTPUT_KEYS for folder in folders(key)],
+        host_verbs=container.host_verbs,
+    )
+
+
+def _known_start(path: str, env: Mapping[str, str]) -> str:
+    """Return the folder that a path lies in for sure, whatever Hydra makes of its interpolations."""
+    path = re.sub(r"\$\{oc\.env:(\w+)(?:,([^${}]*))?\}", lambda it: env.get(it[1], it[2] or it[0]), path)
+    return os.path.dirname(path.partition("${")[0]) if "${" in path else path

@@ -1,0 +1,166 @@
+"""A job with every default filled in: all that the supervisor and the agents need.
+
+The code that reads a plan is copied into the run folder beside it, so this format is private, but for
+`workdir`, `local`, `site` and `site_chosen`, which `resume` reads from any release's run.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rdma_launch.container import Bind
+from rdma_launch.site_file import SITE_PATH, Site, load_site
+
+# As a command's first word: the interpreter that runs the agent, which is known only on the node.
+JOB_PYTHON = "$RDMA_LAUNCH_PYTHON"
+# The file descriptor on which the script leaves its exports as they were before `setup`.
+SHELL_STATE_VARIABLE = "RDMA_LAUNCH_SHELL_STATE"
+PROFILE_VARIABLE = "RDMA_LAUNCH_PROFILE_DIR"
+# How long a job that has ended waits for nsys to write its reports.
+NSYS_PATIENCE_S = 300.0
+# The folder for checkpoints, in the run folder.
+CHECKPOINTS = "checkpoints"
+PPO_MODULE = "verl.trainer.main_ppo"
+STOCK_SFT_MODULE = "verl.trainer.sft_trainer"
+SFT_MODULE = "rdma_launch.verl_plugin.sft"
+
+
+@dataclass(frozen=True)
+class Program:
+    """The Hydra program of a `verl` job: a module or a file, with the config that replaces its own."""
+
+    module: str | None = None
+    file: str | None = None
+    config_folder: str | None = None
+    config_name: str | None = None
+
+    @property
+    def arguments(self) -> list[str]:
+        """What Python is given ahead of the overrides."""
+        # Started by its own name, VERL's SFT trainer would turn NCCL's log off.
+        module = SFT_MODULE if self.module == STOCK_SFT_MODULE else self.module
+        words = ["-m", module] if module else [str(self.file)]
+        if self.config_folder:
+            words.append(f"--config-path={self.config_folder}")
+        if self.config_name:
+            words.append(f"--config-name={self.config_name}")
+        return words
+
+    @property
+    def config_file(self) -> str | None:
+        return os.path.join(self.config_folder, f"{self.config_name}.yaml") if self.config_folder else None
+
+    @property
+    def is_stock(self) -> bool:
+        return self.module in (PPO_MODULE, STOCK_SFT_MODULE) and not self.config_name
+
+
+@dataclass(frozen=True)
+class ContainerPlan:
+    image: str
+    runtime: str | None
+    python: str
+    binds: list[Bind]
+    # What the job reads, and the folders that it writes to. Each is mounted at its own path.
+    inputs: list[str]
+    outputs: list[str]
+    host_verbs: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    run_dir: str
+    workdir: str
+    command: list[str]
+    runner: str = "ray"
+    local: bool = False
+    nodes: int = 1
+    gpus_per_node: int = 0
+    rdma: str = "prefer"
+    interface: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    # The site file as the submitting host saw it. A node's own wins, unless the user chose this one.
+    site: dict[str, Any] = field(default_factory=dict)
+    site_chosen: bool = False
+    # Slurm enforces these itself; they matter with --local.
+    cpus_per_node: int | None = None
+    memory_mib: int | None = None
+    time_limit_s: int | None = None
+    start_timeout_s: float = 300
+    silence_timeout_s: float = 60
+    placement_timeout_s: float = 120
+    preflight_timeout_s: float = 10
+    save_timeout_s: float = 120
+    stall_timeout_s: float | None = None
+    preflight: bool = True
+    preload: bool = False
+    retries: int = 0
+    # For submitting the job again.
+    sbatch: dict[str, str | None] = field(default_factory=dict)
+    verl: bool = False
+    # Hydra's text for each key, which keys are the user's own, and the key and path of each file that is needed.
+    verl_overrides: dict[str, str] = field(default_factory=dict)
+    verl_given: list[str] = field(default_factory=list)
+    verl_files: list[list[str]] = field(default_factory=list)
+    # The keys that a `resume` has changed since the checkpoint.
+    verl_changed: list[str] = field(default_factory=list)
+    verl_program: Program = Program(PPO_MODULE)
+    # The user's own text for the keys to which the launcher added something.
+    verl_wrapped: dict[str, str] = field(default_factory=dict)
+    # The run's newest checkpoint. The supervisor fills it in for each attempt.
+    resume_from: str | None = None
+    verl_plugin: bool = False
+    verl_on_cpu: bool = False
+    uses_vllm: bool = False
+    ray_gpus: int = 0
+    ray_min_cpus: int = 0
+    # The user's own choice of cards, which beats the site's.
+    hcas: list[str] = field(default_factory=list)
+    container: ContainerPlan | None = None
+    processes_per_node: int = 1
+    profiler: str | None = None
+    needs_wandb_key: bool = False
+
+    def __post_init__(self) -> None:
+        read: Any = self.container
+        if isinstance(read, dict):  # From JSON.
+            binds = [Bind(**bind) for bind in read["binds"]]
+            object.__setattr__(self, "container", ContainerPlan(**{**read, "binds": binds}))
+        program: Any = self.verl_program
+        if isinstance(program, dict):
+            object.__setattr__(self, "verl_program", Program(**program))
+
+    def with_overrides(self, overrides: dict[str, str]) -> Plan:
+        """Return the plan with the overrides that fit the node's VERL."""
+        command = [JOB_PYTHON, *self.verl_program.arguments, *overrides.values()]
+        return replace(self, command=command, verl_overrides=overrides)
+
+    @property
+    def checkpoint_dir(self) -> str:
+        return os.path.join(self.run_dir, CHECKPOINTS)
+
+    @property
+    def uses_gpus(self) -> bool:
+        return self.gpus_per_node > 0 and not self.verl_on_cpu
+
+    def site_of_this_node(self) -> Site:
+        own = Path("/") / SITE_PATH
+        site = load_site(own) if not self.site_chosen and os.path.exists(own) else Site(**self.site)
+        return replace(site, hcas=self.hcas) if self.hcas else site
+
+
+@dataclass(frozen=True)
+class AgentConfig:
+    """What an agent is told on its standard input, where neither `ps` nor `scontrol` can see it."""
+
+    plan: Plan
+    attempt: int
+    secret: str
+    head: str
+    addresses: list[str]
+    port: int
+    wandb_id: str = ""

@@ -1,0 +1,160 @@
+"""The end of an allocation: its time limit, Slurm's signals, and asking the program to save before them."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from rdma_launch.channel import Message
+from rdma_launch.plan import NSYS_PATIENCE_S, Plan
+from rdma_launch.run.record import ENDED_BY_SLURM
+from rdma_launch.slurm.allocation import time_left
+from rdma_launch.slurm.commands import SlurmError
+from rdma_launch.supervisor.agents import TEARDOWN_TIMEOUT_S, AgentGroup
+from rdma_launch.supervisor.outcome import CANCELLED, OUT_OF_TIME, PREEMPTED, Outcome, why_slurm_ended
+from rdma_launch.supervisor.recorder import RunRecorder
+from rdma_launch.util.files import tail
+from rdma_launch.util.processes import STOP_SIGNALS, in_background
+
+NEVER = float("inf")
+
+# Slurm's signal may reach a program a moment before it reaches us.
+_LAG_S = 1.0
+
+
+# EX_TEMPFAIL: with this, a program that was asked to stop says that it has saved and is not done.
+PAUSED_EXIT_CODE = 75
+
+# Of the 30 s from Slurm's signal to its SIGKILL.
+_SAVE_AFTER_SIGNAL_S = 15.0
+_DONE_AFTER_SIGNAL_S = 24.0
+# So that the job is requeued while it still runs, and Slurm never calls it timed out.
+_BEFORE_THE_LIMIT_S = 5.0
+_LONGEST_TEARDOWN_S = 300.0
+_SIGNAL_LAG_S = 1.0
+
+
+class Clock:
+    def __init__(self, plan: Plan) -> None:
+        self.started = time.monotonic()
+        self.end = self.started + plan.time_limit_s if plan.local and plan.time_limit_s else NEVER
+        self.preempted = False
+        if plan.retries and not plan.local:
+            in_background(self._keep_asking, plan.silence_timeout_s / 2)
+
+    def ask_slurm(self) -> None:
+        """While the controller is away, the last answer stands."""
+        with contextlib.suppress(SlurmError):
+            asked = time.monotonic()
+            seconds, self.preempted = time_left()
+            self.end = NEVER if seconds is None else asked + seconds
+
+    def note_suspension(self, seconds: float) -> None:
+        """Slurm moves the limit by as much, and its next answer may come too late."""
+        self.end += seconds
+
+    def _keep_asking(self, pause_s: float) -> None:
+        while True:
+            self.ask_slurm()
+            time.sleep(pause_s)
+
+
+class StopSignal:
+    def __init__(self, job_log: Path, local: bool) -> None:
+        self._log, self._local = job_log, local
+        self._log_start = self._log_size()
+        self.received_at: float | None = None
+        self.on_arrival: Callable[[], None] = lambda: None
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._handle)
+
+    def arrives(self) -> bool:
+        deadline = time.monotonic() + _LAG_S
+        while not self.received_at and not self._local and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return bool(self.received_at)
+
+    def outcome(self) -> Outcome:
+        if self._local:
+            return CANCELLED
+        written = min(max(self._log_size() - self._log_start, 0), 1 << 16)
+        return why_slurm_ended(tail(self._log, written).decode(errors="replace"))
+
+    def _log_size(self) -> int:
+        return self._log.stat().st_size if self._log.exists() else 0
+
+    def _handle(self, _number: int, _frame: object) -> None:
+        self.received_at = self.received_at or time.monotonic()
+        self.on_arrival()
+
+
+class Interruption:
+    def __init__(self, plan: Plan, journal: RunRecorder, crew: AgentGroup, clock: Clock, stop: StopSignal) -> None:
+        self._plan, self._journal, self._crew, self._clock, self._stop = plan, journal, crew, clock, stop
+        self._give_up_at = NEVER
+        self.running = False
+        # Set once the program has been asked to save.
+        self.outcome: Outcome | None = None
+
+    def on_signal(self, event: Message) -> Outcome | None:
+        """Slurm signals the batch script when it ends a job, and only the steps when it warns of a preemption."""
+        if self.outcome and event["kind"] == "signalled":
+            return None
+        if self._stop.arrives():
+            outcome, self._give_up_at = self._stop.outcome(), (self._stop.received_at or 0) + _SAVE_AFTER_SIGNAL_S
+        else:
+            if not self._plan.local:
+                self._clock.ask_slurm()
+            if not self._clock.preempted:
+                reason = f"{event['node']}: the agent was told to stop by signal {event['number']}"
+                return Outcome.failed(reason, "", cause="killed", transient=True)
+            outcome = PREEMPTED
+        if not (self._plan.retries and self.running and outcome.cause == ENDED_BY_SLURM):
+            return outcome
+        self._ask_to_save(outcome)
+        return None
+
+    def behind_a_clean_exit(self, exited_at: float) -> Outcome | None:
+        """Return what ended the program, if it may have answered a signal by exiting with 0.
+
+        Slurm can signal every process of a job, and the program may be gone before we get ours.
+        """
+        self.running = False
+        if self._stop.received_at and self._stop.received_at < exited_at + _SIGNAL_LAG_S:
+            return self._stop.outcome()
+        if signalled := next(iter(self._crew.heard["signalled"].values()), None):
+            return self.outcome or self.on_signal(signalled)
+        return None
+
+    def check(self, time_to_save_s: float) -> Outcome | None:
+        clock, now = self._clock, time.monotonic()
+        ending = PREEMPTED if clock.preempted else OUT_OF_TIME
+        if not self._plan.retries:
+            return ending if now >= clock.end else None
+        # A short job must have time to train as well.
+        if (
+            self.running
+            and not self.outcome
+            and clock.end - now <= min(time_to_save_s, (clock.end - clock.started) / 2) < NEVER
+        ):
+            self._ask_to_save(ending)
+        if now >= min(self._give_up_at, clock.end - _BEFORE_THE_LIMIT_S * (not self._plan.local)):
+            return self.outcome or ending
+        return None
+
+    def teardown_deadline(self, started: float) -> float:
+        """It moves on while logs still arrive, since those of many nodes take long to write."""
+        usual = started + TEARDOWN_TIMEOUT_S + NSYS_PATIENCE_S * (self._plan.profiler == "nsys")
+        latest = min(started + _LONGEST_TEARDOWN_S, self._clock.end - _BEFORE_THE_LIMIT_S)
+        for_logs = min(self._crew.hub.last_output + TEARDOWN_TIMEOUT_S, latest)
+        return min(max(usual, for_logs), (self._stop.received_at or NEVER) + _DONE_AFTER_SIGNAL_S)
+
+    def _ask_to_save(self, outcome: Outcome) -> None:
+        if not self.outcome:
+            why = "the time limit is near" if outcome is OUT_OF_TIME else outcome.reason
+            self._journal.say(f"{why}: asking the program to save and stop")
+            self._crew.broadcast("pause")
+        self.outcome = outcome

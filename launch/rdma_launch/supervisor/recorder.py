@@ -1,0 +1,271 @@
+"""Everything that the supervisor writes in one attempt, on a disk that may fill up: run.json, logs and metrics."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import errno
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rdma_launch.channel import Message
+from rdma_launch.run.folder import CONSOLE_METRICS, TRAFFIC_LOG, VERL_METRICS, RunFolder
+from rdma_launch.run.metrics import (
+    MetricsWriter,
+    PrintedSteps,
+    Row,
+    Step,
+    describe,
+    lost_before_logging,
+    parse_step,
+    parse_validation,
+)
+from rdma_launch.run.record import ENDED, Record, close_lost_attempt, now, read_record
+from rdma_launch.run.secrets import SecretWatch, redacted_record
+from rdma_launch.slurm.allocation import own_job_id
+from rdma_launch.supervisor.monitoring import MetricsPublisher, figures_of
+from rdma_launch.supervisor.outcome import Outcome
+from rdma_launch.supervisor.transport import Transport
+from rdma_launch.util import strict_json
+from rdma_launch.util.files import append_file, replace_file, write_json
+
+_SIGNS_OF_TRAINING = {"reward_transport", "resumed_step", "checkpoint_step"}
+
+_LARGEST_BACKLOG = 64 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
+
+_BATCH_S = 5.0
+
+
+class RunRecorder:
+    def __init__(
+        self,
+        folder: RunFolder,
+        job_id: str | None,
+        nodes: int,
+        record: Record | None = None,
+        display: MetricsPublisher | None = None,
+    ) -> None:
+        self.folder = folder
+        self.secrets = SecretWatch(folder)
+        self._say_lock = threading.Lock()
+        self.record = record or read_record(folder)
+        self._nodes = nodes
+        self.recovery: dict[str, Any] = self.record["recovery"]
+        if close_lost_attempt(self.record):
+            self.recovery["used"] = min(self.recovery["used"] + 1, self.recovery["retries"])
+        self.attempt = len(self.record["attempts"]) + 1
+        self._current: dict[str, Any] = {"number": self.attempt, "job_id": job_id, "started_at": now(), "nodes": {}}
+        self.record["attempts"].append(self._current)
+        self.record.update(state="running", job_id=job_id, exit_code=None, interrupted=False)
+        self.record.update(reason=None, fix=None, cause=None, diagnosis=[])
+        self._metrics = MetricsWriter()
+        self._printed = PrintedSteps()
+        self._warned_of_restart = False
+        # For each logger: how often its numbering has gone back, and its last step.
+        self._reached = dict.fromkeys((VERL_METRICS, CONSOLE_METRICS), (0, -1))
+        self.disk = Disk(folder, (1 << 20) + 1024 * nodes * self.attempt, self.warn)
+        self._display = display or MetricsPublisher(job_id if job_id == own_job_id() else None)
+        requested = self.record["transport"]["requested"]
+        self._display.begin_attempt(self.record["name"], requested=requested, nodes=nodes, attempt=self.attempt)
+        self._save()
+
+    def of_next_attempt(self) -> RunRecorder:
+        return RunRecorder(self.folder, self.record["job_id"], self._nodes, self.record, self._display)
+
+    def say(self, text: str) -> None:
+        with self._say_lock, contextlib.suppress(OSError):
+            print(f"{time.strftime('%H:%M:%S')} {self.secrets.redactor.text(text)}", flush=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
+    def log(self, node: str, name: str, data: bytes) -> None:
+        self.disk.write(lambda: self.secrets.append(self.folder.attempt(self.attempt) / node / name, data), len(data))
+
+    def report(self, node: str, name: str, content: dict[str, Any]) -> None:
+        self.disk.write(lambda: write_json(self.folder.attempt(self.attempt) / node / name, content))
+
+    def metrics(self, line: bytes, recovered: bool = False) -> None:
+        """A recovered step comes from the checkpoint, and counts only if this run trained it and never logged it."""
+        step = parse_step(line, self.attempt)
+        if recovered and not (step and lost_before_logging(self.folder, step["step"], self.record["attempts"][:-1])):
+            return
+        self._keep_metrics(VERL_METRICS, line, step, parse_validation(line, self.attempt))
+
+    def printed_metrics(self, node: str, line: bytes) -> None:
+        """Takes a line of VERL's console logger, in the form of its `file` logger."""
+        step, validation = parse_step(line, self.attempt), parse_validation(line, self.attempt)
+        newest = self._printed.newest
+        if step and not self._printed.admit(node, step["step"], line):
+            return
+        if validation and not step and not self._printed.admit_validation(node, validation["step"], line):
+            return
+        if step and step["step"] < newest and not self._warned_of_restart:
+            self._warned_of_restart = True
+            kept = (self.folder.attempt(self.attempt) / CONSOLE_METRICS).relative_to(self.folder.path)
+            self.say(f"the steps go back from {newest} to {step['step']}: metrics.jsonl follows, and {kept} keeps all")
+        self._keep_metrics(CONSOLE_METRICS, line, step, validation)
+
+    def _keep_metrics(self, source: str, line: bytes, step: Step | None, validation: Row | None) -> None:
+        self.disk.write(lambda: append_file(self.folder.attempt(self.attempt) / source, line + b"\n"), len(line))
+        self.disk.write(lambda: self._metrics.add(self.folder, source, step, validation))
+        if not step:
+            return
+        furthest, (restarts, last) = max(self._reached.values()), self._reached[source]
+        self._reached[source] = (restarts + 1 if step["step"] <= last else restarts, step["step"])
+        if self._reached[source] > furthest:
+            self.say(describe(step))
+            self._display.progress(**figures_of(step))
+
+    def node(self, name: str, **fields: Any) -> None:
+        self._current["nodes"].setdefault(name, {}).update(fields)
+
+    def transport(self, transport: Transport) -> None:
+        self.record["transport"].update(used=transport.used, reason=transport.reason)
+        self._display.transport(transport.used)
+        self.note(transport={"used": transport.used, "reason": transport.reason})
+
+    def note(self, **fields: Any) -> None:
+        self._current.update(fields)
+        if not _SIGNS_OF_TRAINING.isdisjoint(fields):
+            self._display.progress()
+        self._save()
+
+    def store(self, **fields: Any) -> None:
+        """Change the run's record, and raise OSError unless that has reached the disk."""
+        if any(self.record[name] != value for name, value in fields.items()):
+            self.record.update(fields)
+            self._write_record()
+
+    def finish(self, outcome: Outcome) -> None:
+        """With a state that is no end, the run goes on in another attempt."""
+        word = outcome.state if outcome.state in ENDED else f"attempt {self.attempt} ended"
+        self.say(word + (f": {outcome.reason}" if outcome.reason else ""))
+        ending = {"exit_code": outcome.exit_code, "reason": outcome.reason, "cause": outcome.cause}
+        self._current.update(ending, blamed=list(outcome.blamed), ended_at=now())
+        self.record.update(ending, state=outcome.state, fix=outcome.fix, interrupted=outcome.interrupted)
+        self.record["diagnosis"] = self._current.get("diagnosis", [])
+        if outcome.state not in ENDED:
+            self.record["exit_code"] = None
+        self.disk.write_last(self._write_record)
+
+    def _save(self) -> None:
+        self.disk.write(self._write_record, is_repeated=True)
+
+    def _write_record(self) -> None:
+        write_json(self.folder.record, redacted_record(self.record, self.secrets.redactor))
+
+
+class _Write(NamedTuple):
+    action: Callable[[], object]
+    size: int
+    # A later write makes up for it.
+    is_repeated: bool
+
+
+class Disk:
+    """Writes wait, in order, while there is no room. Any other failure ends nothing, but is noted as a loss."""
+
+    def __init__(self, folder: RunFolder, reserve_bytes: int, warn: Callable[[str], None]) -> None:
+        self._folder, self._warn = folder, warn
+        self._lock = threading.RLock()
+        self._backlog: collections.deque[_Write] = collections.deque()
+        self._backlog_bytes = 0
+        self._warned = False
+        self._reserve_bytes = reserve_bytes
+        self.full_since: float | None = None
+        # Why something was never written.
+        self.loss: str | None = None
+        self.before_writing: Callable[[], None] = lambda: None
+        with contextlib.suppress(OSError):
+            # Room for saying how the job ended. Random, so that no file system compresses it away.
+            replace_file(folder.reserve, os.urandom(reserve_bytes))
+
+    def write(self, action: Callable[[], object], size: int = 0, is_repeated: bool = False) -> None:
+        self.before_writing()
+        with self._lock:
+            if not size or self._backlog_bytes + size <= _LARGEST_BACKLOG:
+                self._backlog.append(_Write(action, size, is_repeated))
+                self._backlog_bytes += size
+            else:
+                self.loss = self.loss or os.strerror(errno.ENOSPC)
+            if self.full_since is None:
+                self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            while self._backlog:
+                if not self._attempt(self._backlog[0]):
+                    self.full_since = self.full_since or time.monotonic()
+                    return
+                self._backlog_bytes -= self._backlog.popleft().size
+            self.full_since = None
+
+    def drain(self, patience_s: float, given_up: Callable[[], bool]) -> str | None:
+        """Wait for room for all that is left to write. Return why some of it is lost, if any is."""
+        if self.full_since is not None:
+            with contextlib.suppress(OSError):
+                os.truncate(self._folder.reserve, self._reserve_bytes // 2)
+            self.flush()
+        while self.full_since is not None and time.monotonic() - self.full_since < patience_s and not given_up():
+            time.sleep(0.2)
+            self.flush()
+        return os.strerror(errno.ENOSPC) if self.full_since is not None else self.loss
+
+    def is_full(self) -> bool:
+        """Also when the program met it first, as a checkpoint does."""
+        with contextlib.suppress(OSError):
+            return self.full_since is not None or shutil.disk_usage(self._folder.path).free < self._reserve_bytes
+        return False
+
+    def write_last(self, action: Callable[[], object]) -> None:
+        """With the reserve, and ahead of the backlog."""
+        self.before_writing()
+        with self._lock:
+            with contextlib.suppress(OSError):
+                self._folder.reserve.unlink()
+            self._attempt(_Write(action, 0, True))
+            self.flush()
+
+    def _attempt(self, write: _Write) -> bool:
+        """Return False if the write must wait for room."""
+        # A network file system fails now and then, and works at the next try.
+        for is_last_try in (False, True):
+            try:
+                write.action()
+                return True
+            except OSError as error:
+                if error.errno not in _NO_ROOM and not is_last_try:
+                    continue
+                if not self._warned:
+                    self._warn(f"cannot write to the run folder: {error}")
+                self._warned = True
+                if error.errno in _NO_ROOM:
+                    return False
+                if not write.is_repeated:
+                    self.loss = self.loss or error.strerror or str(error)
+        return True
+
+
+class TrafficLog:
+    def __init__(self, journal: RunRecorder) -> None:
+        self._journal = journal
+        self._lines: list[str] = []
+        self._written = time.monotonic()
+
+    def add(self, node: str, report: Message) -> None:
+        self._lines.append(strict_json.dumps({"node": node, **report}, separators=(",", ":")) + "\n")
+        if time.monotonic() - self._written >= _BATCH_S:
+            self.flush()
+
+    def flush(self) -> None:
+        data, self._lines, self._written = "".join(self._lines).encode(), [], time.monotonic()
+        if data:
+            path = self._journal.folder.attempt(self._journal.attempt) / TRAFFIC_LOG
+            self._journal.disk.write(lambda: append_file(path, data), len(data))

@@ -1,0 +1,49 @@
+"""The values of a file that a person typed, each with the place where it stands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..errors import InputError, Problem
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str
+    line: int | None = None
+
+    def problem(self, message: str, fix: str, severity: str = "error") -> Problem:
+        return Problem(message, fix, self.file, self.line, severity)
+
+    def error(self, message: str, fix: str) -> InputError:
+        return InputError(self.problem(message, fix))
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """A text that holds secrets as it may be stored, with a mark for each, and the secrets by their names."""
+
+    text: str
+    secrets: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A mapping's values are placed at their keys."""
+
+    content: str | list[Value] | dict[str, Value]
+    place: Place
+    quoted: bool = False
+    withheld: Withheld | None = None
+
+    @property
+    def null(self) -> bool:
+        return not self.quoted and self.content in ("", "~", "null", "Null", "NULL")
+
+    def find(self, *path: str | int) -> Value:
+        """The value at that path, or the nearest one above it."""
+        if path and isinstance(self.content, dict) and isinstance(path[0], str) and path[0] in self.content:
+            return self.content[path[0]].find(*path[1:])
+        if path and isinstance(self.content, list) and isinstance(path[0], int) and path[0] < len(self.content):
+            return self.content[path[0]].find(*path[1:])
+        return self

@@ -1,0 +1,1 @@
+"""What the kit knows of VERL from outside. Importing these modules never imports VERL."""

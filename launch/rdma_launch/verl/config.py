@@ -1,0 +1,263 @@
+"""Checks a job against the VERL in its own Python, and fits our overrides to it, without importing torch."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import difflib
+import functools
+import gc
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from rdma_launch.kit import answer, orders
+from rdma_launch.plan import Plan
+from rdma_launch.verl.checkpoints import step_of
+from rdma_launch.verl.fit import (
+    EPOCHS_KEY,
+    STEPS_KEY,
+    chosen_in,
+    enough_epochs,
+    fit_blindly,
+    fit_checkpoints,
+    fit_overrides,
+    one_subset,
+    value_in_overrides,
+)
+from rdma_launch.verl.program import ProgramConfig, Refused, flatten, source_for
+from rdma_launch.verl.rules import KeyProblem, ignored_by_sft, ignored_keys, size_problems
+from rdma_launch.verl.source import Source
+from rdma_launch.verl.stack import Stack
+from rdma_launch.verl.versions import has_legacy_workers
+
+_UNKNOWN_KEY = "unknown-config-key"
+_FREE_FORM = re.compile(r"kwargs|override|env_vars|ray_init")
+_MEANT_AS_FALSE = ("false", "no", "n", "off", "0", "none")
+_MEGATRON_CONFIG = "ppo_megatron_trainer"
+
+
+def main() -> None:
+    gc.disable()  # Hydra makes many small objects, and this process is short-lived.
+    order = next(orders())
+    plan = Plan(**order["plan"]) if order.get("plan") else None
+    source = source_for(plan.verl_program) if plan else Source([os.getcwd()])
+    lacking = [module for module in order["modules"] if not source.find(module)]
+    absent = [name for name in order.get("programs", ()) if not shutil.which(name)]
+    absent += [name for name in order.get("libraries", ()) if not _loads(name)]
+    found: dict[str, Any] = {"problems": [], "unchecked": None}
+    if plan and "verl" not in lacking:
+        try:
+            found.update(_Check(plan, source).run())
+        except Refused as refusal:
+            found.update(problems=[asdict(refusal.problem)], **_fitted_blindly(plan, source))
+        except Exception as error:  # Another VERL or Hydra may be laid out otherwise, and still train.
+            kind = "" if type(error) is LookupError else f"{type(error).__name__}: "
+            found.update(unchecked=kind + _first_line(error), **_fitted_blindly(plan, source))
+    answer("checked", lacking=lacking, absent=absent, **found)
+
+
+def _fitted_blindly(plan: Plan, source: Source) -> dict[str, Any]:
+    return fit_checkpoints(plan, fit_blindly(plan, source), functools.partial(value_in_overrides, plan))
+
+
+def _loads(library: str) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(ctypes.CDLL(library))
+    return False
+
+
+class _Check:
+    """Composes the program's config, applies the overrides to it, and judges the result."""
+
+    def __init__(self, plan: Plan, source: Source) -> None:
+        from omegaconf import OmegaConf
+
+        self._plan, self._source, self._sft = plan, source, plan.runner == "torchrun"
+        self._problems: list[KeyProblem] = []
+        self._program = program = ProgramConfig(plan.verl_program, source, plan.verl_overrides)
+        self._groups = {key: text for key, text in plan.verl_overrides.items() if program.is_group(key)}
+        self._config = self._compose()
+        self._defaults = dict(flatten(OmegaConf.to_container(self._config)))
+        own = program.compose_verls_own(self._sft, self._groups)
+        verls_own = self._defaults if own is None else dict(flatten(OmegaConf.to_container(OmegaConf.create(own))))
+        self._chosen = chosen_in(self._defaults, verls_own, program.keys_written())
+        self._overrides = {**fit_overrides(plan, source, self._defaults, self._chosen), **program.added}
+
+    def run(self) -> dict[str, Any]:
+        self._apply_overrides()
+        self._resolve_given()
+        self._overrides.update(enough_epochs(self._plan, self._chosen, self._value))
+        self._overrides.update(one_subset(self._defaults, self._value))
+        on_v1 = self._runs_the_v1_trainer()
+        if not self._sft:  # These rules are the PPO trainer's.
+            self._apply_rules(on_v1)
+        elif self._plan.verl_program.is_stock:
+            self._problems += ignored_by_sft(self._plan.verl_given)
+        stack = Stack(self._plan, self._source, self._value, self._overrides, on_v1)
+        self._problems += [*stack.problems(), *stack.changes_that_cannot_apply(self._program.is_verls_ppo)]
+        fitted = fit_checkpoints(self._plan, self._overrides, self._value)
+        self._overrides = fitted["overrides"]
+        steps = self._steps(fitted["checkpoints"]["starts_from"])
+        if steps and steps["after"] >= steps["last"]:
+            # The older loops look at the step only after they have trained it, and VERL 0.5 loads no plug-in.
+            self._overrides[EPOCHS_KEY] = f"{EPOCHS_KEY}=0"
+        without = stack.goes_without()
+        return {
+            "problems": list(map(asdict, self._problems)),
+            "on_v1": on_v1,
+            "steps": steps,
+            "without": without and asdict(without),
+            "overrides": self._overrides,
+            "checkpoints": fitted["checkpoints"],
+        }
+
+    def _value(self, key: str) -> Any:
+        from omegaconf import OmegaConf
+        from omegaconf.errors import OmegaConfBaseException
+
+        with contextlib.suppress(OmegaConfBaseException):
+            return OmegaConf.select(self._config, key)
+
+    def _steps(self, checkpoint: str | None) -> dict[str, int] | None:
+        """Only VERL's own programs are sure to end with `total_training_steps`. For the others, the plug-in tells."""
+        last, is_verls = self._value(STEPS_KEY), self._program.is_verls_ppo or self._plan.verl_program.is_stock
+        if not is_verls or not isinstance(last, int) or self._value("trainer.val_only"):
+            return None
+        return {"after": step_of(Path(checkpoint or "")) or 0, "last": last}
+
+    def _compose(self) -> Any:
+        from hydra.errors import HydraException
+
+        program, groups = self._program, self._groups
+        try:
+            return program.compose(groups)
+        except HydraException as error:
+            if not groups:
+                raise
+            config = program.compose({})
+            choices = sorted(choice for key in groups for choice in program.choices(key))
+            message = f"VERL cannot take {' '.join(groups.values())}: {_first_line(error)}"
+            fix = self._older_way(" ".join(groups.values())) or f"Use one of: {', '.join(choices)}."
+            self._problems.append(KeyProblem(list(groups), message, fix))
+            return config
+
+    def _older_way(self, text: str) -> str | None:
+        if re.search(r"\bmodel_engine='?megatron\b", text) and self._program.has_config(_MEGATRON_CONFIG):
+            return f"In this VERL, choose Megatron with `config: {_MEGATRON_CONFIG}`, beside `verl`."
+        return None
+
+    def _apply_overrides(self) -> None:
+        from hydra._internal.config_loader_impl import ConfigLoaderImpl
+        from hydra.core.override_parser.overrides_parser import OverridesParser
+        from hydra.errors import HydraException
+        from omegaconf.errors import OmegaConfBaseException
+
+        parser = OverridesParser.create()
+        for key, text in self._overrides.items():
+            if key in self._groups or re.match(r"hydra[./]", key):
+                continue
+            try:
+                # One at a time, as Hydra would stop at the first fault.
+                override = parser.parse_override(text)
+                ConfigLoaderImpl._apply_overrides_to_config([override], self._config)
+            except (HydraException, OmegaConfBaseException, ValueError) as error:
+                problem = _refused(key, text, self._defaults, error)
+                self._problems.append(replace(problem, fix=self._older_way(text) or problem.fix))
+            else:
+                if key in self._plan.verl_given:
+                    self._problems += _suspect(key, override.value(), self._defaults, self._only_reader())
+
+    def _resolve_given(self) -> None:
+        from omegaconf import OmegaConf
+        from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
+
+        for key in self._plan.verl_given:
+            try:
+                OmegaConf.select(self._config, key)
+            except InterpolationKeyError as error:
+                fix = "Write \\${ for plain text."
+                self._problems.append(KeyProblem([key], f"`{key}`: {_first_line(error)}", fix))
+            except OmegaConfBaseException:
+                pass  # Such as ${now:...}, which only a running Hydra resolves.
+
+    def _only_reader(self) -> Path | None:
+        """Return VERL's package, or None where the program is the user's own, which may read any key."""
+        return self._source.find("verl") if (self._plan.verl_program.module or "").startswith("verl.") else None
+
+    def _runs_the_v1_trainer(self) -> bool:
+        if self._sft or not self._source.find("verl.trainer.ppo.v1"):
+            return False
+        if self._program.is_verls_ppo:
+            return self._value("trainer.use_v1") is not False
+        return bool(re.search(r"\bTaskRunnerV1\b|\bppo\.v1\b", self._program.text))
+
+    def _apply_rules(self, on_v1: bool) -> None:
+        """The rules are those of VERL's own trainer with its model engines. Elsewhere they can only warn."""
+        legacy_reward = "reward" not in self._defaults or "migrate_legacy_reward" in self._program.text
+        problems = list(ignored_keys(self._plan.verl_given, legacy_reward, on_v1))
+        # A program with a top-level `rollout` streams its samples, and has batches of another kind.
+        if "actor_rollout_ref.actor" in self._defaults and "rollout" not in self._defaults:
+            problems[:0] = size_problems(self._value)
+        if not self._program.is_verls_ppo or has_legacy_workers(self._source):
+            note = " (so it is with VERL's newest trainer; this job has another)"
+            problems = [replace(it, severity="warning", message=it.message + note) for it in problems]
+        self._problems += problems
+
+
+def _refused(key: str, text: str, defaults: Mapping[str, Any], error: Exception) -> KeyProblem:
+    if key not in defaults:
+        near = _nearest(key, defaults)
+        fix = f"Did you mean `{near}`?" if near else "Remove it. If your own code reads it, write `+` before it."
+        return KeyProblem([key], f"VERL has no key `{key}`", fix, cause=_UNKNOWN_KEY)
+    if text.startswith("+"):
+        return KeyProblem([key], f"`+` adds a key, and VERL already has `{key}`", "Drop the `+`.", cause=_UNKNOWN_KEY)
+    return KeyProblem([key], f"`{key}`: {_first_line(error)}", "Give it the shape that it has in VERL's config.")
+
+
+def _suspect(key: str, given: Any, defaults: Mapping[str, Any], package: Path | None) -> Iterator[KeyProblem]:
+    """What Hydra takes without a word."""
+    if key in defaults:
+        if isinstance(defaults[key], (int, float)) and isinstance(given, str) and "${" not in given:
+            kind = "true or false" if isinstance(defaults[key], bool) else "a number"
+            if isinstance(defaults[key], bool) and given.lower() in _MEANT_AS_FALSE:
+                yield KeyProblem([key], f"`{key}` is text here, which VERL takes for true", "Write false, unquoted.")
+            else:
+                message = f"`{key}` is text here, and {kind} in VERL"
+                yield KeyProblem([key], message, "Write it without quotes.", "warning")
+        return
+    if not package:
+        return
+    parts = key.split(".")
+    known = max(length for length in range(len(parts)) if not length or ".".join(parts[:length]) in defaults)
+    parent = ".".join(parts[:known])
+    if defaults.get(parent) and not _FREE_FORM.search(parent) and parts[known].encode() not in _words(package):
+        near = _nearest(key, defaults)
+        fix = f"Did you mean `{near}`, with no `+`?" if near else "Remove it, unless your own code reads it."
+        yield KeyProblem([key], f"`+` hides that VERL never reads `{key}`", fix, "warning")
+
+
+def _nearest(key: str, defaults: Mapping[str, Any]) -> str | None:
+    parent, _, name = key.rpartition(".")
+    siblings = {known.rpartition(".")[2]: known for known in defaults if known.rpartition(".")[0] == parent}
+    if near := difflib.get_close_matches(name, siblings, n=1, cutoff=0.8):
+        return siblings[near[0]]
+    if moved := [known for known in defaults if known.endswith(f".{name}")]:
+        return max(moved, key=lambda known: difflib.SequenceMatcher(None, key, known).ratio())
+    if near := difflib.get_close_matches(name, siblings, n=1):
+        return siblings[near[0]]
+    return None if siblings else next(iter(difflib.get_close_matches(key, defaults, n=1, cutoff=0.9)), None)
+
+
+@functools.cache
+def _words(package: Path) -> bytes:
+    files = (Path(folder, name) for folder, _, names in os.walk(package) for name in names if name.endswith(".py"))
+    return b"".join(file.read_bytes() for file in files)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,198 @@
+"""What VERL asks of its sizes, much of it only once its workers run; and the keys that it takes and ignores."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rdma_launch.errors import Problem
+
+_ACTOR, _ROLLOUT, _REFERENCE = (f"actor_rollout_ref.{role}" for role in ("actor", "rollout", "ref"))
+_BATCH, _SAMPLES = "data.train_batch_size", f"{_ROLLOUT}.n"
+_LENGTHS = ["data.max_response_length", "data.max_prompt_length"]
+_NOT_DIVISIBLE = "batch-not-divisible"
+_MOVED_UNDER_REWARD = ("custom_reward_function", "reward_model", "sandbox_fusion")
+_IGNORED = {
+    "actor_rollout_ref.nccl_timeout": "Remove it. `timeouts.stall` ends a job that hangs.",
+    "critic.ppo_max_token_len_per_gpu": "Write `+critic.ppo_infer_max_token_len_per_gpu`, which replaces it.",
+    f"{_ACTOR}.fsdp_config.strategy": f"Write `{_ACTOR}.strategy`, which replaces it.",
+    "critic.fsdp.strategy": "Write `critic.strategy`, which replaces it.",
+    "trainer.esi_redundant_time": "Remove it. With `retries`, the job saves before its time limit.",
+}
+# Each section that can have GPUs of its own, and the key and value that give it some.
+_POOLS = {
+    "rollout": None,  # Only the fully asynchronous and one-step-off programs have it.
+    _ROLLOUT: ("trainer.v1.trainer_mode", "separate_async"),
+    "reward.reward_model": ("reward.reward_model.enable_resource_pool", "true"),
+    "reward_model": ("reward_model.enable_resource_pool", "true"),
+    "distillation": ("distillation.enabled", "true"),
+}
+
+Lookup = Callable[[str], Any]
+
+
+@dataclass(frozen=True)
+class KeyProblem:
+    # The first of these that the job gives is the place to show.
+    keys: list[str]
+    message: str
+    fix: str
+    severity: str = "error"
+    cause: str = "bad-config"
+    # A package or a program is missing, which another host may have.
+    of_this_host: bool = False
+
+
+def pools_turned_on(value: Lookup) -> list[str]:
+    """Return the sections whose `nnodes` and `n_gpus_per_node` are GPUs beside the trainer's."""
+    return [key for key, switch in _POOLS.items() if not switch or str(value(switch[0])).lower() == switch[1]]
+
+
+def ignored_keys(given: Sequence[str], legacy_reward: bool, on_v1: bool) -> Iterator[KeyProblem]:
+    for key in given:
+        if key.partition(".")[0] in _MOVED_UNDER_REWARD and not legacy_reward:
+            yield KeyProblem([key], f"VERL ignores `{key}`, and would train without it", _moved(key))
+        elif key in _IGNORED and on_v1:
+            yield KeyProblem([key], f"VERL ignores `{key}`", _IGNORED[key], "warning")
+
+
+def ignored_by_sft(given: Sequence[str]) -> Iterator[KeyProblem]:
+    if "trainer.seed" in given:
+        fix = (
+            "Remove it: the data has the same order in every run. `engine.seed` with `full_determinism` seeds the rest."
+        )
+        yield KeyProblem(["trainer.seed"], "VERL ignores `trainer.seed`", fix, "warning")
+
+
+def _moved(key: str) -> str:
+    renamed = {
+        "reward_model.model.path": "reward_model.model_path",
+        "reward_model.num_workers": "num_workers",
+        "reward_model.reward_manager": "reward_manager.name",
+    }
+    return f"Write `reward.{renamed.get(key, key)}`."
+
+
+def size_problems(value: Lookup) -> Iterator[KeyProblem]:
+    yield from _Sizes(value).problems()
+
+
+class _Sizes:
+    def __init__(self, value: Lookup) -> None:
+        self._value = value
+        self._gpus = self._count("trainer.nnodes") * self._count("trainer.n_gpus_per_node")
+        self._samples = self._count(_SAMPLES)
+
+    def problems(self) -> Iterator[KeyProblem]:
+        value = self._value
+        has_critic = (
+            value("algorithm.adv_estimator") == "gae" if value("critic.enable") is None else value("critic.enable")
+        )
+        for role in [_ACTOR, *["critic"] * bool(has_critic)]:
+            yield from self._training(role)
+        has_reference = value("algorithm.use_kl_in_reward") or value(f"{_ACTOR}.use_kl_loss")
+        for role in [_ROLLOUT, *[_REFERENCE] * bool(has_reference)]:
+            yield from self._log_probabilities(role)
+        if not value(f"{_ROLLOUT}.nnodes"):  # Otherwise it has GPUs of its own.
+            keys = [f"{_ROLLOUT}.{it}_parallel_size" for it in ("tensor_model", "data", "pipeline_model")]
+            yield from self._fits_gpus(keys, "a rollout replica")
+
+    def _training(self, role: str) -> Iterator[KeyProblem]:
+        mini_key, micro_key = f"{role}.ppo_mini_batch_size", f"{role}.ppo_micro_batch_size_per_gpu"
+        dynamic, ranks = self._value(f"{role}.use_dynamic_bsz"), self._data_ranks(role)
+        batch, mini = self._count(_BATCH), self._count(mini_key)
+        yield from self._fits_gpus(self._model_parallel_keys(role), "a copy of the model")
+        if ranks:
+            yield from self._divides(mini_key, ranks, "data-parallel ranks")
+        if dynamic:
+            # The critic's own limit is one of the keys that VERL ignores.
+            yield from self._holds_a_sequence(f"{role}.ppo_max_token_len_per_gpu") if role == _ACTOR else ()
+            return
+        if batch < mini:
+            message = f"`{_BATCH}` is {batch}, less than `{mini_key}`, {mini}"
+            yield KeyProblem([mini_key, _BATCH], message, f"Set `{mini_key}` to {batch} or less.", cause=_NOT_DIVISIBLE)
+        yield from self._one_micro_batch(micro_key, role)
+        micro = self._count(micro_key)
+        if role == _ACTOR:
+            megatron = self._value(f"{role}.strategy") == "megatron"
+            what = "samples that the ranks take at once" if megatron else "GPUs"
+            yield from self._divides(_BATCH, (ranks or 1) * micro if megatron else self._gpus, what)
+        if ranks and mini * self._samples % ranks == 0:
+            yield from self._splits(micro_key, mini * self._samples // ranks, "mini batch")
+
+    def _log_probabilities(self, role: str) -> Iterator[KeyProblem]:
+        micro_key = f"{role}.log_prob_micro_batch_size_per_gpu"
+        if self._value(f"{role}.log_prob_use_dynamic_bsz"):
+            key = f"{role}.log_prob_max_token_len_per_gpu"
+            if self._value(key) != self._value(f"{_ACTOR}.ppo_max_token_len_per_gpu"):
+                yield from self._holds_a_sequence(key)
+            return
+        yield from self._one_micro_batch(micro_key, _ACTOR)
+        samples, ranks = self._count(_BATCH) * self._samples, self._data_ranks(_ACTOR)
+        # A batch that VERL pads has another size.
+        whole = self._count(_BATCH) % self._count(f"{_ACTOR}.ppo_mini_batch_size") == 0
+        if role == _ROLLOUT and ranks and whole and samples % ranks == 0:
+            yield from self._splits(micro_key, samples // ranks, "batch")
+
+    def _fits_gpus(self, keys: list[str], what: str) -> Iterator[KeyProblem]:
+        size = math.prod(map(self._count, keys))
+        if self._gpus % size:
+            named = " x ".join(f"`{key}`" for key in keys if self._count(key) > 1)
+            message = f"{what} takes {size} GPUs ({named}), and the job's {self._gpus} are not divisible by that"
+            yield KeyProblem(keys, message, f"Choose a size that divides {self._gpus}.", cause=_NOT_DIVISIBLE)
+
+    def _divides(self, key: str, divisor: int, what: str) -> Iterator[KeyProblem]:
+        size = self._count(key)
+        if size * self._samples % divisor:
+            unit = divisor // math.gcd(divisor, self._samples)
+            message = f"`{key}` x `{_SAMPLES}` is {size * self._samples}, not divisible by the {divisor} {what}"
+            fix = f"Make it a multiple of {unit}, such as {(size // unit + 1) * unit}."
+            yield KeyProblem([key, _SAMPLES], message, fix, cause=_NOT_DIVISIBLE)
+
+    def _splits(self, micro_key: str, share: int, whole: str) -> Iterator[KeyProblem]:
+        micro = self._count(micro_key)
+        if share % micro:
+            message = f"each rank's share of the {whole}, {share}, is not divisible by `{micro_key}`, {micro}"
+            yield KeyProblem([micro_key], message, f"Set it to {math.gcd(share, micro)}.", cause=_NOT_DIVISIBLE)
+
+    def _one_micro_batch(self, key: str, role: str) -> Iterator[KeyProblem]:
+        older, dynamic = key.removesuffix("_per_gpu"), f"{role}.use_dynamic_bsz"
+        if self._value(key) is None:
+            yield KeyProblem([older, dynamic], f"`{key}` is not set", f"Set it, or set `{dynamic}: true`.")
+        elif self._value(older) is not None:
+            yield KeyProblem([older], f"both `{older}` and `{key}` are set", f"Remove `{older}`.")
+
+    def _holds_a_sequence(self, key: str) -> Iterator[KeyProblem]:
+        longest = sum(map(self._count, _LENGTHS))
+        shards = math.prod(self._count(it) for it in self._model_parallel_keys(_ACTOR) if "model_parallel" not in it)
+        if isinstance(self._value(key), int) and self._count(key) * shards < longest:
+            message = f"`{key}` is {self._count(key)}, but a prompt and its response can have {longest} tokens"
+            yield KeyProblem([key, *_LENGTHS], message, f"Set it to {-(-longest // shards)} or more.")
+
+    def _model_parallel_keys(self, role: str) -> list[str]:
+        if self._value(f"{role}.strategy") == "megatron":
+            return [f"{role}.megatron.{it}_parallel_size" for it in ("tensor_model", "pipeline_model", "context")]
+        if self._value(f"{role}.strategy") == "veomni":
+            return [f"{role}.veomni.ulysses_parallel_size"]
+        places = (role, f"{role}.fsdp_config", f"{role}.fsdp")
+        return [max((f"{place}.ulysses_sequence_parallel_size" for place in places), key=self._count)]
+
+    def _data_ranks(self, role: str) -> int | None:
+        size = math.prod(map(self._count, self._model_parallel_keys(role)))
+        known = self._value(f"{role}.strategy") in ("fsdp", "fsdp2", "megatron")
+        return self._gpus // size if known and self._gpus % size == 0 else None
+
+    def _count(self, key: str) -> int:
+        found = self._value(key)
+        return found if isinstance(found, int) and found > 0 else 1
+
+
+def missing_file(key: str, path: str, job_folder: str) -> Problem | None:
+    if os.path.exists(os.path.join(job_folder, os.path.expanduser(path))):
+        return None
+    prepares = key.startswith("data.") and os.path.exists(os.path.join(job_folder, "prepare_data.py"))
+    fix = "Run prepare_data.py as the job file says." if prepares else "Paths start at the job file."
+    return Problem(f"`{key}`: {path} does not exist", fix)

@@ -1,0 +1,221 @@
+"""Holds what a job asks for against what its VERL, its Python and its GPUs can give."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rdma_launch.plan import Plan
+from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints
+from rdma_launch.verl.fit import LOGGER_KEY, ROLLOUT_KEY
+from rdma_launch.verl.rules import KeyProblem, Lookup, pools_turned_on
+from rdma_launch.verl.source import Source
+from rdma_launch.verl.versions import (
+    FAST_REWARDS,
+    FILE_LOGGER,
+    FSDP_SETTINGS,
+    MEGATRON_SETTINGS,
+    NCCL_TIME,
+    RAY_TRAINER_LOOP,
+    SAVE_AND_STOP,
+    SAVE_ON_REQUEST,
+    SFT_SAVE_AND_STOP,
+    TRANSFORMERS_ROLLOUT,
+    V1_LOOP,
+    Feature,
+    cpu_feature,
+)
+
+_WORKERS_PYTHON = "ray_kwargs.ray_init.runtime_env.py_executable"
+_OWN_ROLLOUT = "transformers"
+_BEYOND_THE_OWN_ROLLOUT = ("quantization", "enable_rollout_routing_replay")
+# Gradients are clipped by the trainer, and not by the optimizer.
+_OPTIMIZER_KEY = re.compile(r"(actor_rollout_ref\.actor\.|critic\.)?optim\.(?!clip_grad$).+")
+_OTHER_TRAINER = "this program does not use VERL's v1 trainer"
+
+
+class Stack:
+    """`value` looks a key up in the config that the program will get, and `on_v1` says which trainer it runs."""
+
+    def __init__(self, plan: Plan, source: Source, value: Lookup, overrides: Mapping[str, str], on_v1: bool) -> None:
+        self._plan, self._source, self._value, self._overrides, self._on_v1 = plan, source, value, overrides, on_v1
+
+    def problems(self) -> Iterator[KeyProblem]:
+        yield from self._loggers()
+        yield from self._required_features()
+        if self._plan.runner == "ray":
+            yield from self._workers_python() if self._value(_WORKERS_PYTHON) else self._packages()
+            yield from self._hidden_from_the_launcher()
+            yield from self._own_rollout() if self._value(ROLLOUT_KEY) == _OWN_ROLLOUT else ()
+        yield from self._saving()
+
+    def goes_without(self) -> KeyProblem | None:
+        """Return one warning that names each feature which this job would have used, and cannot."""
+        plan, wanted = self._plan, [FILE_LOGGER]
+        if plan.runner == "torchrun":
+            wanted += [SFT_SAVE_AND_STOP] if plan.retries else []
+        else:
+            wanted += [FAST_REWARDS] if self._reward_transport() == "auto" else []
+            wanted += [NCCL_TIME] if plan.uses_gpus else []
+            saving = SAVE_AND_STOP if self._on_v1 else SAVE_ON_REQUEST
+            wanted += [saving] if plan.retries else []
+        by_obstacle: dict[str, list[str]] = {}
+        for feature in wanted:
+            if obstacle := self._obstacle(feature):
+                by_obstacle.setdefault(obstacle, []).append(feature.name)
+        if not by_obstacle:
+            return None
+        listed = "; ".join(f"{' and '.join(names)} ({obstacle})" for obstacle, names in by_obstacle.items())
+        fix = "It trains all the same, with its steps recorded; see docs/programs.md."
+        return KeyProblem(["entry", "verl"], f"the job goes without {listed}", fix, "warning")
+
+    def changes_that_cannot_apply(self, is_verls_ppo: bool) -> Iterator[KeyProblem]:
+        """Refuse what a `resume` has changed, where the plug-in cannot keep the checkpoint from overriding it."""
+        for key in self._plan.verl_changed:
+            obstacle = None
+            if found := _OPTIMIZER_KEY.fullmatch(key):
+                obstacle = self._obstacle_to_the_optimizer(found[1])
+            elif key in ("data.seed", "data.shuffle"):
+                loop = V1_LOOP if self._on_v1 else RAY_TRAINER_LOOP
+                obstacle = self._obstacle(loop) if is_verls_ppo else "this program may load its data in its own way"
+            if obstacle:
+                message = f"`{key}` cannot change, since the checkpoint would override it: {obstacle}"
+                yield KeyProblem([key], message, "Set it as it was, or export the model for a new run.")
+
+    def _obstacle_to_the_optimizer(self, role: str | None) -> str | None:
+        strategy = self._value(f"{role or 'engine.'}strategy") or self._value("model.strategy")
+        if strategy == "megatron":
+            return self._obstacle(MEGATRON_SETTINGS)
+        if strategy in ("fsdp", "fsdp2"):
+            return self._obstacle(FSDP_SETTINGS)
+        return f"the kit knows the checkpoints of FSDP and Megatron, and the job uses {strategy}"
+
+    def _starts_from_a_checkpoint(self) -> bool:
+        """Whether it may be one that another job saved, with settings of its own."""
+        mode, folder = self._value(MODE_KEY), self._value(FOLDER_KEY)
+        in_own_folder = FOLDER_KEY in self._plan.verl_given or FOLDER_KEY not in self._overrides
+        has_one = in_own_folder and isinstance(folder, str) and Checkpoints(Path(folder)).newest() is not None
+        return mode != "disable" and bool(has_one or self._value(PATH_KEY))
+
+    def _obstacle(self, feature: Feature) -> str | None:
+        obstacle = feature.obstacle(self._source)
+        if feature in (FAST_REWARDS, NCCL_TIME) and not self._on_v1:
+            return _OTHER_TRAINER if self._source.find("verl.trainer.ppo.v1") else "this VERL has no v1 trainer"
+        return obstacle
+
+    def _reward_transport(self) -> str:
+        return self._plan.verl_overrides.get("rdma_launch.reward_transport", "").partition("=")[2].strip("'")
+
+    def _required_features(self) -> Iterator[KeyProblem]:
+        plan = self._plan
+        if plan.verl_on_cpu and (obstacle := self._obstacle(cpu_feature(self._source))):
+            yield KeyProblem(["gpus_per_node"], f"the job cannot train on the CPU: {obstacle}", "Set `gpus_per_node`.")
+        elif self._value(ROLLOUT_KEY) == _OWN_ROLLOUT and (obstacle := self._obstacle(TRANSFORMERS_ROLLOUT)):
+            yield KeyProblem([ROLLOUT_KEY], f"the `{_OWN_ROLLOUT}` rollout cannot be used: {obstacle}", "Use `vllm`.")
+        transport = self._reward_transport()
+        if transport in ("ucx", "tcp", "collective") and (obstacle := self._obstacle(FAST_REWARDS)):
+            message = f"`reward_transport: {transport}` cannot be used: {obstacle}"
+            yield KeyProblem(["reward_transport"], message, "Write `auto`.")
+        for key in ("global_profiler.tool", "profiler.tool"):
+            if key in plan.verl_overrides and key not in self._overrides:
+                message = f"`profile` needs `{key}`, which this VERL's config lacks"
+                yield KeyProblem(["profile"], message, "Remove `profile`, and use this VERL's own keys for that.")
+
+    def _own_rollout(self) -> Iterator[KeyProblem]:
+        for name in _BEYOND_THE_OWN_ROLLOUT:
+            if self._value(key := f"actor_rollout_ref.rollout.{name}"):
+                yield KeyProblem([key], f"the `{_OWN_ROLLOUT}` rollout has no `{name}`", "Remove it, or use `vllm`.")
+
+    def _saving(self) -> Iterator[KeyProblem]:
+        plan, every = self._plan, self._value("trainer.save_freq")
+        if plan.retries and "trainer.save_freq" not in self._overrides and isinstance(every, int) and every <= 0:
+            message = f"the config's `trainer.save_freq` is {every}, so a retry after a fault starts from the beginning"
+            yield KeyProblem(["config", "entry"], message, "Remove it from the config.", "warning")
+        role = "actor_rollout_ref.actor." if plan.runner == "ray" else None
+        if self._starts_from_a_checkpoint() and (obstacle := self._obstacle_to_the_optimizer(role)):
+            message = f"the job goes on at its checkpoint's rate and optimizer settings, whatever it says: {obstacle}"
+            fix = f"To train with its own, set `{role or ''}checkpoint.load_contents: [model]`."
+            yield KeyProblem([PATH_KEY, FOLDER_KEY], message, fix, "warning")
+
+    def _loggers(self) -> Iterator[KeyProblem]:
+        listed = re.search(r"\bsupported_backend\s*=\s*(\[.*?\])", self._source.text("verl.utils.tracking"), re.DOTALL)
+        with contextlib.suppress(SyntaxError, ValueError, TypeError):
+            known = ast.literal_eval(listed[1]) if listed else []
+            # Another program may register loggers of its own.
+            severity = "error" if self._plan.verl_program.is_stock else "warning"
+            for name in self._value(LOGGER_KEY) if known and LOGGER_KEY in self._overrides else ():
+                if name not in (*known, "tracking"):
+                    fix = f"Use any of: {', '.join(known)}."
+                    yield KeyProblem([LOGGER_KEY], f"this VERL has no logger `{name}`", fix, severity)
+
+    def _workers_python(self) -> Iterator[KeyProblem]:
+        """Ray gives the text to bash, and retries for ever when that fails."""
+        words = []
+        with contextlib.suppress(ValueError):
+            words = shlex.split(os.path.expandvars(str(self._value(_WORKERS_PYTHON))))
+        if words and not re.search(r"[$`]", words[0]) and not shutil.which(os.path.expanduser(words[0])):
+            message = f"`py_executable` starts each worker with {words[0]}, which is not on the job's PATH"
+            fix = f"Remove `{_WORKERS_PYTHON}`, and set `python` to the environment: for uv, .venv/bin/python."
+            yield KeyProblem([_WORKERS_PYTHON], message, fix, of_this_host=True)
+        else:
+            message = "with `py_executable`, workers start without preloading, and their packages are not checked"
+            fix = "See that they get the same Ray as the job's `python`. Or remove the key, and set `python`."
+            yield KeyProblem([_WORKERS_PYTHON], message, fix, "warning")
+
+    def _packages(self) -> Iterator[KeyProblem]:
+        value = self._value
+        if self._on_v1 and not self._source.find("transfer_queue"):
+            message = "VERL's v1 trainer needs transfer_queue, and the job's Python lacks it"
+            yield KeyProblem(["python"], message, "Install TransferQueue with pip.", of_this_host=True)
+        servers = [ROLLOUT_KEY, *(["reward.reward_model.rollout.name"] if value("reward.reward_model.enable") else [])]
+        if not (keys := [key for key in servers if value(key) == "vllm"]):
+            return
+        cpu_fix = f"`make setup-vllm` builds one: set `python` to it. Or use the `{_OWN_ROLLOUT}` rollout."
+        if not self._source.find("vllm"):
+            fix = cpu_fix if self._plan.verl_on_cpu else "Install it, or set `python` to an environment that has it."
+            yield KeyProblem(
+                [*keys, "python"], "the rollout is vllm, which the job's Python lacks", fix, of_this_host=True
+            )
+        elif self._plan.verl_on_cpu and not _vllm_runs_on_the_cpu():
+            message = "the job runs on the CPU, and its Python has no vLLM that can"
+            yield KeyProblem(keys, message, cpu_fix, of_this_host=True)
+
+    def _hidden_from_the_launcher(self) -> Iterator[KeyProblem]:
+        """What only the program's config says, and the launcher must know before the job starts."""
+        plan, value = self._plan, self._value
+        gpus = {key: _gpus_of(key, value) for key in ("trainer", *pools_turned_on(value))}
+        hidden = [key for key, count in gpus.items() if count and f"{key}.nnodes" not in plan.verl_overrides]
+        if hidden and sum(gpus.values()) > plan.nodes * plan.ray_gpus:
+            key = hidden[0]
+            message = f"the config gives `{key}` {gpus[key]} GPUs of its own, and the job has no room for them"
+            fix = f"Give `{key}.nnodes` and `{key}.n_gpus_per_node` under `verl`: the trainer then gets what is left."
+            yield KeyProblem(["config", "entry"], message, fix)
+        if ROLLOUT_KEY not in self._overrides and plan.verl_on_cpu and value(ROLLOUT_KEY) in ("sglang", "trtllm"):
+            message = f"the config's rollout, {value(ROLLOUT_KEY)}, needs GPUs, and this job runs on the CPU"
+            yield KeyProblem(["config", "entry"], message, f"Set `gpus_per_node`, or `{ROLLOUT_KEY}`.")
+        if plan.container and FOLDER_KEY not in self._overrides and value(FOLDER_KEY):
+            message = f"the config sets `{FOLDER_KEY}`, and a folder that is not mounted ends with the container"
+            yield KeyProblem(["config", "entry"], message, "Repeat the key under `verl`, so that it is mounted.")
+
+
+def _gpus_of(pool: str, value: Lookup) -> int:
+    nodes, gpus = value(f"{pool}.nnodes"), value(f"{pool}.n_gpus_per_node")
+    return nodes * gpus if isinstance(nodes, int) and isinstance(gpus, int) else 0
+
+
+def _vllm_runs_on_the_cpu() -> bool:
+    from importlib import metadata  # Slow to import, and seldom needed.
+
+    for package in metadata.distributions():
+        if any(it.group == "vllm.platform_plugins" for it in package.entry_points):
+            return True
+    try:
+        return "cpu" in metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        return True  # A checkout on the path may have been built for anything.
