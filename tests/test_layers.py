@@ -19,13 +19,15 @@ LAYERS = [
     "verl_plugin fabric_test diagnose",
     "reward preflight",
     "run guard",
-    "verl",
+    "verl nccl",
+    "protocol",
     "plan",
-    "slurm nccl container",
+    "slurm container",
     "fabric",
     "site_file channel kit",
     "util",
-    "errors",
+    "errors causes",
+    "findings",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
 SOURCES = {

@@ -1,4 +1,4 @@
-"""The authenticated TCP link between the supervisor and an agent.
+"""The authenticated TCP link between the kit's processes, and the one server that accepts such links.
 
 Both ends prove that they hold the job's secret, which never crosses the link. Every message is JSON,
 signed with its direction and number, so none can be forged, replayed or reflected. Nothing is encrypted.
@@ -14,15 +14,17 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
-Message = dict[str, Any]
+from rdma_launch.util.processes import in_background
+
+Frame = dict[str, Any]
 
 HANDSHAKE_TIMEOUT_S = 5.0
 _NONCE_BYTES = 16
 _SIGNATURE_BYTES = 32
 _LARGEST_MESSAGE = 1 << 24
-_LOG_PART = 1 << 20
 
 
 class ChannelLost(Exception):
@@ -38,8 +40,8 @@ def heartbeat_interval(silence_timeout_s: float) -> float:
 
 
 class Channel:
-    def __init__(self, connection: socket.socket, secret: bytes, supervisor: bool, silence_timeout_s: float) -> None:
-        self._socket = connection
+    def __init__(self, connection: socket.socket, secret: bytes, listening: bool, silence_timeout_s: float) -> None:
+        self.connection = connection
         self._send_lock = threading.Lock()
         self._sent = self._received = 0
         self.heard_at = time.monotonic()
@@ -48,25 +50,28 @@ class Channel:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.local_address: str = connection.getsockname()[0]
             self.limit_silence(HANDSHAKE_TIMEOUT_S)
-            self._handshake(secret, supervisor)
+            self._handshake(secret, listening)
             self.limit_silence(silence_timeout_s)
         except (OSError, ChannelLost) as error:
             connection.close()
             raise ChannelLost(str(error)) from None
 
     def send(self, kind: str, **fields: Any) -> None:
-        """Blocks while the other end is behind. A broken link is for `receive` to report."""
-        payload = json.dumps({"kind": kind, **fields}).encode()
+        """Send a JSON object with this `kind`."""
+        self.send_json(json.dumps({"kind": kind, **fields}).encode())
+
+    def send_json(self, payload: bytes) -> None:
+        """Send an encoded object, and block while the other end is behind. A broken link is for `receive` to report."""
         with self._send_lock, contextlib.suppress(OSError):
             signature = _sign(self._send_key, self._sent, payload)
             self._sent += 1
-            self._socket.sendall(struct.pack("!I", len(payload)) + signature + payload)
+            self.connection.sendall(struct.pack("!I", len(payload)) + signature + payload)
 
-    def send_log(self, name: str, data: bytes) -> None:
-        for start in range(0, len(data), _LOG_PART):
-            self.send("log", name=name, data=data[start : start + _LOG_PART].decode("latin-1"))
+    def beat(self) -> None:
+        """Send a sign of life, which the other end's `receive` does not return."""
+        self.send("heartbeat")
 
-    def receive(self) -> Message:
+    def receive(self) -> Frame:
         try:
             while True:
                 (size,) = struct.unpack("!I", self._read(4))
@@ -77,7 +82,7 @@ class Channel:
                     raise ChannelLost("a message had a wrong signature")
                 self._received += 1
                 self.heard_at = time.monotonic()
-                message: Message = json.loads(payload)
+                message: Frame = json.loads(payload)
                 if message["kind"] != "heartbeat":
                     return message
         except ChannelLost:
@@ -87,16 +92,16 @@ class Channel:
     def hang_up(self) -> None:
         """Also frees every thread that is blocked in `send`."""
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self.connection.shutdown(socket.SHUT_RDWR)
 
-    def _handshake(self, secret: bytes, supervisor: bool) -> None:
+    def _handshake(self, secret: bytes, listening: bool) -> None:
         ours = os.urandom(_NONCE_BYTES)
-        self._socket.sendall(ours)
+        self.connection.sendall(ours)
         theirs = self._read(_NONCE_BYTES)
-        nonces = ours + theirs if supervisor else theirs + ours
+        nonces = ours + theirs if listening else theirs + ours
         down, up = derive(secret, b"down" + nonces), derive(secret, b"up" + nonces)
-        self._send_key, self._receive_key = (down, up) if supervisor else (up, down)
-        self._socket.sendall(derive(self._send_key, b"proof"))
+        self._send_key, self._receive_key = (down, up) if listening else (up, down)
+        self.connection.sendall(derive(self._send_key, b"proof"))
         if not hmac.compare_digest(self._read(_SIGNATURE_BYTES), derive(self._receive_key, b"proof")):
             raise ChannelLost("the other end does not hold this job's secret")
 
@@ -104,13 +109,13 @@ class Channel:
         # Not settimeout(): a send may rightly block for longer, while the run folder's disk stalls.
         self._silence_s = seconds
         timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
 
     def _read(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size:
             try:
-                part = self._socket.recv(min(size - len(data), 1 << 18))
+                part = self.connection.recv(min(size - len(data), 1 << 18))
             except BlockingIOError:
                 raise ChannelLost(f"no heartbeat for {self._silence_s:g} s") from None
             except OSError as error:
@@ -119,6 +124,55 @@ class Channel:
                 raise ChannelLost("the connection closed")
             data += part
         return bytes(data)
+
+
+class Server:
+    """Listens for the job's own processes. A caller that does not hold the secret is dropped unheard."""
+
+    def __init__(self, address: tuple[str, int], secret: bytes, silence_timeout_s: float) -> None:
+        self._secret, self._silence_timeout_s = secret, silence_timeout_s
+        self._listener = socket.create_server(address, backlog=4096)
+        self.port: int = self._listener.getsockname()[1]
+
+    @property
+    def listening(self) -> bool:
+        return self._listener.fileno() >= 0
+
+    def serve(self, on_join: Callable[[Channel, Frame], None]) -> None:
+        """Start accepting. `on_join` gets each channel with its first message, in a thread that it may keep."""
+
+        def greet(connection: socket.socket) -> None:
+            try:
+                channel = Channel(connection, self._secret, True, self._silence_timeout_s)
+                hello = channel.receive()
+            except ChannelLost:
+                connection.close()
+            else:
+                on_join(channel, hello)
+
+        def accept() -> None:
+            while self.listening:
+                try:
+                    in_background(greet, self._listener.accept()[0])
+                except OSError:
+                    time.sleep(0.1)
+
+        in_background(accept)
+
+    def close(self) -> None:
+        """Accept nobody else. The channels that are open stay so."""
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+
+def join(address: tuple[str, int], secret: bytes, connect_timeout_s: float, silence_timeout_s: float) -> Channel:
+    """Open a channel to a `Server`, or raise ChannelLost. With a silence time-out of 0, there is no such limit."""
+    try:
+        connection = socket.create_connection(address, connect_timeout_s)
+    except OSError as error:
+        raise ChannelLost(error.strerror or str(error)) from None
+    return Channel(connection, secret, False, silence_timeout_s)
 
 
 def _sign(key: bytes, number: int, payload: bytes) -> bytes:

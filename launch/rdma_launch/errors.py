@@ -4,21 +4,8 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
-
-@dataclass(frozen=True)
-class Problem:
-    message: str
-    fix: str = ""
-    file: str | None = None
-    line: int | None = None
-    severity: str = "error"
-
-    def __str__(self) -> str:
-        place = "".join(f"{part}:" for part in (self.file, self.line) if part)
-        text = f"{place} {self.severity}: {self.message}".lstrip()
-        return f"{text}\n  fix: {self.fix}" if self.fix else text
+from .findings import Finding
 
 
 class LaunchError(Exception):
@@ -26,13 +13,13 @@ class LaunchError(Exception):
 
     exit_code = 1
 
-    def __init__(self, *problems: Problem) -> None:
+    def __init__(self, *problems: Finding) -> None:
         super().__init__("\n".join(map(str, problems)))
         self.problems = problems
 
     @classmethod
     def of(cls, message: str, fix: str = "", file: str | None = None, line: int | None = None) -> LaunchError:
-        return cls(Problem(message, fix, file, line))
+        return cls(Finding(message, fix, file, line))
 
 
 class InputError(LaunchError):

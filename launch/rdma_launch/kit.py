@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import io
 import json
-import sys
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +22,12 @@ _NOT_FOR_JOBS = ("cli", "collector.py", "from_script", "host", "job", "recipes",
 # The agent's code arrives on standard input, so no node waits for a shared file to show.
 BOOTSTRAP = (
     "import sys; sys.path[:] = filter(None, sys.path); import json, tempfile; "
-    "read = sys.stdin.buffer; size, briefing = json.loads(read.readline()); "
+    "read = sys.stdin.buffer; size, config = json.loads(read.readline()); "
     "file = tempfile.TemporaryFile(); file.write(read.read(size)); file.flush(); "
     "kit = '/proc/self/fd/%d' % file.fileno(); sys.path.insert(0, kit); "
-    "from rdma_launch.agent.keeper import main; sys.exit(main(briefing, kit))"
+    "from rdma_launch.agent.keeper import main; sys.exit(main(config, kit))"
 )
 
-_MARK = b"rdma-launch-answer "
 
 _RESULT_MARK = "rdma-launch-result "
 
@@ -56,23 +53,6 @@ def helper_command(python: str, kit: Path, module: str, bare: bool = False) -> l
     load = f"sys.path.insert(0, {str(kit)!a}); import rdma_launch; del sys.path[0]"
     code = f"import sys; sys.path[:] = filter(None, sys.path); {load}; from {module} import main; main()"
     return [python, *(["-I", "-S"] if bare else []), "-c", code]
-
-
-def encode_order(kind: str, **fields: Any) -> bytes:
-    return json.dumps({"kind": kind, **fields}).encode() + b"\n"
-
-
-def orders() -> Iterator[dict[str, Any]]:
-    return map(json.loads, sys.stdin.buffer)
-
-
-def answer(kind: str, **fields: Any) -> None:
-    sys.stdout.buffer.write(b"\n" + _MARK + encode_order(kind, **fields))
-    sys.stdout.buffer.flush()
-
-
-def answer_in(line: bytes) -> dict[str, Any] | None:
-    return json.loads(line[len(_MARK) :]) if line.startswith(_MARK) else None
 
 
 def print_result(result: object) -> None:

@@ -1,18 +1,23 @@
-"""A job with every default filled in: all that the supervisor and the agents need.
+"""plan.json: a job with every default filled in, which is all that the supervisor and the agents need.
 
-The code that reads a plan is copied into the run folder beside it, so this format is private, but for
-`workdir`, `local`, `site` and `site_chosen`, which `resume` reads from any release's run.
+`resume` and `report` read the plans of earlier releases, and rendered cluster files hold them. So a key keeps its name
+and its type, and a new one has a default.
 """
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rdma_launch.container import Bind
+from rdma_launch.errors import InputError
 from rdma_launch.site_file import SITE_PATH, Site, load_site
+from rdma_launch.util import strict_json
+from rdma_launch.util.files import read_object
 
 # As a command's first word: the interpreter that runs the agent, which is known only on the node.
 JOB_PYTHON = "$RDMA_LAUNCH_PYTHON"
@@ -26,6 +31,9 @@ CHECKPOINTS = "checkpoints"
 PPO_MODULE = "verl.trainer.main_ppo"
 STOCK_SFT_MODULE = "verl.trainer.sft_trainer"
 SFT_MODULE = "rdma_launch.verl_plugin.sft"
+
+# What a node of the allocation is for. Only workers run the preflight, Ray and the program.
+Role = Literal["worker", "service", "spare"]
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,10 @@ class Plan:
     command: list[str]
     runner: str = "ray"
     local: bool = False
+    # The workers, and the nodes of the allocation beside them.
     nodes: int = 1
+    service_nodes: int = 0
+    spare_nodes: int = 0
     gpus_per_node: int = 0
     rdma: str = "prefer"
     interface: str | None = None
@@ -125,19 +136,16 @@ class Plan:
     profiler: str | None = None
     needs_wandb_key: bool = False
 
-    def __post_init__(self) -> None:
-        read: Any = self.container
-        if isinstance(read, dict):  # From JSON.
-            binds = [Bind(**bind) for bind in read["binds"]]
-            object.__setattr__(self, "container", ContainerPlan(**{**read, "binds": binds}))
-        program: Any = self.verl_program
-        if isinstance(program, dict):
-            object.__setattr__(self, "verl_program", Program(**program))
-
     def with_overrides(self, overrides: dict[str, str]) -> Plan:
         """Return the plan with the overrides that fit the node's VERL."""
         command = [JOB_PYTHON, *self.verl_program.arguments, *overrides.values()]
         return replace(self, command=command, verl_overrides=overrides)
+
+    @property
+    def roles(self) -> list[Role]:
+        """The role of each node that the job needs, in the order in which nodes are given theirs."""
+        counts: dict[Role, int] = {"worker": self.nodes, "service": self.service_nodes, "spare": self.spare_nodes}
+        return [role for role, count in counts.items() for _ in range(count)]
 
     @property
     def checkpoint_dir(self) -> str:
@@ -164,3 +172,21 @@ class AgentConfig:
     addresses: list[str]
     port: int
     wandb_id: str = ""
+
+
+def read_plan(file: Path) -> Plan:
+    """Read a plan that is to be acted on. Raise InputError unless all of it fits."""
+    try:
+        return strict_json.decode(Plan, json.loads(file.read_bytes()))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError.of(f"cannot read {file}: {error}", "Give a folder that `submit` made.") from None
+
+
+def remains_of_plan(file: Path) -> Plan:
+    """Read a plan that is only to be shown. What is missing or damaged has its default, so that any run opens."""
+    fitting: dict[str, Any] = {"name": "", "run_dir": "", "workdir": "", "command": []}
+    stored = read_object(file)
+    for name, kind in strict_json.field_types(Plan).items():
+        with contextlib.suppress(KeyError, strict_json.Misfit):
+            fitting[name] = strict_json.decode(kind, stored[name])
+    return Plan(**fitting)

@@ -9,7 +9,8 @@ from typing import Any
 from ansible.plugins.action import ActionBase
 
 from ..module_utils.ledger import SLURM_CONF, checksum
-from ..module_utils.rdma_launch.errors import Problem, name_some
+from ..module_utils.rdma_launch.errors import name_some
+from ..module_utils.rdma_launch.findings import Finding
 from ..plugin_utils.claims import file_problems
 from ..plugin_utils.health import health_scripts
 from ..plugin_utils.leaving import leaving_problems, what_jobs_would_lose
@@ -26,7 +27,7 @@ class ActionModule(ActionBase):
         super().run(tmp, task_vars)
         playbook, groups = self._task.args["playbook"], task_vars["groups"]
         surveys = {host: task_vars["hostvars"][host]["_rdma_host"] for host in task_vars["ansible_play_hosts"]}
-        problems = [(host, Problem(**it)) for host, survey in surveys.items() for it in survey["problems"]]
+        problems = [(host, Finding(**it)) for host, survey in surveys.items() for it in survey["problems"]]
         if playbook == "bundle" or not all("facts" in survey for survey in surveys.values()):
             return self._refuse(problems) if problems else {}
         settings = {host: survey["settings"] for host, survey in surveys.items()}
@@ -42,12 +43,12 @@ class ActionModule(ActionBase):
         problems += leaving_problems(playbook, surveys, groups, task_vars["ansible_play_hosts_all"])
         if controller and controller not in [*members, *leaving] and reference["slurm_enabled"]:
             problems.append(
-                (controller, Problem("the controller was never set up, and is not in this run", "Run without --limit."))
+                (controller, Finding("the controller was never set up, and is not in this run", "Run without --limit."))
             )
         elif self._task.args["left_out"] and not elsewhere and not any(stored):
             fix = "Bring one of them up, or run without --limit."
             problems.append(
-                (left_out[0], Problem("no host outside --limit answers, so the cluster's members are unknown", fix))
+                (left_out[0], Finding("no host outside --limit answers, so the cluster's members are unknown", fix))
             )
         slurm: dict[str, Any] = {"files": {}, "changes": False, "nodes_first": False, "moves": False, "newcomers": []}
         if reference["slurm_enabled"] and controller in members:
@@ -93,7 +94,7 @@ class ActionModule(ActionBase):
                 "List such a host again, and run playbooks/decommission.yml with --limit on it."
             )
 
-    def _refuse(self, problems: list[tuple[str, Problem]]) -> dict[str, Any]:
+    def _refuse(self, problems: list[tuple[str, Finding]]) -> dict[str, Any]:
         lines = describe(problems)
         self._display.display("\n".join(["", *lines, ""]), color="red", stderr=True)
         first = lines[0].partition("\n")[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 from ansible.errors import AnsibleError
@@ -11,7 +10,7 @@ from ansible.plugins.action import ActionBase
 from ansible.release import __version__ as ANSIBLE_VERSION
 
 from ..module_utils.operating_system import numbers
-from ..module_utils.rdma_launch.errors import Problem
+from ..module_utils.rdma_launch.findings import Finding
 from ..plugin_utils.claims import claims_of
 from ..plugin_utils.host import Host, is_address
 from ..plugin_utils.host_rules import host_problems
@@ -35,7 +34,7 @@ class ActionModule(ActionBase):
         problems = [*misspellings(task_vars)]
         problems += inventory_problems(host, {**unreadable, **wrong_types}, None if playbook == "bundle" else groups)
         if problems:
-            return {"problems": [asdict(problem) for problem in problems]}
+            return {"problems": [problem.to_json() for problem in problems]}
         reached_at = str(self._templar.template(task_vars.get("ansible_host", host.name)))
         arguments = {
             "policy": host.policy,
@@ -60,18 +59,18 @@ class ActionModule(ActionBase):
             "claims": claims_of(host, playbook),
             "slurm_release": host.slurm_release(facts),
             "gpu_driver": host.installs_gpu_driver(facts),
-            "problems": [asdict(problem) for problem in host_problems(host, facts, playbook in ("site", "bundle"))],
+            "problems": [problem.to_json() for problem in host_problems(host, facts, playbook in ("site", "bundle"))],
         }
         # The interpreter that Ansible found, or it would look again for each task.
         return {**_plain(found), "ansible_facts": result.get("ansible_facts", {})}
 
-    def _variables(self, task_vars: Any) -> tuple[dict[str, Any], dict[str, Problem]]:
+    def _variables(self, task_vars: Any) -> tuple[dict[str, Any], dict[str, Finding]]:
         given, problems = {}, {}
         for name in options().keys() & task_vars.keys():
             try:
                 given[name] = _plain(self._templar.template(task_vars[name]))
             except AnsibleError as error:
-                problems[name] = Problem(f"`{name}` cannot be worked out: {error}", "Correct its template")
+                problems[name] = Finding(f"`{name}` cannot be worked out: {error}", "Correct its template")
         return given, problems
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from .ledger import BACKUPS, OUR_NAMES, SLURM_FILES, Ledger, checksum, copy_of, our_part
 from .packages.manager import package_manager
 from .packages.sources import Sources
-from .rdma_launch.errors import Problem
+from .rdma_launch.findings import Finding
 
 _LINES_SHOWN = 40
 
@@ -27,7 +27,7 @@ class Conflict:
     found: str | None
     written: str | None
 
-    def problem(self, wanted: str | None = None) -> Problem:
+    def problem(self, wanted: str | None = None) -> Finding:
         """Show the edit, or else what would be lost, and name the ways forward."""
         if self.edited:
             message = f"{self.path} has been changed since these roles wrote it"
@@ -42,7 +42,7 @@ class Conflict:
             keep = "keep Slurm as it is with `slurm_enabled: false`"
         replace = f"have it backed up in {BACKUPS} and replaced, with `-e rdma_replace_files={self.path}`"
         ways = f"{first_way}; or {keep}" if self.edited or self.path not in SLURM_FILES else f"Either {keep}"
-        return Problem(f"{message}:\n{shown}" if shown else message, f"{ways}; or {replace}.")
+        return Finding(f"{message}:\n{shown}" if shown else message, f"{ways}; or {replace}.")
 
 
 def conflict_at(path: str, ledger: Ledger) -> Conflict | None:

@@ -12,7 +12,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from .rdma_launch.errors import LaunchError, Problem, name_some
+from .rdma_launch.errors import LaunchError, name_some
+from .rdma_launch.findings import Finding
 from .slurm_node import ask
 
 # Under a change of these, slurmctld forgets its jobs, or slurmd loses hold of their processes.
@@ -153,10 +154,10 @@ def removed(old: Layout, new: Layout) -> dict[str, list[str]]:
     return {key: names for key, names in gone.items() if names}
 
 
-def refusals(harmed: Mapping[str, Sequence[Job]]) -> list[Problem]:
+def refusals(harmed: Mapping[str, Sequence[Job]]) -> list[Finding]:
     fix = "Wait for them, move them with `scontrol update job`, or cancel them. Then run this again."
     return [
-        Problem(f"{harm}, and these jobs with it: {name_some(list(map(str, jobs)), _JOBS_NAMED)}", fix)
+        Finding(f"{harm}, and these jobs with it: {name_some(list(map(str, jobs)), _JOBS_NAMED)}", fix)
         for harm, jobs in harmed.items()
     ]
 

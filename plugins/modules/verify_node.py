@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from ..module_utils.packages.manager import has_version, package_manager
 from ..module_utils.packages.sources import Sources
 from ..module_utils.rdma_launch.errors import LaunchError
 from ..module_utils.rdma_launch.fabric.assess import assess
-from ..module_utils.rdma_launch.fabric.facts import EFA, Finding
+from ..module_utils.rdma_launch.fabric.facts import EFA
 from ..module_utils.rdma_launch.fabric.node import read_node
+from ..module_utils.rdma_launch.findings import OF_A_NODE, Finding
 from ..module_utils.rdma_launch.host.policy import Policy, label_of, port_of
 from ..module_utils.rdma_launch.host.rails import POLICY, differences
 from ..module_utils.rdma_launch.host.system import load_state, locked
@@ -63,15 +64,15 @@ def _driver(params: Params) -> tuple[str, list[Finding]]:
     if not params["driver_version"] or has_version(found, params["driver_version"]):
         return label, []
     message = f"The driver is {label}, expected {params['driver_version']}."
-    return label, [Finding("driver-version", "error", message, "Run site.yml.")]
+    return label, [Finding(message, "Run site.yml.", id="driver-version")]
 
 
 def _drift(policy: Policy) -> list[Finding]:
     try:
         with locked("rails"):
-            return [Finding("qos-drift", "error", f"{it}.", "Run site.yml.") for it in differences(policy)]
+            return [Finding(f"{it}.", "Run site.yml.", id="qos-drift") for it in differences(policy)]
     except LaunchError as error:
-        return [Finding("qos-unreadable", "error", error.problems[0].message, error.problems[0].fix)]
+        return [Finding(error.problems[0].message, error.problems[0].fix, id="qos-unreadable")]
 
 
 def _look(params: Params) -> tuple[list[Finding], dict[str, Any]]:
@@ -90,9 +91,7 @@ def _look(params: Params) -> tuple[list[Finding], dict[str, Any]]:
         replace(it, severity="error") if it.id == "gid-not-routable" else it for it in assess(facts, site).findings
     ]
     if policy.fabric == EFA and not rails:
-        findings.append(
-            Finding("no-rdma", "error", "There is no EFA device.", "Attach an EFA interface to the instance.")
-        )
+        findings.append(Finding("There is no EFA device.", "Attach an EFA interface to the instance.", id="no-rdma"))
     rolled_back = load_state(POLICY).get("qos", True) is None
     findings += _drift(replace(policy, qos=None) if rolled_back else policy)
     findings += ports.efa_findings(_ROOT) if policy.fabric == EFA else []
@@ -123,7 +122,7 @@ def work(params: Params, outcome: Outcome) -> None:
         if time.monotonic() > deadline or not any(it.id in _MAY_PASS and it.severity == "error" for it in findings):
             break
         time.sleep(3)
-    outcome.result.update(findings=[asdict(finding) for finding in findings], summary=summary)
+    outcome.result.update(findings=[finding.to_json(OF_A_NODE) for finding in findings], summary=summary)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..module_utils.ledger import GRAFANA_PASSWORD, LAUNCHER_FILES, MUNGE_KEY, NAMING_RULE, SITE_FILE, SLURM_FILES
 from ..module_utils.ownership import Conflict
-from ..module_utils.rdma_launch.errors import Problem
+from ..module_utils.rdma_launch.findings import Finding
 from .host import Host
 from .monitoring import services_of
 from .variables import Settings
@@ -56,7 +56,7 @@ def replaceable(it: Settings) -> list[str]:
 
 def file_problems(
     survey: Mapping[str, Any], playbook: str, texts: Mapping[str, str], munge_key: str | None
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """Name the conflicts that nobody has settled. `texts` are Slurm's new files, and `munge_key` its checksum."""
     it, facts = survey["settings"], survey["facts"]
     for conflict in (Conflict(**each) for each in facts["conflicts"]):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..module_utils.health_hooks import HOOK, chain
-from ..module_utils.rdma_launch.errors import Problem
+from ..module_utils.rdma_launch.findings import Finding
 from ..module_utils.rdma_launch.site_file import VARIABLE_NAME
 from .variables import Settings
 
@@ -67,21 +67,21 @@ def _sites_keys(it: Settings) -> dict[str, Any]:
     return {str(key).lower(): value for key, value in it["slurm_settings"].items()}
 
 
-def health_problems(it: Settings) -> Iterator[Problem]:
+def health_problems(it: Settings) -> Iterator[Finding]:
     for name, (low, high) in _RANGES.items():
         if not low <= it[name] <= high:
-            yield Problem(f"`{name}` is {it[name]}", f"Give {low} to {high}.")
+            yield Finding(f"`{name}` is {it[name]}", f"Give {low} to {high}.")
     if it["health_fault_s"] >= it["health_window_s"]:
         message = "`health_fault_s` is not below `health_window_s`, so no rise of a counter could last that long"
-        yield Problem(message, "Raise `health_window_s`.")
+        yield Finding(message, "Raise `health_window_s`.")
     if not re.fullmatch(r"[0-9]{1,6}|([0-9]{1,2}|100)%", str(it["health_max_drained"])):
-        yield Problem(f"`health_max_drained` is {it['health_max_drained']!r}", "Write a count, or a share such as 10%.")
+        yield Finding(f"`health_max_drained` is {it['health_max_drained']!r}", "Write a count, or a share such as 10%.")
     for name, limit in it["health_error_limits"].items():
         if not VARIABLE_NAME.fullmatch(str(name)) or not re.fullmatch(r"[0-9]{1,18}", str(limit)):
-            yield Problem(f"`health_error_limits` has {name}: {limit!r}", "Give a counter's name and a whole number.")
+            yield Finding(f"`health_error_limits` has {name}: {limit!r}", "Give a counter's name and a whole number.")
     for name, value in it["health_environment"].items():
         if not VARIABLE_NAME.fullmatch(str(name)) or not isinstance(value, (str, int)) or "\0" in str(value):
-            yield Problem(f"`health_environment` has {name}: {value!r}", "Map variable names to text.")
+            yield Finding(f"`health_environment` has {name}: {value!r}", "Map variable names to text.")
     for key in _SCRIPTS:
         if _sites_keys(it).get(key.lower()) in (*_SCRIPTS.values(), HOOK):
-            yield Problem(f"`slurm_settings` has the kit's own script as its {key}", "Take it out: the roles add it.")
+            yield Finding(f"`slurm_settings` has the kit's own script as its {key}", "Take it out: the roles add it.")

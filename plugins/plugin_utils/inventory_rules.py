@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..module_utils.ledger import SLURM_FILES
-from ..module_utils.rdma_launch.errors import InputError, Problem, suggest
+from ..module_utils.rdma_launch.errors import InputError, suggest
+from ..module_utils.rdma_launch.findings import Finding
 from ..module_utils.rdma_launch.site_file import FABRICS, parse_site
 from .fabric_rules import fabric_problems
 from .health import health_problems
@@ -60,8 +61,8 @@ _FORMS = {
 
 
 def inventory_problems(
-    host: Host, unreadable: Mapping[str, Problem], groups: Mapping[str, Sequence[str]] | None
-) -> list[Problem]:
+    host: Host, unreadable: Mapping[str, Finding], groups: Mapping[str, Sequence[str]] | None
+) -> list[Finding]:
     """List all that is wrong with a host's variables, and with the groups if they are given."""
     found = list(variable_problems(host))
     found += [*group_problems(groups, host.settings), *bundle_problems(host.settings)] if groups is not None else []
@@ -69,35 +70,35 @@ def inventory_problems(
     return [*unreadable.values(), *(it for it in found if not any(f"`{name}`" in it.message for name in unreadable))]
 
 
-def group_problems(groups: Mapping[str, Sequence[str]], settings: Settings) -> Iterator[Problem]:
+def group_problems(groups: Mapping[str, Sequence[str]], settings: Settings) -> Iterator[Finding]:
     if not groups.get("compute"):
-        yield Problem("the group `compute` has no host", "List the nodes there, as in inventory/roce/hosts.yml.")
+        yield Finding("the group `compute` has no host", "List the nodes there, as in inventory/roce/hosts.yml.")
     controllers = groups.get("controller", [])
     needs = [name for name in ("slurm_enabled", "time_sync_enabled") if settings[name]]
     needs += ["shared_folder_path"] if settings["shared_folder_path"] and not settings["shared_folder_source"] else []
     if needs and len(controllers) != 1:
         fix = "List one host there. If the site has Slurm already, set `slurm_enabled: false`."
-        yield Problem(f"the group `controller` has {len(controllers) or 'no'} hosts, but `{needs[0]}` needs one", fix)
+        yield Finding(f"the group `controller` has {len(controllers) or 'no'} hosts, but `{needs[0]}` needs one", fix)
     members = [host for group in GROUPS for host in groups.get(group, [])]
     server = settings["monitoring_server"]
     if settings["prometheus_enabled"] and server and server not in members:
-        yield Problem(f"`monitoring_server` is {server}, which is not in the cluster", suggest(server, members))
+        yield Finding(f"`monitoring_server` is {server}, which is not in the cluster", suggest(server, members))
     elif settings["prometheus_enabled"] and not server and len(controllers) != 1:
-        yield Problem("Prometheus has no host", "Set `monitoring_server`, or `prometheus_enabled: false`.")
+        yield Finding("Prometheus has no host", "Set `monitoring_server`, or `prometheus_enabled: false`.")
     for partition in settings["slurm_partitions"] if settings["slurm_enabled"] else []:
         if groups.get("compute") and set(groups["compute"]).isdisjoint(groups.get(partition["group"], [])):
             message = f"`slurm_partitions` names the group `{partition['group']}`, which has no compute host"
-            yield Problem(message, suggest(partition["group"], groups))
+            yield Finding(message, suggest(partition["group"], groups))
 
 
-def variable_problems(host: Host) -> Iterator[Problem]:
+def variable_problems(host: Host) -> Iterator[Finding]:
     it = host.settings
     for name, (pattern, form) in _FORMS.items():
         for value in it[name] if isinstance(it[name], list) else [it[name]]:
             if value is not None and not re.fullmatch(pattern, str(value), re.ASCII):
-                yield Problem(f"`{name}` has {value!r}", f"Write {form}.")
+                yield Finding(f"`{name}` has {value!r}", f"Write {form}.")
     if it["rdma_fabric"] not in FABRICS:
-        yield Problem(f"`rdma_fabric` is {it['rdma_fabric'] or 'not set'}", suggest(it["rdma_fabric"] or "", FABRICS))
+        yield Finding(f"`rdma_fabric` is {it['rdma_fabric'] or 'not set'}", suggest(it["rdma_fabric"] or "", FABRICS))
     elif "fabric" in host.parts:
         yield from fabric_problems(host)
     yield from _kept(it)
@@ -109,45 +110,45 @@ def variable_problems(host: Host) -> Iterator[Problem]:
     yield from health_problems(it)
 
 
-def _kept(it: Settings) -> Iterator[Problem]:
+def _kept(it: Settings) -> Iterator[Finding]:
     for entry in it["rdma_keep"]:
         if entry in SLURM_FILES:
-            yield Problem(f"`rdma_keep` has {entry}", "Slurm is kept as a whole, with `slurm_enabled: false`.")
+            yield Finding(f"`rdma_keep` has {entry}", "Slurm is kept as a whole, with `slurm_enabled: false`.")
         elif entry in it["rdma_replace_files"]:
-            yield Problem(f"`rdma_keep` and `rdma_replace_files` both have {entry}", "Take it out of one.")
+            yield Finding(f"`rdma_keep` and `rdma_replace_files` both have {entry}", "Take it out of one.")
         elif not entry.startswith("/") and entry not in KEEPABLE_SETTINGS:
-            yield Problem(
+            yield Finding(
                 f"`rdma_keep` has {entry!r}, which is no setting or absolute path", suggest(entry, KEEPABLE_SETTINGS)
             )
 
 
-def _networks(it: Settings) -> Iterator[Problem]:
+def _networks(it: Settings) -> Iterator[Finding]:
     for name in ("rdma_networks", "monitoring_networks", "rdma_address"):
         for value in it[name] if isinstance(it[name], list) else filter(None, [it[name]]):
             try:
                 if not ipaddress.IPv4Network(value).prefixlen:
-                    yield Problem(f"`{name}` has {value}, which is everyone", "List the cluster's own networks.")
+                    yield Finding(f"`{name}` has {value}, which is everyone", "List the cluster's own networks.")
             except ValueError as error:
-                yield Problem(f"`{name}` cannot be used: {error}", "Write IPv4, as in 10.0.0.0/24.")
+                yield Finding(f"`{name}` cannot be used: {error}", "Write IPv4, as in 10.0.0.0/24.")
 
 
-def _slurm(it: Settings) -> Iterator[Problem]:
+def _slurm(it: Settings) -> Iterator[Finding]:
     if it["slurm_accounting_enabled"] and not it["slurm_enabled"]:
-        yield Problem(
+        yield Finding(
             "`slurm_accounting_enabled` needs `slurm_enabled`", "Set up accounting with the site's own Slurm."
         )
     pairs = [(name, key, value) for name in ("slurm_settings", "slurm_node_options") for key, value in it[name].items()]
     for partition in it["slurm_partitions"]:
         pairs += [("slurm_partitions", key, value) for key, value in (partition["options"] or {}).items()]
         if not re.fullmatch(NAME, partition["name"]):
-            yield Problem(f"`slurm_partitions` has the name {partition['name']!r}", "Use letters, digits and `._-`.")
+            yield Finding(f"`slurm_partitions` has the name {partition['name']!r}", "Use letters, digits and `._-`.")
     for name, key, value in pairs:
         if (
             not re.fullmatch(r"[A-Za-z]\w*", str(key))
             or isinstance(value, (list, dict))
             or re.search(r'[\r\n"\\]', str(value))
         ):
-            yield Problem(
+            yield Finding(
                 f"`{name}` has {key}: {value!r}", "Give Slurm's keys, each with one line of text and no quote."
             )
         elif (
@@ -157,60 +158,60 @@ def _slurm(it: Settings) -> Iterator[Problem]:
             and type(value) is int
         ):
             # YAML reads 4:00:00 as 14400, which Slurm would take for minutes.
-            yield Problem(f"`{name}` has {key} as the number {value}", 'Put times in quotes, as in "4:00:00".')
+            yield Finding(f"`{name}` has {key} as the number {value}", 'Put times in quotes, as in "4:00:00".')
     for user in it["accounts_users"]:
         if not re.fullmatch(r"[a-z_][\w.-]{0,31}", user["name"], re.ASCII) or user["uid"] < 1:
-            yield Problem(
+            yield Finding(
                 f"`accounts_users` has {user['name']!r} with the id {user['uid']}",
                 "Give a login name and an id above 0.",
             )
     for key in ("name", "uid"):
         if len({user[key] for user in it["accounts_users"]}) < len(it["accounts_users"]):
-            yield Problem(f"`accounts_users` has one {key} twice", "Give each user their own.")
+            yield Finding(f"`accounts_users` has one {key} twice", "Give each user their own.")
 
 
-def _monitoring(host: Host) -> Iterator[Problem]:
+def _monitoring(host: Host) -> Iterator[Finding]:
     it = host.settings
     if it["grafana_enabled"] and not it["prometheus_enabled"]:
-        yield Problem("`grafana_enabled` needs `prometheus_enabled`", "Import the dashboards into the site's Grafana.")
+        yield Finding("`grafana_enabled` needs `prometheus_enabled`", "Import the dashboards into the site's Grafana.")
     for name in ("node_exporter_enabled", "prometheus_enabled"):
         if it[name] and not it["monitoring_enabled"]:
-            yield Problem(f"`{name}` needs `monitoring_enabled`", "Set that too.")
+            yield Finding(f"`{name}` needs `monitoring_enabled`", "Set that too.")
     ports = services_of(host.name, host.groups, it)
     if len(set(ports.values())) < len(ports):
-        yield Problem(f"two of {', '.join(ports)} have the same port", "Give each its own.")
+        yield Finding(f"two of {', '.join(ports)} have the same port", "Give each its own.")
     password = it["grafana_admin_password"]
     if password is not None and not re.fullmatch(r"\S.{10,}\S", password):
         fix = "Give one line of 12 characters or more, or leave it out to get a random one."
-        yield Problem("`grafana_admin_password` is too short, or has space at an end", fix)
+        yield Finding("`grafana_admin_password` is too short, or has space at an end", fix)
 
 
-def _sources(it: Settings) -> Iterator[Problem]:
+def _sources(it: Settings) -> Iterator[Finding]:
     if it["rdma_only_mirrors"] and not it["rdma_mirrors"]:
-        yield Problem("`rdma_only_mirrors` is set, but `rdma_mirrors` is empty", "List the mirrors.")
+        yield Finding("`rdma_only_mirrors` is set, but `rdma_mirrors` is empty", "List the mirrors.")
     for mirror in it["rdma_mirrors"]:
         words = [mirror["url"], mirror["suite"] or "./", *(mirror["components"] or "").split(" ")]
         if ":" not in mirror["url"] or not all(re.fullmatch(_WORD, word) for word in filter(None, words)):
-            yield Problem(
+            yield Finding(
                 "`rdma_mirrors` has an entry that is no URL, suite and components", "Remove stray characters."
             )
 
 
-def bundle_problems(it: Settings) -> Iterator[Problem]:
+def bundle_problems(it: Settings) -> Iterator[Finding]:
     if it["bundle_file"] and not os.path.isfile(it["bundle_file"]):
-        yield Problem(
+        yield Finding(
             f"`bundle_file` names {it['bundle_file']}, which is not on this machine", "Run playbooks/bundle.yml."
         )
     elif it["bundle_file"] and not it["bundle_sha256"]:
-        yield Problem("`bundle_sha256` is not set", "Set it to what playbooks/bundle.yml printed.")
+        yield Finding("`bundle_sha256` is not set", "Set it to what playbooks/bundle.yml printed.")
 
 
-def _runtime(it: Settings) -> Iterator[Problem]:
+def _runtime(it: Settings) -> Iterator[Finding]:
     if it["runtime_verl"] and it["runtime_python"]:
-        yield Problem("`runtime_verl` and `runtime_python` each give jobs their default", "Keep one.")
+        yield Finding("`runtime_verl` and `runtime_python` each give jobs their default", "Keep one.")
     keys = {key: f"runtime_{key}" for key in ("env", "interface", "python", "cpus_per_gpu", "memory_per_gpu_mib")}
     for key, name in {**keys, "min_rate_gbps": "rdma_min_rate_gbps"}.items():
         try:
             parse_site(json.dumps({key: it[name]}, default=str), "")
         except InputError as error:
-            yield Problem(f"`{name}` cannot be used", error.problems[0].fix)
+            yield Finding(f"`{name}` cannot be used", error.problems[0].fix)

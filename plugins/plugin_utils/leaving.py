@@ -6,27 +6,27 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..module_utils.ledger import SLURM_CONF
-from ..module_utils.rdma_launch.errors import Problem
+from ..module_utils.rdma_launch.findings import Finding
 from .host import GROUPS
 
 
 def leaving_problems(
     playbook: str, surveys: Mapping[str, Any], groups: Mapping[str, Sequence[str]], in_run: Collection[str]
-) -> Iterator[tuple[str, Problem]]:
+) -> Iterator[tuple[str, Finding]]:
     everyone = {host for group in GROUPS for host in groups.get(group, [])}
     managers = set(groups.get("subnet_manager", []))
     for host, survey in surveys.items():
         if playbook == "decommission" and everyone <= set(in_run):
-            yield host, Problem("no host would be left", "Name the nodes with --limit, or run playbooks/uninstall.yml.")
+            yield host, Finding("no host would be left", "Name the nodes with --limit, or run playbooks/uninstall.yml.")
         elif playbook == "decommission" and "controller" in survey["parts"]:
-            yield host, Problem("the controller cannot leave its cluster", "Take it out of --limit.")
+            yield host, Finding("the controller cannot leave its cluster", "Take it out of --limit.")
         elif playbook == "decommission" and "subnet_manager" in survey["parts"] and managers <= set(in_run):
             fix = "First add another host to the group `subnet_manager`, and run site.yml."
-            yield host, Problem("the fabric would have no subnet manager", fix)
+            yield host, Finding("the fabric would have no subnet manager", fix)
         elif playbook == "uninstall" and _binds_the_hosts(survey) and not everyone <= set(surveys):
             message = "other hosts count on it, so the kit goes only from all at once, and some are not in this run"
             fix = "For some nodes, run playbooks/decommission.yml. Drop dead ones from the inventory."
-            yield host, Problem(message, fix)
+            yield host, Finding(message, fix)
 
 
 def _has_our_slurm(survey: Mapping[str, Any]) -> bool:

@@ -11,7 +11,8 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..module_utils.rdma_launch.errors import Problem, name_some
+from ..module_utils.rdma_launch.errors import name_some
+from ..module_utils.rdma_launch.findings import Finding
 from .host import GROUPS
 from .variables import Settings
 
@@ -65,7 +66,7 @@ def _steadied(member: Member, earlier: Member) -> Member:
     return {**member, "hardware": then} if steady else member
 
 
-def cluster_problems(members: Mapping[str, Member], settings: Mapping[str, Settings]) -> Iterator[tuple[str, Problem]]:
+def cluster_problems(members: Mapping[str, Member], settings: Mapping[str, Settings]) -> Iterator[tuple[str, Finding]]:
     claims = collections.defaultdict(list)
     for host, member in members.items():
         rails = [
@@ -76,16 +77,16 @@ def cluster_problems(members: Mapping[str, Member], settings: Mapping[str, Setti
         for address in {member["address"], *rails}:
             claims[f"the address {address}", "Correct `rdma_rails` or `rdma_address`."].append(host)
     for (what, fix), hosts in claims.items():
-        yield from ((host, Problem(f"more than one host has {what}", fix)) for host in hosts if len(hosts) > 1)
+        yield from ((host, Finding(f"more than one host has {what}", fix)) for host in hosts if len(hosts) > 1)
     first, reference = next(iter(settings.items()))
     for host, own in settings.items():
         same_fabric = own["rdma_fabric"] == reference["rdma_fabric"] == "roce"
         for name in [*shared_settings(own), *(["roce_dscp", "roce_cnp_dscp"] if same_fabric else [])]:
             if own[name] != reference[name]:
-                yield host, Problem(f"`{name}` differs from that of {first}", "Set it once, for all hosts.")
+                yield host, Finding(f"`{name}` differs from that of {first}", "Set it once, for all hosts.")
 
 
-def describe(problems: Iterable[tuple[str, Problem]]) -> list[str]:
+def describe(problems: Iterable[tuple[str, Finding]]) -> list[str]:
     """Each problem once, however many hosts have it."""
     hosts_with = collections.defaultdict(list)
     for host, problem in problems:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..module_utils.ledger import SLURM_CONF
 from ..module_utils.operating_system import numbers
-from ..module_utils.rdma_launch.errors import Problem
+from ..module_utils.rdma_launch.findings import Finding
 from .health import health_slurm_keys
 from .variables import Settings
 
@@ -175,7 +175,7 @@ def with_feature(options: Mapping[str, Any], feature: str) -> Options:
     return {"Features": features, **{key: value for key, value in options.items() if key not in keys}}
 
 
-def release_problems(found: Mapping[str, str | None], controller: str) -> Iterator[tuple[str, Problem]]:
+def release_problems(found: Mapping[str, str | None], controller: str) -> Iterator[tuple[str, Finding]]:
     """A controller understands its own release and the two before it; from 24.11 on, three. It understands no later."""
     releases = {host: text for host, text in found.items() if text}
     places = {host: _RELEASES.index(it) for host, text in releases.items() if (it := numbers(text)[:2]) in _RELEASES}
@@ -186,4 +186,4 @@ def release_problems(found: Mapping[str, str | None], controller: str) -> Iterat
     for host, place in places.items():
         if not oldest <= place <= newest:
             message = f"its Slurm, {releases[host]}, cannot talk to the controller's, {releases[controller]}"
-            yield host, Problem(message, "Give all hosts one system, or one build of Slurm through `rdma_mirrors`.")
+            yield host, Finding(message, "Give all hosts one system, or one build of Slurm through `rdma_mirrors`.")

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
 
-from ..module_utils.rdma_launch.errors import Problem
+from ..module_utils.rdma_launch.findings import Finding
 
 COLLECTION = Path(__file__).resolve().parents[2]
 Settings = dict[str, Any]
@@ -47,19 +47,19 @@ def options() -> dict[str, dict[str, Any]]:
     return {name: option for role in role_specs().values() for name, option in role["options"].items()}
 
 
-def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, Problem]]:
+def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, Finding]]:
     """Return the settings, and the problem of each variable that cannot be read. That one gets its default."""
     settings, problems = {}, {}
     for name, option in options().items():
         value = _rate(given[name]) if name.endswith("_gbps") and name in given else given.get(name)
         result = _validated(name, value)
         if result.error_messages:
-            problems[name] = Problem(_complaint(name, value, result.error_messages[0]), option["description"])
+            problems[name] = Finding(_complaint(name, value, result.error_messages[0]), option["description"])
             result, value = _validated(name, None), None
         settings[name] = result.validated_parameters.get(name)
         if name.endswith("_version") and value is not None:
             if isinstance(value, float):
-                problems[name] = Problem(f"`{name}` was read as the number {value}", "Put it in quotes.")
+                problems[name] = Finding(f"`{name}` was read as the number {value}", "Put it in quotes.")
             settings[name] = str(value)
     for name, leader in _LEADERS.items():
         settings[name] = settings[leader] if settings[name] is None else settings[name]
@@ -87,7 +87,7 @@ def _complaint(name: str, value: Any, message: str) -> str:
     return f"`{name}` cannot be used: {message}"
 
 
-def misspellings(names: Iterable[str]) -> Iterator[Problem]:
+def misspellings(names: Iterable[str]) -> Iterator[Finding]:
     """An inventory has variables of its own, so only a near miss counts."""
     known = options()
     for name in sorted(set(names) - set(known)):
@@ -97,7 +97,7 @@ def misspellings(names: Iterable[str]) -> Iterator[Problem]:
             name, known, 1, _NEAR_ENOUGH
         ):
             if not name.startswith("_"):
-                yield Problem(f"no role reads `{name}`", f"Did you mean `{near}`? If not, rename it.")
+                yield Finding(f"no role reads `{name}`", f"Did you mean `{near}`? If not, rename it.")
 
 
 def without_secrets(settings: Settings) -> Settings:

@@ -21,7 +21,7 @@ def test_a_ray_that_ignores_the_token_is_named(tmp_path, monkeypatch, version, w
     (tmp_path / f"ray-{version}.dist-info").mkdir()
     (tmp_path / f"ray-{version}.dist-info/METADATA").write_text(f"Name: ray\nVersion: {version}\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert [version in it["message"] for it in ray_problems()] == [True] * warned
+    assert [version in it.message for it in ray_problems()] == [True] * warned
 
 
 def test_a_library_path_of_the_jobs_own_keeps_apptainers_driver(tmp_path):

@@ -11,6 +11,7 @@ from rdma_launch.agent.scratch import Scratch
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.plan import JOB_PYTHON, Plan
+from rdma_launch.protocol import Notice
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site
 from support.launcher import wait_for
@@ -23,9 +24,9 @@ class Channel:
     def send_log(self, _name, data):
         self.log += data
 
-    def send(self, kind, text):
-        assert kind == "notice"
-        self.notices.append(text)
+    def send(self, message):
+        assert isinstance(message, Notice)
+        self.notices.append(message.text)
 
 
 def plan(*arguments):

@@ -93,7 +93,7 @@ def test_a_dead_raylet_ends_the_job(offline):
     process, run = offline.start_local()
     run.wait_for_output("up\n")
     # Until `ray start` has ended, the raylet's exit status is not the agent's to see.
-    wait_for(lambda: not any("ray_start import" in line for line in processes_of(offline).values()))
+    wait_for(lambda: not any("ray.start import" in line for line in processes_of(offline).values()))
     (raylet,) = (pid for pid, line in processes_of(offline).items() if line.split()[0].endswith("/raylet"))
     os.kill(raylet, signal.SIGKILL)
     assert process.wait(60) == 1

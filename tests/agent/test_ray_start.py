@@ -9,7 +9,8 @@ import pytest
 
 import rdma_launch
 from rdma_launch.agent.preload import NOTICE
-from rdma_launch.kit import encode_order, helper_command
+from rdma_launch.kit import helper_command
+from rdma_launch.protocol import Release, encode
 
 COMMAND_LINE = """
 import importlib, os, types
@@ -45,7 +46,7 @@ def test_the_raylet_starts_all_the_same_with_the_settled_environment(tmp_path, c
         (tmp_path / "ray" / name).write_text(text)
     command = helper_command(sys.executable, Path(rdma_launch.__file__).parents[1], "rdma_launch.agent.ray.start")
     env = {"PYTHONPATH": str(tmp_path), "NCCL_NET": "IB", "PATH": os.defpath}
-    release = encode_order("go", env={"NCCL_NET": "Socket"})
+    release = encode(Release({"NCCL_NET": "Socket"}))
     *said, last = subprocess.check_output([*command, "/home", "relay"], env=env, input=release).decode().splitlines()
     assert last == "raylet Socket"
     assert [NOTICE in line and notice in line for line in said] == ([True] if notice else [])

@@ -2,7 +2,7 @@
 
 from rdma_launch.cli.listing import print_listing
 from rdma_launch.cli.terminal import print_finding
-from rdma_launch.fabric.facts import Finding
+from rdma_launch.findings import Finding
 from rdma_launch.kit import print_result, result_in
 
 
@@ -25,7 +25,7 @@ def test_a_job_of_the_kits_own_is_checked_against_the_users_run_root(launcher):
 def test_no_view_passes_control_codes_on(capsys):
     text = "a\x1b[2Jb\u202ec"
     print_listing(["NAME"], [[text]])
-    print_finding(Finding("id", "error", text, text))
+    print_finding(Finding(text, text, id="id"))
     assert capsys.readouterr().out == "NAME\na [2Jb c\n\nerror: a [2Jb c [id]\n  fix: a [2Jb c\n"
 
 

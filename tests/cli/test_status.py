@@ -5,17 +5,11 @@ import os
 import pty
 import signal
 import subprocess
-import tempfile
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rdma_launch.cli.main import cli
-from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.metrics import last_step, progress
 from rdma_launch.run.record import new_record
 from rdma_launch.slurm import commands
 
@@ -131,19 +125,3 @@ def test_on_a_terminal_the_view_is_redrawn_to_fit_until_ctrl_c(launcher, command
         assert watching.wait(60) == 0
     frame = seen.split(b"\x1b[H")[1].decode()
     assert words in frame and frame.count("\n") < 10
-
-
-@given(
-    st.lists(st.tuples(st.integers(0), st.none() | st.floats(allow_nan=False), st.sampled_from([0, 20000]))),
-    st.integers(0, 9),
-)
-def test_the_quick_look_at_the_last_step_agrees_with_the_full_one(steps, cut):
-    lines = [
-        json.dumps({"step": step, "reward": reward, "verl": {"a": "x" * size}}) for step, reward, size in steps[:3]
-    ]
-    text = "".join(f"{line}\n" for line in lines)
-    with tempfile.TemporaryDirectory() as name:
-        folder = RunFolder(Path(name))
-        folder.metrics.write_text(text[: len(text) - cut // 3])
-        last = last_step(folder) or {}
-        assert progress(folder) == (last.get("step"), last.get("reward"))

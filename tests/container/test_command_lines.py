@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 
-from rdma_launch import container as mounts
-from rdma_launch import container as runtimes
+from rdma_launch import container
 from rdma_launch.container import Bind, is_path, reference, runtime_for, with_paths
 from rdma_launch.errors import LaunchError
 from rdma_launch.job.interpreter import container_plan
@@ -63,10 +62,10 @@ def test_mounts_are_read(text, bind):
 @given(TEXT)
 def test_a_path_is_carried_whole_or_refused(name):
     bind = Bind(f"/{name}", "/data")
-    (fields,) = csv.reader([runtimes._apptainer_mount(bind)])
+    (fields,) = csv.reader([container._apptainer_mount(bind)])
     assert fields == ["type=bind", f"source=/{name}", "destination=/data"]
     try:
-        mount = runtimes._pyxis_mount(bind)
+        mount = container._pyxis_mount(bind)
     except LaunchError:
         assert set(name) & set(',:$`"')
     else:
@@ -114,7 +113,7 @@ def test_a_verl_job_gets_its_gpus_its_files_and_a_place_for_its_checkpoints(tmp_
     target = Target(Site(python="/site/python"))
     plan = resolve(load_job(tmp_path / "job/job.yaml"), RunFolder(tmp_path / "run"), target).plan
     # The test's folder lies in one that is always mounted.
-    monkeypatch.setattr(mounts, "_THE_IMAGES_OWN", list(map(str, tmp_path.parents)))
+    monkeypatch.setattr(container, "_THE_IMAGES_OWN", list(map(str, tmp_path.parents)))
     entry = entry_of(plan, {"PYTHONHOME": "/host", "WANDB_API_KEY": "private"})
     words = " ".join(entry.prefix)
     for folder in ("job", "run", "code", "model", "hf", "saved"):

@@ -1,6 +1,5 @@
 """The hooks on real Mooncake and NIXL, in processes that get them as a job's do."""
 
-import json
 import os
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import rdma_launch.guard
-from rdma_launch.verl_plugin import EVENTS_VARIABLE
+from rdma_launch.protocol import EVENTS_VARIABLE, read_event
 from support.places import ROOT
 from support.stacks import python_with
 from support.transfer import MOONCAKE, transfer_command
@@ -46,7 +45,7 @@ def run(tmp_path):
         command = [ROOT / "tools/offline", python, *arguments]
         done = subprocess.run(command, env={**os.environ, **env}, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout + done.stderr, [json.loads(it)["weight_sync"] for it in events.read_text().splitlines()]
+        return done.stdout + done.stderr, [read_event(it).report for it in events.read_bytes().splitlines()]
 
     return run
 

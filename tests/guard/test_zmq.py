@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 import rdma_launch.guard
-from rdma_launch.verl_plugin import EVENTS_VARIABLE, private
+from rdma_launch.protocol import EVENTS_VARIABLE
+from rdma_launch.verl_plugin import private
 from rdma_launch.verl_plugin.queue_ports import check_queue_ports, mechanism_of
 
 pytestmark = pytest.mark.verl

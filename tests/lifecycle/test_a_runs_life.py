@@ -27,7 +27,8 @@ from rdma_launch.job import resume, submit
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target
 from rdma_launch.job.resume_point import Request
-from rdma_launch.plan import Plan
+from rdma_launch.plan import Plan, read_plan
+from rdma_launch.protocol import Event, Metrics, Resumed, Saved, VerlFitted
 from rdma_launch.run.cancel import cancel, is_cancellable
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.record import ENDED
@@ -305,7 +306,7 @@ class Life:
                 return
             assert not self.running, "two jobs write to the run"
             assert not self.finished, "a job that nobody waits for has the run"
-            plan, job.state = Plan(**json.loads(folder.plan.read_bytes())), "RUNNING"
+            plan, job.state = read_plan(folder.plan), "RUNNING"
             allocation = Supervisor(plan, folder, job.id, lease, Mock(received_at=None))
             self.running = Supervision(slurm, job, plan, lease, allocation)
             self.begin_attempt()
@@ -315,20 +316,19 @@ class Life:
     # What happens to a job that runs.
 
     def begin_attempt(self):
-        it, journal = self.running, self.running.allocation.journal
+        it, recorder = self.running, self.running.allocation.recorder
         had = self.newest_weights()
-        plan = replace(it.plan, resume_from=prepare_start(it.plan, journal))
-        fitted = fit_checkpoints(plan, plan.verl_overrides, config_of(plan.verl_overrides).get)
-        it.config, it.findings = config_of(fitted["overrides"]), EventRecorder(journal, StepTimer(plan), plan)
-        head_saw = {"changed": {}, "on_v1": True, "last_step": None, "checkpoints": fitted["checkpoints"]}
-        it.findings.take_in({"kind": "news", "fitted": head_saw})
+        plan = replace(it.plan, resume_from=prepare_start(it.plan, recorder))
+        overrides, settings = fit_checkpoints(plan, plan.verl_overrides, config_of(plan.verl_overrides).get)
+        it.config, it.findings = config_of(overrides), EventRecorder(recorder, StepTimer(plan), plan)
+        it.findings.on_event(Event(VerlFitted({}, settings, on_v1=True, steps=None)))
         checkpoints = Checkpoints(Path(it.config[FOLDER_KEY]))
         loads = Path(it.config[PATH_KEY]) if it.config[MODE_KEY] == "resume_path" else None
         if it.config[MODE_KEY] == "auto" and checkpoints.tracker.exists():
             loads = checkpoints.folder(int(checkpoints.tracker.read_text()))
         it.weights = json.loads(text_in(loads)) if loads else []
         if loads:
-            it.findings.take_in({"kind": "news", "resumed": str(loads), "line": None})
+            it.findings.on_event(Event(Resumed(str(loads))))
         assert str(it.config[RATE]) == self.rate
         assert len(it.weights) == (had if self.must_load is None else self.must_load)
         if self.must_load is not None and self.must_load < had:
@@ -349,7 +349,7 @@ class Life:
         for _ in range(steps):
             self.step()
             if saves:
-                self.running.findings.take_in({"kind": "news", "saved": self.write_checkpoint()})
+                self.running.findings.on_event(Event(Saved(self.write_checkpoint(), self.running.config[FOLDER_KEY])))
                 self.no_whole_checkpoint_is_lost()
 
     def step(self):
@@ -357,7 +357,7 @@ class Life:
         it.weights.append(number := next(self.numbers))
         self.trained.add(number)
         line = json.dumps({"step": len(it.weights), "data": {"critic/score/mean": number}})
-        it.findings.take_in({"kind": "metrics", "node": "n1", "line": line})
+        it.findings.on_event(Event(Metrics(line.encode()), "n1"))
         assert [row["reward"] for row in self.rows()] == it.weights, "the metrics are not those of these weights"
 
     def write_checkpoint(self, cut_off=False):
@@ -387,7 +387,7 @@ class Life:
     def finish(self, disk_has_room):
         self.train(1, saves=True)
         if not disk_has_room:
-            self.running.allocation.journal.disk.write(Mock(side_effect=OSError(5, "Input/output error")), size=1)
+            self.running.allocation.recorder.disk.write(Mock(side_effect=OSError(5, "Input/output error")), size=1)
         self.finished = disk_has_room
         self.seen["completed"] += disk_has_room
         self.running.findings.checkpoints.finish(completed=True)

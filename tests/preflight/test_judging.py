@@ -3,11 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.fabric.facts import Gid, Port
-from rdma_launch.preflight.fault import combined
+from rdma_launch.findings import Finding
 from rdma_launch.preflight.libraries import verbs_libraries
 from rdma_launch.preflight.ring import judge, links_of
 from rdma_launch.preflight.routes import ports_for_nccl, route_of, setting_faults
-from rdma_launch.supervisor.transport import compare_rails
+from rdma_launch.protocol import Offer
+from rdma_launch.supervisor.transport import combined, compare_rails
 from support.sysfs import roce_gids
 
 
@@ -54,10 +55,10 @@ def test_rails_pair_by_name_and_then_in_order():
 
 
 def offer(usable=None, findings=(), **rails):
-    return {"rails": rails, "usable_ports": usable or len(rails), "findings": findings}
+    return Offer("", "roce", rails, len(rails), usable or len(rails), findings)
 
 
-SLOW = {"id": "port-slow", "severity": "error", "message": "a: link is 100 Gb/s, expected 400.", "fix": "Look."}
+SLOW = Finding("a: link is 100 Gb/s, expected 400.", "Look.", id="port-slow")
 
 
 @pytest.mark.parametrize(
@@ -81,9 +82,9 @@ ROCE, INFINIBAND = Port("mlx5_0", 1, "roce", "ACTIVE", gids=GIDS), Port("mlx5_1"
 
 
 def test_the_exchange_takes_nccls_own_route():
-    assert route_of(ROCE, {})["gid_index"] == 3
+    assert route_of(ROCE, {}).gid_index == 3
     route = route_of(ROCE, {"NCCL_IB_GID_INDEX": "1", "NCCL_IB_TC": "106", "NCCL_IB_SL": "2"})
-    assert (route["gid_index"], route["traffic_class"], route["service_level"]) == (1, 106, 2)
+    assert (route.gid_index, route.traffic_class, route.service_level) == (1, 106, 2)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_the_exchange_takes_nccls_own_route():
     ],
 )
 def test_settings_that_would_defeat_rdma(env, causes):
-    assert [fault.cause for fault in setting_faults(ports_for_nccl([ROCE, INFINIBAND], env), env)] == causes
+    assert [fault.id for fault in setting_faults(ports_for_nccl([ROCE, INFINIBAND], env), env)] == causes
 
 
 def verdict_on_gids(env_of, reaches):
@@ -107,7 +108,7 @@ def verdict_on_gids(env_of, reaches):
         works = reaches({end.node for end in link})
         for end in link:
             report = {"error": None if works else "status 12", "received": "all" if works else "nothing"}
-            report.update(held_back=False, gid_flaw=route_of(ROCE, env_of(end.node))["gid_flaw"])
+            report.update(held_back=False, gid_flaw=route_of(ROCE, env_of(end.node)).gid_flaw)
             reports.setdefault(end.node, {}).setdefault(end.rail, {})[end.side] = report
     return combined(judge(links, reports, "roce"))
 
@@ -123,18 +124,18 @@ def verdict_on_gids(env_of, reaches):
 )
 def test_a_gid_that_crosses_no_router_is_blamed_only_where_it_fails(name, value, limit):
     fault = verdict_on_gids(lambda node: {name: value}, lambda nodes: False)
-    assert (fault.cause, fault.blamed) == ("wrong-gid-index", ())
+    assert (fault.id, fault.blamed) == ("wrong-gid-index", ())
     assert f"{name}={value} picks a {limit} GID" in fault.message
     assert verdict_on_gids(lambda node: {name: value}, lambda nodes: True) is None
     fault = verdict_on_gids(lambda node: {name: value}, lambda nodes: "n2" not in nodes)
-    assert (fault.cause, fault.blamed) == ("fabric-loss-or-routing", ("n2",)) and name in fault.fix
+    assert (fault.id, fault.blamed) == ("fabric-loss-or-routing", ("n2",)) and name in fault.fix
 
 
 def test_one_nodes_gid_is_named_and_a_sound_one_never_is():
     fault = verdict_on_gids(lambda node: {"NCCL_IB_GID_INDEX": "2" if node == "n2" else "3"}, lambda it: "n2" not in it)
-    assert (fault.cause, fault.message.partition(":")[0]) == ("wrong-gid-index", "n2 mlx5_0")
+    assert (fault.id, fault.message.partition(":")[0]) == ("wrong-gid-index", "n2 mlx5_0")
     fault = verdict_on_gids(lambda node: {"NCCL_IB_GID_INDEX": "3"}, lambda nodes: False)
-    assert fault.cause == "fabric-loss-or-routing" and "GID" not in fault.fix
+    assert fault.id == "fabric-loss-or-routing" and "GID" not in fault.fix
 
 
 @pytest.mark.parametrize(
@@ -172,4 +173,4 @@ IPV4, OTHER_IPV4 = (f"0000:0000:0000:0000:0000:ffff:{it}" for it in ("c000:0201"
 def test_the_gid_is_the_one_that_nccl_picks_even_when_that_is_a_bad_one(addresses, env, index):
     table = [(address, roce_v2) for address in (LINK_LOCAL, *addresses) for roce_v2 in (False, True)]
     gids = tuple(Gid(number, address, roce_v2, None) for number, (address, roce_v2) in enumerate(table))
-    assert route_of(Port("mlx5_0", 1, "roce", "ACTIVE", gids=gids), env)["gid_index"] == index
+    assert route_of(Port("mlx5_0", 1, "roce", "ACTIVE", gids=gids), env).gid_index == index

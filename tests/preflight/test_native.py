@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.fabric.queue_pairs import QueuePair, parse
-from rdma_launch.kit import answer_in, encode_order, helper_command
+from rdma_launch.kit import helper_command
 from rdma_launch.preflight import verbs as abi
+from rdma_launch.protocol import CheckGpus, Open, Route, answers_in, encode
 from support.places import ROOT, unavailable
 
 STRUCTURES = {
@@ -41,15 +42,15 @@ def compile_c(source, *options):
     assert done.returncode == 0, done.stderr
 
 
-def ask(module, env=(), **order):
+def ask(module, order, env=()):
     command = helper_command(sys.executable, ROOT / "launch", f"rdma_launch.preflight.{module}", bare=True)
-    printed = subprocess.check_output(command, input=encode_order("go", **order), env={**os.environ, **dict(env)})
-    (answer,) = filter(None, map(answer_in, printed.splitlines()))
+    printed = subprocess.check_output(command, input=encode(order), env={**os.environ, **dict(env)})
+    (answer,) = answers_in(printed)
     return answer
 
 
 def test_the_structures_and_constants_are_the_headers():
-    claims = [f"IBV_{name} == {value}" for name, value in vars(abi).items() if name.isupper() and type(value) is int]
+    claims = [f"IBV_{name} == {value}" for name, value in vars(abi).items() if name[0].isupper() and type(value) is int]
     for structure, name in STRUCTURES.items():
         fields = [field for field, _ in structure._fields_ if not field.startswith("_")]
         claims += [f"offsetof(struct ibv_{name}, {field}) == {getattr(structure, field).offset}" for field in fields]
@@ -61,8 +62,8 @@ def test_the_structures_and_constants_are_the_headers():
 
 @pytest.mark.parametrize("library", ["libabsent.so", "libm.so.6"])
 def test_a_libibverbs_that_cannot_be_used_is_named(library):
-    fault = ask("exchange", libraries=[library], routes={"a:1": {"device": "a", "port": 1}}, for_nccl=False)["fault"]
-    assert fault["cause"] == "rdma-userspace-missing" and library in fault["message"] and "rdma-core" in fault["fix"]
+    fault = ask("exchange", Open([library], {"a:1": Route("a", 1)}, for_nccl=False, timeout_s=1)).fault
+    assert fault.id == "rdma-userspace-missing" and library in fault.message and "rdma-core" in fault.fix
 
 
 @pytest.mark.parametrize(
@@ -78,8 +79,8 @@ def test_a_libibverbs_that_cannot_be_used_is_named(library):
 def test_what_a_stand_in_cuda_driver_says(tmp_path, code, count, causes):
     source = f"int cuInit(int f) {{ return {code}; }} int cuDeviceGetCount(int *n) {{ *n = {count}; return 0; }}"
     compile_c(source, "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1")
-    answer = ask("cuda", {"LD_LIBRARY_PATH": str(tmp_path)}, gpus=8)
-    assert [problem["cause"] for problem in answer["problems"]] == causes
+    answer = ask("cuda", CheckGpus(8), {"LD_LIBRARY_PATH": str(tmp_path)})
+    assert [problem.id for problem in answer.findings] == causes
 
 
 def attribute(kind, value):

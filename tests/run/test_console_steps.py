@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import Event, Metrics
 from rdma_launch.run import metrics
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.record import new_record
-from rdma_launch.supervisor import watchdog as pace
+from rdma_launch.supervisor import watchdog
 from rdma_launch.supervisor.events import EventRecorder
 from rdma_launch.supervisor.recorder import RunRecorder
 from rdma_launch.util.files import write_json
@@ -175,12 +176,12 @@ def test_a_log_that_is_printed_again_takes_no_step_away(tmp_path):
 )
 def test_printed_steps_start_the_watchdog_only_for_a_verl_job(tmp_path, monkeypatch, changes, last_output, stalled):
     now, plan = [1.0], replace(Plan("test", str(tmp_path), str(tmp_path), ["true"]), **changes)
-    monkeypatch.setattr(pace.time, "monotonic", lambda: now[0])
-    watchdog = pace.StepTimer(plan)
-    findings = EventRecorder(RunRecorder(new_folder(tmp_path), None, nodes=1), watchdog, plan)
-    findings.take_in({"kind": "metrics", "node": "n1", "line": line(1).decode(), "printed": True})
+    monkeypatch.setattr(watchdog.time, "monotonic", lambda: now[0])
+    timer = watchdog.StepTimer(plan)
+    findings = EventRecorder(RunRecorder(new_folder(tmp_path), None, nodes=1), timer, plan)
+    findings.on_event(Event(Metrics(line(1), printed=True), "n1"))
     now[0] = 100_000
-    assert watchdog.overdue(last_output) == stalled
+    assert timer.overdue(last_output) == stalled
 
 
 def test_a_command_gets_its_steps_live_and_to_the_last(launcher):

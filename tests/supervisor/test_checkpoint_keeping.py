@@ -9,6 +9,7 @@ import pytest
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import Event, Saved, VerlFitted
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.index import remember
 from rdma_launch.run.record import new_record
@@ -31,7 +32,7 @@ def in_the_foreground(monkeypatch, tmp_path):
 
 
 def begin(path, verl, **keys):
-    """Returns the journal and the watch of a run's next attempt, once the head has read the job."""
+    """Returns the recorder and the watch of a run's next attempt, once the head has read the job."""
     folder = RunFolder(path)
     if not folder.record.exists():
         write_json(folder.record, new_record("a", "prefer"))
@@ -40,17 +41,17 @@ def begin(path, verl, **keys):
     plan = resolve(load_job(folder.job), folder, Target(Site())).plan
     # VERL's own pruning makes no exception for a folder of the user's.
     assert not any("ckpt_to_keep" in key for key in plan.verl_overrides.keys() - verl.keys())
-    journal = RunRecorder(folder, None, 1)
-    watch = CheckpointWatch(plan, journal)
-    fitted = fit_checkpoints(plan, plan.verl_overrides, lambda key: value_in_overrides(plan, key))
-    watch.on_settings(fitted["checkpoints"])
-    return journal, watch
+    recorder = RunRecorder(folder, None, 1)
+    watch = CheckpointWatch(plan, recorder)
+    _, settings = fit_checkpoints(plan, plan.verl_overrides, lambda key: value_in_overrides(plan, key))
+    watch.on_settings(settings)
+    return recorder, watch
 
 
 def saves(watch, path, steps, paused=()):
     for step in steps:
         save(path, step)
-        watch.on_news({"saved": step, "folder": str(path), "paused": step in paused})
+        watch.on_saved(Saved(step, str(path), paused=step in paused))
 
 
 @pytest.mark.parametrize(
@@ -67,9 +68,9 @@ def saves(watch, path, steps, paused=()):
     ],
 )
 def test_only_what_the_kit_asked_for_is_removed_unasked(tmp_path, verl, keys, left):
-    journal, watch = begin(tmp_path / "run", verl, **keys)
-    saves(watch, journal.folder.checkpoints, [10, 13, 20, 30, 40], paused=[13, 20])
-    assert Checkpoints(journal.folder.checkpoints).steps() == left
+    recorder, watch = begin(tmp_path / "run", verl, **keys)
+    saves(watch, recorder.folder.checkpoints, [10, 13, 20, 30, 40], paused=[13, 20])
+    assert Checkpoints(recorder.folder.checkpoints).steps() == left
 
 
 @pytest.mark.parametrize("runner", ["ray", "torchrun"])
@@ -82,34 +83,34 @@ def test_nothing_is_removed_from_a_folder_of_the_users(tmp_path, runner):
 def test_a_runs_result_and_what_an_earlier_job_asked_for_outlast_later_saves(tmp_path):
     own = tmp_path / "run/checkpoints"
     for verl, steps in (({"trainer.save_freq": 2}, [2, 4]), ({}, [10, 15]), ({}, [20, 30, 40, 50])):
-        journal, watch = begin(tmp_path / "run", verl)
+        recorder, watch = begin(tmp_path / "run", verl)
         saves(watch, own, steps)
         watch.finish(completed=True)
-        journal.finish(COMPLETED)
+        recorder.finish(COMPLETED)
     assert Checkpoints(own).steps() == [2, 4, 15, 40, 50]
 
 
 def test_a_half_written_checkpoint_does_not_count_among_the_newer_ones(tmp_path):
-    journal, watch = begin(tmp_path / "run", {})
-    own = journal.folder.checkpoints
+    recorder, watch = begin(tmp_path / "run", {})
+    own = recorder.folder.checkpoints
     for step in (10, 20, 30):
         save(own, step, cut_off=step == 20)
         watch.look(has_stepped=True)
-    assert Checkpoints(own).steps() == [10, 20, 30] and journal.record["attempts"][0]["checkpoint_step"] == 30
+    assert Checkpoints(own).steps() == [10, 20, 30] and recorder.record["attempts"][0]["checkpoint_step"] == 30
 
 
 @pytest.mark.parametrize("with_the_plug_in", [False, True])
 def test_asynchronous_saves_count_once_they_are_whole_though_verl_names_none(tmp_path, with_the_plug_in):
     own = save(tmp_path / "run/checkpoints", 2)
-    journal, watch = begin(tmp_path / "run", {"actor_rollout_ref.actor.checkpoint.async_save": True})
+    recorder, watch = begin(tmp_path / "run", {"actor_rollout_ref.actor.checkpoint.async_save": True})
     for step, is_done, newest in ((4, False, 2), (4, True, 4), (6, False, 4), (6, True, 6)):
         save(own.path, step, tracked=False, cut_off=not is_done)
         if with_the_plug_in:
             watch.on_plug_in()
-            watch.on_news({"saved": own.newest(), "folder": str(own.path)})
+            watch.on_saved(Saved(own.newest(), str(own.path)))
         watch.look(has_stepped=True)
         assert own.newest() == newest
-    assert journal.record["attempts"][0]["checkpoint_step"] == 6
+    assert recorder.record["attempts"][0]["checkpoint_step"] == 6
 
 
 @pytest.mark.parametrize(
@@ -119,10 +120,10 @@ def test_a_folder_that_proves_to_be_anothers_ends_the_attempt(tmp_path, in_a_swe
     if in_a_sweep:
         write_json(tmp_path / "sweep.json", {})
     verl = {"trainer.default_local_dir": str(tmp_path / "mine")}
-    journal, first = begin(tmp_path / "point-0", verl)
+    recorder, first = begin(tmp_path / "point-0", verl)
     saves(first, tmp_path / "mine", [10])
     if has_ended:
-        journal.finish(COMPLETED)
+        recorder.finish(COMPLETED)
     _, second = begin(tmp_path / "point-1", verl)
     assert first.refusal is None and bool(second.refusal and "point-0" in second.refusal.reason) == refused
 
@@ -130,9 +131,9 @@ def test_a_folder_that_proves_to_be_anothers_ends_the_attempt(tmp_path, in_a_swe
 @pytest.mark.parametrize(("changed", "stalled_for"), [({}, 7200), ({"trainer.logger": None}, None)])
 def test_a_program_that_may_show_no_step_is_not_ended_for_that(monkeypatch, changed, stalled_for):
     plan = Plan("a", "/run", "/", [], verl=True)
-    pace = StepTimer(plan)
-    fitted = {"changed": changed, "checkpoints": None, "on_v1": None}
-    EventRecorder(Mock(), pace, plan).take_in({"kind": "news", "fitted": fitted})
+    timer = StepTimer(plan)
+    fitted = VerlFitted(changed, checkpoints=None, on_v1=None, steps=None)
+    EventRecorder(Mock(), timer, plan).on_event(Event(fitted))
     later = time.monotonic() + 8000
     monkeypatch.setattr("rdma_launch.supervisor.watchdog.time", Mock(monotonic=lambda: later))
-    assert pace.overdue(last_output=later) == stalled_for
+    assert timer.overdue(last_output=later) == stalled_for

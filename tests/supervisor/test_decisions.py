@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import pytest
 
+from rdma_launch.findings import Finding
+from rdma_launch.protocol import Offer
 from rdma_launch.supervisor.outcome import why_slurm_ended
 from rdma_launch.supervisor.transport import decide
 
-GOOD = {"fabric": "infiniband", "ports": 1, "switched_to_tcp": None, "findings": []}
-NO_RDMA = {"id": "no-rdma", "severity": "warning", "message": "None.", "fix": "Load the driver."}
-BARE = {**GOOD, "fabric": "none", "ports": 0, "findings": [NO_RDMA]}
+GOOD = Offer("10.0.0.1", "infiniband", {}, ports=1, usable_ports=1)
+NO_RDMA = Finding("None.", "Load the driver.", severity="warning", id="no-rdma")
+BARE = replace(GOOD, fabric="none", ports=0, findings=(NO_RDMA,))
 
 
 @pytest.mark.parametrize(
@@ -16,8 +20,8 @@ BARE = {**GOOD, "fabric": "none", "ports": 0, "findings": [NO_RDMA]}
         ("require", [GOOD, GOOD], "unknown", "settings prove nothing"),
         ("prefer", [GOOD, BARE], "tcp", "n1: no RDMA device"),
         ("prefer", [BARE] * 8, "tcp", "n0, n1, n2, n3, n4 and 3 more: no RDMA device"),
-        ("prefer", [GOOD, {**GOOD, "fabric": "roce"}], "tcp", "n0 on infiniband; n1 on roce"),
-        ("prefer", [GOOD, {**GOOD, "switched_to_tcp": "NCCL_NET=Socket"}], "tcp", "n1: NCCL_NET=Socket is set"),
+        ("prefer", [GOOD, replace(GOOD, fabric="roce")], "tcp", "n0 on infiniband; n1 on roce"),
+        ("prefer", [GOOD, replace(GOOD, switched_to_tcp="NCCL_NET=Socket")], "tcp", "n1: NCCL_NET=Socket is set"),
     ],
 )
 def test_one_decision_for_all_nodes(requested, offers, used, reason):

@@ -2,13 +2,14 @@
 
 import pytest
 
+from rdma_launch.protocol import Refused, Steps
 from rdma_launch.supervisor.failure import LastStep
 from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, Outcome
 
 
 def judged(attempt, after, reached, last, outcome=COMPLETED):
     steps = LastStep(attempt)
-    steps.expect(last and {"after": after, "last": last})
+    steps.expect(last and Steps(after, last))
     steps.reached(reached)
     return steps.judge(outcome)
 
@@ -37,7 +38,7 @@ def test_another_ending_stands():
 
 def test_the_plug_ins_refusal_takes_the_place_of_its_traceback():
     steps = LastStep(1)
-    steps.on_news({"refused": {"reason": "too few epochs", "fix": "Raise them."}})
+    steps.on_event(Refused("too few epochs", "Raise them."))
     outcome = steps.judge(Outcome.failed("the program exited with code 1", "See `logs`.", cause="program-error"))
     assert (outcome.reason, outcome.fix, outcome.cause) == ("too few epochs", "Raise them.", "bad-config")
     assert steps.judge(CANCELLED) is CANCELLED

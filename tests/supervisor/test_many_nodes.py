@@ -27,6 +27,15 @@ def test_a_node_costs_the_same_messages_and_bytes_among_many(tmp_path, nodes):
     assert many.bytes_received / nodes == pytest.approx(few.bytes_received / 4, rel=0.01)
 
 
+def test_only_workers_train_and_the_other_nodes_stand_by(tmp_path):
+    alone, beside = supervise(tmp_path / "alone", 3), supervise(tmp_path / "beside", 3, spare_nodes=1, service_nodes=1)
+    ended = record(tmp_path / "beside")
+    assert ended["state"] == "completed"
+    assert sorted(ended["attempts"][0]["nodes"]) == ["gpu00000", "gpu00001", "gpu00002"]
+    assert ended["attempts"][0]["preflight"]["links"] == 3 * 8
+    assert alone.messages < beside.messages
+
+
 def test_too_few_open_files_are_named_and_no_node_is_blamed(tmp_path):
     assert supervise(tmp_path, 12, ["/usr/bin/prlimit", "--nofile=70"]) is None
     ended = record(tmp_path)
@@ -46,6 +55,6 @@ def test_too_few_open_files_are_named_and_no_node_is_blamed(tmp_path):
     ],
 )
 def test_the_teardown_waits_while_logs_arrive_as_far_as_slurm_allows(last_log, signalled, time_limit, deadline):
-    crew = SimpleNamespace(hub=SimpleNamespace(last_output=last_log))
+    agents = SimpleNamespace(server=SimpleNamespace(last_output=last_log))
     clock, stop = SimpleNamespace(end=time_limit), SimpleNamespace(received_at=signalled)
-    assert Interruption(Plan("", "", "", []), None, crew, clock, stop).teardown_deadline(1000) == deadline
+    assert Interruption(Plan("", "", "", []), None, agents, clock, stop).teardown_deadline(1000) == deadline

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import Event, Exited
 from rdma_launch.run.record import new_recovery
 from rdma_launch.slurm.allocation import parse_time_left
 from rdma_launch.supervisor import watchdog
@@ -17,7 +18,7 @@ NODES = ["n1", "n2", "n3"]
 
 
 def exited(code, **more):
-    return ending_of({"kind": "exited", "node": "n1", "code": code, "why": "it ended", **more}, NODES)
+    return ending_of(Event(Exited("program", code, "it ended", **more), "n1"), NODES)
 
 
 LOSS = fabric_behind(exited(1), {"fabric-loss-or-routing": {"n1": "status=12"}}, {})

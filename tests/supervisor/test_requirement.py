@@ -4,12 +4,14 @@ import json
 import os
 import queue
 import threading
+from dataclasses import replace
 
 import pytest
 
 from rdma_launch.agent.evidence import the_programs
 from rdma_launch.fabric.queue_pairs import QueuePair, mark_thread_as_the_kits
 from rdma_launch.nccl.log import RankLog
+from rdma_launch.protocol import Event, Looked, Metrics
 from rdma_launch.supervisor.proof import Proof, Requirement
 from rdma_launch.supervisor.transport import Transport
 from support.nccl import rank_log
@@ -30,7 +32,7 @@ class Job:
     def logs(self, *steps, key="critic/score/mean"):
         for step in steps:
             line = json.dumps({"step": step, "data": {key: 0.5}})
-            self.requirement.take_in({"kind": "metrics", "node": "n1", "line": line})
+            self.requirement.on_event(Event(Metrics(line.encode()), "n1"))
         return self
 
     def nccl_says(self, lines):
@@ -41,9 +43,7 @@ class Job:
 
     def answers(self, *nodes, **sight):
         for node in nodes or self.nodes:
-            self.requirement.take_in(
-                {"kind": "looked", "node": node, "sees_nccl": True, "sees_queue_pairs": True, **sight}
-            )
+            self.requirement.on_event(Event(replace(Looked(sees_nccl=True, sees_queue_pairs=True), **sight), node))
         return self.requirement.unproven()
 
 

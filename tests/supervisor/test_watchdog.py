@@ -6,19 +6,20 @@ import signal
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import Activity, KeepStacks
 from rdma_launch.supervisor import watchdog
-from rdma_launch.supervisor import watchdog as pace
 from rdma_launch.supervisor.watchdog import DEAD, IN_DOUBT, WORKING, StallWatchdog, assess
 from support.launcher import impatient_kit, processes_of, python, wait_for
 
 NODES = ["n1", "n2"]
-IDLE = {"work": None, "stopped": [], "addresses": ["10.0.0.1"], "peers": ["10.0.0.2"]}
-IDLE_TOO = {**IDLE, "addresses": ["10.0.0.2"], "peers": ["10.0.0.1"]}
+IDLE = Activity(work=None, stopped=[], addresses=["10.0.0.1"], peers=["10.0.0.2"])
+IDLE_TOO = replace(IDLE, addresses=["10.0.0.2"], peers=["10.0.0.1"])
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,7 @@ IDLE_TOO = {**IDLE, "addresses": ["10.0.0.2"], "peers": ["10.0.0.1"]}
     ],
 )
 def test_only_an_idle_job_that_has_lost_a_part_and_waits_for_nobody_is_dead(second_node, lost_worker, state):
-    activity = {"n1": IDLE} if second_node is None else {"n1": IDLE, "n2": {**IDLE_TOO, **second_node}}
+    activity = {"n1": IDLE} if second_node is None else {"n1": IDLE, "n2": replace(IDLE_TOO, **second_node)}
     assert assess(NODES, activity, lost_worker).state == state
 
 
@@ -45,29 +46,27 @@ def test_only_an_idle_job_that_has_lost_a_part_and_waits_for_nobody_is_dead(seco
 )
 def test_a_day_without_a_step(monkeypatch, died_at, works_every, ended_at):
     now, looks, plan = 0, [], Plan("test", "/run", "/job", ["true"], verl=True)
-    monkeypatch.setattr(pace, "time", Mock(monotonic=lambda: now))
-    monkeypatch.setattr(watchdog, "time", pace.time)
-    steps = pace.StepTimer(plan)
+    monkeypatch.setattr(watchdog, "time", Mock(monotonic=lambda: now))
+    steps = watchdog.StepTimer(plan)
 
-    def broadcast(kind, **fields):
-        assert not fields.get("may_abort")
-        looks.append(kind)
+    def ask(request):
+        assert request != KeepStacks(may_abort=True)
+        looks.append(type(request))
         work = "it computes" if works_every and now % works_every < 60 else None
-        for node, idle in zip(NODES, (IDLE, IDLE_TOO), strict=True):
-            if kind == "measure" and not fields["first"]:
-                dog.take_in({"kind": "activity", "node": node, "report": {**idle, "work": work}})
+        return {node: replace(idle, work=work) for node, idle in zip(NODES, (IDLE, IDLE_TOO), strict=True)}
 
-    dog, outcome = StallWatchdog(plan, steps, Mock(), NODES, broadcast), None
+    agents = Mock(workers=NODES, ask=ask, broadcast=looks.append)
+    dog, outcome = StallWatchdog(plan, steps, Mock(), agents), None
     while not outcome and now < 86_400:
         now += 10
         if now <= 1000 and now % 100 == 0:
             steps.note_step()
         if now == died_at:
-            dog.take_in({"kind": "worker-died"})
+            dog.on_worker_died()
         outcome = dog.check(last_output=now)
         assert bool(looks) == (now > 4600)
     assert (now if outcome else None) == ended_at
-    assert 1 <= looks.count("stacks") <= 2
+    assert 1 <= looks.count(KeepStacks) <= 2
 
 
 MEASURE = """
@@ -78,7 +77,7 @@ child.stdout.readline()
 meter = ActivityMeter(has_gpus=True)
 meter.start(b"\\nwaiting for 8 prompts since 10:01\\n")
 child.stdin.write(b"go\\n"), child.stdin.flush(), child.stdout.readline()
-print(json.dumps(meter.report(sys.argv[2].encode())))
+print(json.dumps(vars(meter.report(sys.argv[2].encode()))))
 child.kill()
 """
 SPIN = "import time\nwhile time.process_time() < 0.5: pass"

@@ -139,16 +139,17 @@ def local_launcher(folder, prefix=()):
 def impatient_kit(launcher, patience_s, look_every_s, looks_until_dead):
     """Has the launcher use a copy of the kit whose watchdog takes seconds where it would take an hour."""
     copy = shutil.copytree(ROOT / "launch/rdma_launch", launcher.folder / "impatient/rdma_launch", symlinks=True)
-    changes = {
-        "pace.py": {"_LEAST_PATIENCE_S": patience_s, "_PATIENCE_IN_STEPS": 0},
-        "watchdog.py": {"_LOOK_EVERY_S": look_every_s, "_LOOKS_UNTIL_DEAD": looks_until_dead},
+    constants = {
+        "_LEAST_PATIENCE_S": patience_s,
+        "_PATIENCE_IN_STEPS": 0,
+        "_LOOK_EVERY_S": look_every_s,
+        "_LOOKS_UNTIL_DEAD": looks_until_dead,
     }
-    for file, constants in changes.items():
-        text = (copy / "supervisor" / file).read_text()
-        for name, value in constants.items():
-            text, count = re.subn(f"(?m)^{name} = .*", f"{name} = {value}", text)
-            assert count == 1, name
-        (copy / "supervisor" / file).write_text(text)
+    text = (copy / "supervisor/watchdog.py").read_text()
+    for name, value in constants.items():
+        text, count = re.subn(f"(?m)^{name} = .*", f"{name} = {value}", text)
+        assert count == 1, name
+    (copy / "supervisor/watchdog.py").write_text(text)
     launcher.env["PYTHONPATH"] = str(copy.parent)
 
 

@@ -5,12 +5,13 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from rdma_launch.job.load import load_job
 from rdma_launch.job.resolve import Target, resolve
-from rdma_launch.kit import answer_in, encode_order, helper_command
+from rdma_launch.kit import helper_command
+from rdma_launch.protocol import CheckPython, answers_in, encode
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site
 from support.places import ROOT
@@ -91,13 +92,13 @@ def on_the_head(folder, keys, python=sys.executable, env=None, changed=(), resum
     plan = replace(resolve(loaded, RunFolder(folder / "run"), Target(Site())).plan, resume_from=resume_from)
     done = subprocess.run(
         helper_command(python, ROOT / "launch", "rdma_launch.verl.config"),
-        input=encode_order("check", modules=["verl"], plan=asdict(plan)),
+        input=encode(CheckPython(["verl"], plan)),
         cwd=folder,
         env={"RDMA_LAUNCH_CHECKPOINT_DIR": str(folder / "run/checkpoints"), "PATH": str(folder), **(env or {})},
         stdout=subprocess.PIPE,
         check=True,
     )
-    return plan, next(filter(None, map(answer_in, done.stdout.splitlines())))
+    return plan, next(answers_in(done.stdout))
 
 
 def largest_move(run, role, step):

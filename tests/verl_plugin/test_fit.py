@@ -9,6 +9,7 @@ import pytest
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
+from rdma_launch.protocol import Steps
 from rdma_launch.verl import versions
 from rdma_launch.verl.source import Source
 from support.places import ROOT
@@ -36,7 +37,7 @@ def table(page, heading):
 
 def said(answer):
     """But for the vLLM that the tests' Python lacks."""
-    found = [f"{it['severity']}: {it['message']}. {it['fix']}" for it in answer["problems"]]
+    found = [f"{it.severity}: {it.message}. {it.fix}" for it in answer.findings]
     return [text for text in found if "the rollout is vllm" not in text]
 
 
@@ -73,9 +74,9 @@ def test_the_config_differs_from_a_plain_runs_only_as_the_docs_list(tmp_path, re
     for when, keys in jobs.items():
         listed = [key for row in rows if re.match(when, row[1]) for key in re.findall(r"`(.+?)`", row[0])]
         plan, answer = on_the_head(tmp_path, keys, python, resume_from=str(tmp_path / "run/checkpoints/global_step_3"))
-        assert answer["unchecked"] is None
+        assert answer.unchecked is None
         plain = leaves(python, (plan.verl_overrides[key] for key in plan.verl_given))
-        ours = leaves(python, answer["overrides"].values())
+        ours = leaves(python, answer.overrides.values())
         differing = {key for key in ours if key not in plain or ours[key] != plain[key]}
         assert {key for key in differing if not any(fnmatch.fnmatch(key, it) for it in listed)} == set()
         assert {key for key in plain.keys() - ours.keys() if plain[key] != {}} == set()
@@ -101,9 +102,9 @@ def test_an_older_release_takes_our_overrides_and_loggers(tmp_path, release):
     python = python_of(release)
     for more in ({}, {"config": "ppo_megatron_trainer"}):
         _, answer = on_the_head(tmp_path, {"gpus_per_node": 8, "retries": 1, "verl": VERL, **more}, python)
-        assert (said(answer), answer["unchecked"]) == ([], None)
-        assert "goes without" in answer["without"]["message"] and "fast rewards" in answer["without"]["message"]
-        config = leaves(python, answer["overrides"].values(), more.get("config", "ppo_trainer"))
+        assert (said(answer), answer.unchecked) == ([], None)
+        assert "goes without" in answer.without.message and "fast rewards" in answer.without.message
+        config = leaves(python, answer.overrides.values(), more.get("config", "ppo_trainer"))
         assert not [key for key in config if "rdma_launch" in key or "checkpoint_callback" in key]
     # VERL's own loggers take the list, and one of them gives the step back at once.
     code = f"from verl.utils.tracking import Tracking as T; it = T('a', 'b', {config['trainer.logger']}); "
@@ -126,10 +127,10 @@ trainer: {{logger: [tensorboard], save_freq: 3, nnodes: 7, checkpoint_callback_c
     search = {"hydra.searchpath": ["pkg://mine.config", "pkg://verl.trainer.config"]}
     keys = {**GPUS, "nodes": 2, "retries": 1, "entry": "mine.main", "verl": {**VERL, **search, "+mine": 1}}
     _, answer = on_the_head(tmp_path, keys, env={"PYTHONPATH": str(tmp_path)})
-    overrides = answer["overrides"]
+    overrides = answer.overrides
     assert said(answer) == [] and not (tmp_path / "imported").exists()
     assert not {f"{A}.rollout.name", "trainer.save_freq"} & overrides.keys()
-    assert answer["checkpoints"]["keep"] == 5 and answer["checkpoints"]["users_save_freq"] is not None
+    assert answer.checkpoints.keep == 5 and answer.checkpoints.users_save_freq is not None
     assert {
         "trainer.nnodes=2",
         "trainer.logger=['tensorboard','file']",
@@ -163,15 +164,15 @@ def test_programs_and_configs(tmp_path, keys, wanted):
     (tmp_path / "plain.yaml").write_text("defaults: [ppo_trainer, _self_]\nextra: 1\n")
     (tmp_path / "broken.yaml").write_text("a: [1\n")
     _, answer = on_the_head(tmp_path, {**GPUS, **keys, "verl": {**VERL, **keys.get("verl", {})}})
-    assert answer["unchecked"] is None
+    assert answer.unchecked is None
     assert [bool(wanted and re.match(wanted, it)) for it in said(answer)] == ([True] if wanted else []), said(answer)
 
 
 def test_a_config_that_only_running_would_tell_gets_keys_that_any_config_takes(tmp_path):
     write_program(tmp_path, program=PROGRAM.replace('"mine"', 'os.environ["WHICH"]'))
     _, answer = on_the_head(tmp_path, {**GPUS, "entry": "mine.main", "verl": {"a": 1}})
-    assert "does not name its config" in answer["unchecked"] and said(answer) == []
-    assert sorted(text.partition("=")[0] for text in answer["overrides"].values()) == [
+    assert "does not name its config" in answer.unchecked and said(answer) == []
+    assert sorted(text.partition("=")[0] for text in answer.overrides.values()) == [
         *(f"++{key}" for key in ("hydra.run.dir", "rdma_launch.save_freq", "trainer.default_local_dir")),
         *("++trainer.n_gpus_per_node", "++trainer.nnodes", "a"),
     ]
@@ -188,8 +189,8 @@ def test_a_vllm_rollout_on_the_cpu_needs_a_vllm_that_runs_there(tmp_path, versio
         (info / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
         (info / "entry_points.txt").write_text(f"[vllm.platform_plugins]\n{entry_points}\n")
     keys = {"verl": {**VERL, f"{A}.rollout.name": "vllm"}}
-    problems = on_the_head(tmp_path, keys, env={"PYTHONPATH": str(tmp_path)})[1]["problems"]
-    assert [wanted in it["message"] and "make setup-vllm" in it["fix"] for it in problems] == ([True] if wanted else [])
+    problems = on_the_head(tmp_path, keys, env={"PYTHONPATH": str(tmp_path)})[1].findings
+    assert [wanted in it.message and "make setup-vllm" in it.fix for it in problems] == ([True] if wanted else [])
 
 
 FORK = {
@@ -201,8 +202,8 @@ FORK = {
 def test_a_fork_goes_without_what_it_has_changed(tmp_path):
     fork(tmp_path, FORK)
     _, answer = on_the_head(tmp_path, {"gpus_per_node": 8, "retries": 1, "verl": {**VERL, "trainer.logger": "wandb"}})
-    assert answer["overrides"]["trainer.logger"] == "trainer.logger=['wandb','console']"
-    assert answer["without"]["message"] == (
+    assert answer.overrides["trainer.logger"] == "trainer.logger=['wandb','console']"
+    assert answer.without.message == (
         "the job goes without the `file` logger (this VERL has no `FileLogger`); fast rewards and `nccl_comm_time` and "
         "saving and stopping before the time limit (this VERL has other parameters for `PPOTrainer.step`)"
     )
@@ -238,7 +239,7 @@ def test_every_need_is_met_and_is_missed_once_its_symbol_is_renamed(tmp_path):
 
 
 def final(answer, key):
-    return answer["overrides"].get(key, "=").partition("=")[2] or None
+    return answer.overrides.get(key, "=").partition("=")[2] or None
 
 
 @pytest.mark.parametrize(
@@ -261,7 +262,7 @@ def test_the_last_step_is_saved_unless_the_user_says_otherwise(tmp_path, keys, f
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     _, answer = on_the_head(tmp_path, {**GPUS, **keys, "verl": {**VERL, **keys.get("verl", {})}})
-    assert (answer["unchecked"], final(answer, "trainer.save_freq")) == (None, wanted)
+    assert (answer.unchecked, final(answer, "trainer.save_freq")) == (None, wanted)
     assert ["starts from the beginning" in it for it in said(answer)] == ([True] if "b.yaml" in files else [])
 
 
@@ -288,8 +289,8 @@ def test_a_change_that_the_plug_in_cannot_apply_is_refused(tmp_path):
 
     def refused(**more):
         _, answer = on_the_head(tmp_path, {**keys, "verl": {**keys["verl"], **more}}, changed=changed)
-        assert answer["steps"] == {"after": 0, "last": 9}
-        return [it["keys"][0] for it in answer["problems"] if "cannot change" in it["message"]]
+        assert answer.steps == Steps(after=0, last=9)
+        return [it.keys[0] for it in answer.findings if "cannot change" in it.message]
 
     assert refused() == []
     assert refused(model_engine="torchtitan") == [changed[0]]
@@ -301,4 +302,4 @@ def test_a_change_that_the_plug_in_cannot_apply_is_refused(tmp_path):
 def test_a_retry_from_the_last_step_trains_no_more_even_without_the_plug_in(tmp_path, last, epochs):
     with_a_checkpoint(tmp_path)
     _, answer = on_the_head(tmp_path, {**GPUS, "verl": {**VERL, "trainer.total_training_steps": last}})
-    assert (answer["steps"], final(answer, "trainer.total_epochs")) == ({"after": 3, "last": last}, epochs)
+    assert (answer.steps, final(answer, "trainer.total_epochs")) == (Steps(after=3, last=last), epochs)

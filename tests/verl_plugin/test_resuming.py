@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from rdma_launch.protocol import Remark, Steps, read_event
 from rdma_launch.verl_plugin import optimizer_settings, training_loop
 from support.programs import largest_move, write_program
 from support.stacks import python_with
@@ -17,14 +18,14 @@ ACTOR = "--set=verl.actor_rollout_ref.actor"
 
 
 @pytest.fixture
-def news(monkeypatch, tmp_path):
-    (events := tmp_path / "events").touch()
-    monkeypatch.setenv("RDMA_LAUNCH_EVENTS_FILE", str(events))
-    return lambda: [json.loads(line) for line in events.read_text().splitlines()]
+def events(monkeypatch, tmp_path):
+    (file := tmp_path / "events").touch()
+    monkeypatch.setenv("RDMA_LAUNCH_EVENTS_FILE", str(file))
+    return lambda: [read_event(line) for line in file.read_bytes().splitlines()]
 
 
 @pytest.fixture
-def train(monkeypatch, tmp_path, news):
+def train(monkeypatch, tmp_path, events):
     """Returns a function that trains one weight with VERL's optimizer and schedule, and gives each step's change."""
     import torch
     from verl.utils.checkpoint import fsdp_checkpoint_manager as module
@@ -72,16 +73,16 @@ def train(monkeypatch, tmp_path, news):
         ({"betas": (0.0, 0.999)}, [0.01, 0.01]),
     ],
 )
-def test_the_jobs_settings_move_the_weights_from_the_first_step_on(train, news, settings, wanted):
+def test_the_jobs_settings_move_the_weights_from_the_first_step_on(train, events, settings, wanted):
     train(2)
     assert train(2, resumes=True, **settings) == pytest.approx(wanted, rel=1e-5)
-    assert len(news()) == 1
+    assert len(events()) == 1
 
 
-def test_an_unchanged_resume_trains_as_if_there_had_been_none(train, news):
+def test_an_unchanged_resume_trains_as_if_there_had_been_none(train, events):
     schedule = {"lr_scheduler_type": "cosine", "lr_warmup_steps": 1, "weight_decay": 0.1, "betas": [0.8, 0.9]}
     whole = train(4, **schedule)
-    assert train(2, **schedule) + train(2, resumes=True, **schedule) == whole and news() == []
+    assert train(2, **schedule) + train(2, resumes=True, **schedule) == whole and events() == []
 
 
 def test_a_schedule_that_ended_at_0_goes_on_once_the_run_is_longer(train):
@@ -89,11 +90,11 @@ def test_a_schedule_that_ended_at_0_goes_on_once_the_run_is_longer(train):
     assert train(1, resumes=True, lr_scheduler_type="cosine", total_training_steps=8) == pytest.approx([0.005])
 
 
-def test_a_setting_that_the_saved_state_does_not_fit_is_refused(train, news):
+def test_a_setting_that_the_saved_state_does_not_fit_is_refused(train, events):
     train(1)
     with pytest.raises(ValueError, match="amsgrad"):
         train(1, resumes=True, override_optimizer_config={"amsgrad": True})
-    assert "amsgrad" in news()[-1]["refused"]["reason"]
+    assert "amsgrad" in events()[-1].reason
 
 
 class Trainer:
@@ -132,13 +133,13 @@ class Trainer:
     ("settings", "steps"),
     [({}, range(1, 13)), ({"rows": 9, "shuffle": False}, [4, 5]), ({"steps": 6}, [4, 6]), ({"workers": 1}, [3, 4])],
 )
-def test_a_retry_from_any_step_trains_just_the_batches_that_were_left(news, settings, steps):
+def test_a_retry_from_any_step_trains_just_the_batches_that_were_left(events, settings, steps):
     first = Trainer(**settings)
     batches = first.fit()
     for step in steps:
         assert Trainer(first.states[step], step, **settings).fit() == batches[step:]
-        assert news()[-1] == {"steps": {"after": step, "last": len(batches)}}
-    assert not any("remark" in it for it in news())
+        assert events()[-1] == Steps(after=step, last=len(batches))
+    assert not any(isinstance(it, Remark) for it in events())
 
 
 @pytest.mark.parametrize(
@@ -152,31 +153,31 @@ def test_a_retry_from_any_step_trains_just_the_batches_that_were_left(news, sett
         ({}, {"rows": 4}),
     ],
 )
-def test_another_order_or_other_data_starts_from_its_beginning(news, before, after):
+def test_another_order_or_other_data_starts_from_its_beginning(events, before, after):
     first = Trainer(**before)
     first.fit()
     wanted = Trainer(**after).fit()
     assert Trainer(first.states[3], 3, **after).fit()[:2] == wanted[:2]
-    assert news()[-2]["remark"].startswith("the data starts from its beginning")
+    assert events()[-2].text.startswith("the data starts from its beginning")
 
 
-def test_data_that_has_only_moved_keeps_its_position(news):
+def test_data_that_has_only_moved_keeps_its_position(events):
     first = Trainer()
     batches = first.fit()
     assert Trainer(first.states[3], 3, train_files="b").fit() == batches[3:]
 
 
-def test_another_batch_size_still_reaches_the_last_step(news):
+def test_another_batch_size_still_reaches_the_last_step(events):
     first = Trainer(batch=4)
     batches = first.fit()
     rest = Trainer(first.states[1], 1, batch=1, epochs=1, steps=8).fit()
     assert len(rest) == 7 and [it[0] for it in rest[:4]] == batches[1]
 
 
-def test_a_last_step_beyond_the_jobs_epochs_is_refused(news):
+def test_a_last_step_beyond_the_jobs_epochs_is_refused(events):
     with pytest.raises(ValueError, match="would end the run at step 8"):
         Trainer(epochs=2, steps=9)
-    assert news()[0]["refused"]["fix"].endswith("`trainer.total_epochs` to 3.")
+    assert events()[0].fix.endswith("`trainer.total_epochs` to 3.")
 
 
 @pytest.mark.soak

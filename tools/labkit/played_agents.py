@@ -9,7 +9,6 @@ import json
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 import threading
@@ -17,15 +16,18 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from rdma_launch.channel import Channel, ChannelLost, Message, heartbeat_interval
+from rdma_launch import protocol
+from rdma_launch.channel import heartbeat_interval, join
 from rdma_launch.kit import build_kit
-from rdma_launch.plan import Plan
+from rdma_launch.plan import AgentConfig, Plan
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.record import new_record
+from rdma_launch.util import strict_json
 from rdma_launch.util.files import write_json
 
+_Value = TypeVar("_Value")
 _RAILS = [f"mlx5_{number}:1" for number in range(8)]
 _SIDES = ("next", "previous")
 _QUEUE_PAIRS = 256
@@ -58,7 +60,7 @@ def supervise(folder: Path, nodes: int, prefix: Sequence[str] = (), **plan_keys:
     srun.write_text(f"#!/bin/sh\nexec {shlex.quote(sys.executable)} -m labkit.played_agents\n")
     srun.chmod(0o700)
     env = {"PATH": str(srun.parent), "PYTHONPATH": str(Path(__file__).parents[1])}
-    env["SLURM_JOB_NODELIST"] = ",".join(f"gpu{number:05}" for number in range(nodes))
+    env["SLURM_JOB_NODELIST"] = ",".join(f"gpu{number:05}" for number in range(len(plan.roles)))
     started = time.monotonic()
     with open(run.job_log, "wb") as log:
         command = [*prefix, sys.executable, str(run.kit), str(folder)]
@@ -85,59 +87,57 @@ def peak_memory_mib(pid: int) -> float:
 
 
 class _PlayedAgent:
-    def __init__(self, briefing: Message, name: str, rank: int) -> None:
+    def __init__(self, config: AgentConfig, name: str, rank: int) -> None:
         self._name, self._address = name, f"10.0.{rank // 256}.{rank % 256}"
         self.sizes_sent: list[int] = []
         self.sizes_received: list[int] = []
-        connection = socket.create_connection(("127.0.0.1", briefing["port"]))
-        secret, silence_s = bytes.fromhex(briefing["secret"]), briefing["plan"]["silence_timeout_s"]
-        self.channel = Channel(connection, secret, False, silence_s)
-        self._send("hello", node=name, reached="127.0.0.1")
-        ports = {"ports": 8, "usable_ports": 8, "gcs_port": 11001, "rendezvous_port": 11011}
-        rails = {"fabric": "infiniband", "rails": dict.fromkeys(_RAILS, 400), "switched_to_tcp": None}
-        self._send("offer", address=self._address, findings=[], has_proxy=False, **ports, **rails)
+        secret, silence_s = bytes.fromhex(config.secret), config.plan.silence_timeout_s
+        self.link = protocol.Link(join(("127.0.0.1", config.port), secret, silence_s, silence_s))
+        self._send(protocol.Hello(name, reached="127.0.0.1"))
+        self._send(protocol.Offer(self._address, "infiniband", dict.fromkeys(_RAILS, 400), ports=8, usable_ports=8))
 
     def obey_next(self) -> bool:
         """False once the supervisor has hung up."""
-        try:
-            order = self.channel.receive()
-        except ChannelLost:
+        order = self.link.receive().message
+        if isinstance(order, protocol.Lost):
             return False
-        self.sizes_received.append(len(json.dumps(order)))
-        self._obey(order["kind"])
+        self.sizes_received.append(len(protocol.encode(order)))
+        self._obey(order)
         return True
 
-    def _obey(self, kind: str) -> None:
-        if kind == "start":
-            endpoint = {"gid": "0" * 32, "lid": 1, "number": 1, "key": 1, "address": 1 << 46}
-            self._send("opened", fault=None, endpoints=_at_each_end(endpoint))
-            self._send("checked", problems=[])
-        elif kind == "connect":
-            self._send("connected")
-        elif kind == "exchange":
-            self._send("exchanged", reports=_at_each_end({"error": None, "received": "all", "held_back": False}))
-        elif kind == "settle":
-            self._send("configured", summary={"address": self._address, "rails": _RAILS}, probe=_PROBE)
-            self._send("ready")
-        elif kind == "run":
+    def _obey(self, order: protocol.Message) -> None:
+        if isinstance(order, protocol.Start) and order.role == "worker":
+            endpoint = protocol.Endpoint(gid="0" * 32, lid=1, mtu=5, number=1, key=1, address=1 << 46)
+            self._send(protocol.Opened(_at_each_end(endpoint)))
+            self._send(protocol.Checked(()))
+        elif isinstance(order, protocol.Connect):
+            self._send(protocol.Connected())
+        elif isinstance(order, protocol.Exchange):
+            report = protocol.LinkReport(error=None, received="all", held_back=False, gid_flaw=None)
+            self._send(protocol.Exchanged(_at_each_end(report)))
+        elif isinstance(order, protocol.Settle):
+            self._send(protocol.Probe(_PROBE))
+            self._send(protocol.Configured({"address": self._address, "rails": _RAILS}))
+            self._send(protocol.Ready())
+        elif isinstance(order, protocol.Run):
             # Like nodes that boot together, all number their queue pairs alike.
-            self._send("queue-pairs", pairs=[[_RAILS[it % 8], it, it ^ 1] for it in range(_QUEUE_PAIRS)])
+            self._send(protocol.QueuePairs([(_RAILS[it % 8], it, it ^ 1) for it in range(_QUEUE_PAIRS)]))
             for rail in _RAILS:
-                summary = {"transport": "rdma", "networks": ["IB"], "hcas": [rail], "gpudirect": True}
-                self._send("rank", name=rail, summary=summary)
-            self._send("exited", code=0, why="")
-        elif kind == "stop":
-            self._send("stopping", ports={rail: {"state": "ACTIVE", "counters": {}} for rail in _RAILS})
+                summary = protocol.RankSummary(transport="rdma", networks=["IB"], hcas=[rail], gpudirect=True)
+                self._send(protocol.Rank(rail, summary))
+            self._send(protocol.Exited(protocol.PROGRAM, code=0, why=""))
+        elif isinstance(order, protocol.Stop):
+            self._send(protocol.Stopping({rail: {"state": "ACTIVE", "counters": {}} for rail in _RAILS}))
             for rank in range(len(_RAILS)):
-                self._send("log", name=f"nccl/{self._name}.{rank}.log", data=_NCCL_LOG.decode())
-            self._send("done", survivors=[])
+                self._send(protocol.Log(f"nccl/{self._name}.{rank}.log", _NCCL_LOG))
+            self._send(protocol.Done(survivors=[]))
 
-    def _send(self, kind: str, **fields: Any) -> None:
-        self.sizes_sent.append(len(json.dumps({"kind": kind, **fields})))
-        self.channel.send(kind, **fields)
+    def _send(self, message: protocol.Message) -> None:
+        self.sizes_sent.append(len(protocol.encode(message)))
+        self.link.send(message)
 
 
-def _at_each_end(value: Message) -> Message:
+def _at_each_end(value: _Value) -> dict[str, dict[str, _Value]]:
     return {rail: dict.fromkeys(_SIDES, value) for rail in _RAILS}
 
 
@@ -145,22 +145,22 @@ def _beat(agents: Sequence[_PlayedAgent], pause_s: float) -> None:
     while True:
         time.sleep(pause_s)
         for agent in agents:
-            agent.channel.send("heartbeat")
+            agent.link.channel.beat()
 
 
 def main() -> None:
-    _, briefing = json.loads(sys.stdin.buffer.readline())
+    config = strict_json.decode(AgentConfig, json.loads(sys.stdin.buffer.readline())[1])
     sys.stdin.buffer.read()
     names = os.environ["SLURM_JOB_NODELIST"].split(",")
     agents: list[_PlayedAgent] = []
-    pause_s = heartbeat_interval(briefing["plan"]["silence_timeout_s"])
+    pause_s = heartbeat_interval(config.plan.silence_timeout_s)
     threading.Thread(target=_beat, args=(agents, pause_s), daemon=True).start()
     for rank, name in enumerate(names):
-        agents.append(_PlayedAgent(briefing, name, rank))
-    # All get the same kinds of order, so they can take turns.
-    connected = agents
-    while connected:
-        connected = [agent for agent in connected if agent.obey_next()]
+        agents.append(_PlayedAgent(config, name, rank))
+    # All nodes of a role get the same kinds of order, so they can take turns. The others' come only at the end.
+    for connected in (agents[: config.plan.nodes], agents[config.plan.nodes :]):
+        while connected:
+            connected = [agent for agent in connected if agent.obey_next()]
     counted = {
         "memory_mib": peak_memory_mib(os.getppid()),
         "messages": sum(len(agent.sizes_sent) + len(agent.sizes_received) for agent in agents),

@@ -11,9 +11,10 @@ import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rdma_launch.agent.ray.daemons import VITAL_PROCESSES
+from rdma_launch.protocol import Activity
 from rdma_launch.util.files import entries, read
 from rdma_launch.util.processes import Process, descendants
 
@@ -61,7 +62,7 @@ class ActivityMeter:
         """Begin the count, so that earlier work is in no report."""
         self._measure(descendants(os.getpid()), recent_output)
 
-    def report(self, recent_output: bytes) -> dict[str, Any]:
+    def report(self, recent_output: bytes) -> Activity:
         """Say what works, what is stopped, and whom the job is connected to."""
         processes = descendants(os.getpid())
         own = [it for it in processes if not _is_daemon(it)]
@@ -83,7 +84,7 @@ class ActivityMeter:
             work.append((0, f"a GPU is {percent}% busy"))
         if not work and not self._printed <= printed:
             work.append((0, "the program prints new lines"))
-        return {"work": max(work)[1] if work else None, "stopped": stopped, **_connections(processes, own)}
+        return Activity(max(work)[1] if work else None, stopped, *_connections(processes, own))
 
     def _measure(self, processes: list[Process], recent_output: bytes) -> None:
         self._usages, self._measured_at = {_identity(it): _usage(it) for it in processes}, time.monotonic()
@@ -120,7 +121,7 @@ def _gpu_use() -> int:
     return 0
 
 
-def _connections(processes: list[Process], own: list[Process]) -> dict[str, list[str]]:
+def _connections(processes: list[Process], own: list[Process]) -> tuple[list[str], list[str]]:
     """Return this node's `addresses`, and the `peers` to which `own` processes are connected, apart from `processes`.
 
     A peer is another host's address, or an address and a port on this one.
@@ -135,7 +136,7 @@ def _connections(processes: list[Process], own: list[Process]) -> dict[str, list
         for near, far in sockets[process]
         if (far, near) not in ours
     }
-    return {"addresses": sorted(addresses), "peers": sorted(peers)}
+    return sorted(addresses), sorted(peers)
 
 
 def _open_sockets() -> Iterator[tuple[str, tuple[_End, _End]]]:

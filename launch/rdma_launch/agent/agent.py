@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import json
 import os
 import queue
 import shutil
@@ -12,10 +11,12 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from rdma_launch import protocol
 from rdma_launch.agent.activity import ActivityMeter
-from rdma_launch.agent.children import Child, Children
+from rdma_launch.agent.children import Child, Children, ProcessSpec
 from rdma_launch.agent.evidence import Evidence, NcclLogs
 from rdma_launch.agent.node import Node
 from rdma_launch.agent.preflight import Preflight
@@ -23,15 +24,18 @@ from rdma_launch.agent.preload.client import Preloading
 from rdma_launch.agent.program import lead_ray_reports_to, program_command, wait_for_nsys
 from rdma_launch.agent.ray.daemons import RayProcesses, log_tails
 from rdma_launch.agent.scratch import Scratch, SharedMemoryWatch
-from rdma_launch.channel import Channel, ChannelLost, Message, heartbeat_interval
+from rdma_launch.channel import ChannelLost, heartbeat_interval, join
 from rdma_launch.errors import LaunchError
+from rdma_launch.findings import Finding
 from rdma_launch.plan import AgentConfig
+from rdma_launch.protocol import Event, Link, Message
 from rdma_launch.run.folder import OUTPUT_LOG, STACKS_LOG
 from rdma_launch.util.files import LineFollower
 from rdma_launch.util.processes import STOP_SIGNALS, describe_exit, in_background, out_of_memory_kills
 from rdma_launch.verl.metrics import ConsoleSteps
 
 _TICK_S = 0.25
+_TICK = Event(protocol.Tick())
 _PROGRAM_GRACE_S = 5.0
 # Ray has the driver print this when a task's or an actor's process ends without being asked to.
 _RAY_WORKER_DIED = b"A worker died or was killed while executing a task"
@@ -40,52 +44,54 @@ _CONNECT_TIMEOUT_S = 3.0
 
 
 class Agent:
-    _channel: Channel
+    """Runs one event loop, in which the supervisor's orders and the ends of the node's processes are handled."""
+
+    _link: Link
     _node: Node
     _preflight: Preflight
 
-    def __init__(self, briefing: AgentConfig, scratch: Scratch) -> None:
-        self._briefing, self._plan, self._scratch = briefing, briefing.plan, scratch
-        self._name = briefing.head if self._plan.local else os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-        self._events: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    def __init__(self, config: AgentConfig, scratch: Scratch) -> None:
+        self._config, self._plan, self._scratch = config, config.plan, scratch
+        self._name = config.head if self._plan.local else os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._children = Children(self._plan.workdir)
-        self._followers = {"metrics": LineFollower(scratch.verl_metrics), "news": LineFollower(scratch.events)}
+        self._metrics_file, self._events_file = LineFollower(scratch.verl_metrics), LineFollower(scratch.events)
         self._console = ConsoleSteps()
         self._ray: RayProcesses | None = None
         self._preloading: Preloading | None = None
-        self._program: Child | None = None
+        # The processes that the supervisor has asked for, by name.
+        self._processes: dict[str, Child] = {}
         self._evidence: Evidence | None = None
         self._activity = ActivityMeter(self._plan.uses_gpus)
-        self._looking: threading.Thread | None = None
-        self._signalled = False
-        self._run_is_over = False
+        self._measuring: threading.Thread | None = None
+        self._signalled = self._run_is_over = False
         self._earlier_kills = out_of_memory_kills()
 
     def run(self) -> int:
+        """Join the supervisor, obey it until it says stop or is lost, and return the agent's exit code."""
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
-        signal.signal(signal.SIGCHLD, lambda *_: self._events.put({"kind": "tick"}))
+        signal.signal(signal.SIGCHLD, lambda *_: self._events.put(_TICK))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         try:
-            self._channel, reached = connect(self._briefing, given_up=lambda: not self._events.empty())
+            self._link, reached = _connect(self._config, given_up=lambda: not self._events.empty())
         except LaunchError as error:
             print(f"{self._name}: {error}", file=sys.stderr)
             return 1
-        self._channel.send("hello", node=self._name, reached=reached)
+        self._link.send(protocol.Hello(self._name, reached))
         listener = in_background(self._listen)
         in_background(self._beat)
         try:
-            self._node = Node(self._briefing, self._scratch, self._name)
-            self._preflight = Preflight(self._plan, self._node, self._children, self._scratch, self._channel)
-            self._channel.send("offer", **self._node.offer(self._channel.local_address))
+            self._node = Node(self._config, self._scratch, self._name)
+            self._preflight = Preflight(self._plan, self._node, self._children, self._scratch, self._link)
+            self._link.send(self._node.offer(self._link.channel.local_address))
             while self._handle(self._next_event()):
                 self._look_around()
         except LaunchError as error:
-            self._channel.send("failed", reason=error.problems[0].message, fix=error.problems[0].fix)
+            self._link.send(protocol.Failed(error.problems[0]))
         except OSError as error:
-            self._channel.send(
-                "failed", reason=str(error), fix="Check this node's disks and limits.", node_at_fault=True
-            )
+            fix = "Check this node's disks and limits."
+            self._link.send(protocol.Failed(Finding(str(error), fix, blamed=(self._name,))))
         self._take_down()
         # Closing first could reset the connection, and lose what the supervisor has not yet read.
         listener.join(10)
@@ -93,52 +99,55 @@ class Agent:
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self._signalled = True
-        self._events.put({"kind": "signal", "number": number})
+        self._events.put(Event(protocol.Signalled(number)))
 
-    def _next_event(self) -> Message:
+    def _next_event(self) -> Event:
         try:
             return self._events.get(timeout=_TICK_S)
         except queue.Empty:
-            return {"kind": "tick"}
+            return _TICK
 
-    def _handle(self, event: Message) -> bool:
-        """False when it is time to stop."""
-        kind = event["kind"]
-        if kind == "lost":
-            print(f"{self._name}: lost the supervisor ({event['why']}); stopping", file=sys.stderr)
-        elif kind == "signal":
-            # Slurm warns of a preemption this way, and there may be time to save.
-            self._channel.send("signalled", number=event["number"])
-        elif kind == "start":
-            self._start(event)
-        elif kind in ("connect", "exchange"):
-            self._preflight.pass_on(event)
-        elif kind == "settle":
-            self._settle(event["tcp_because"])
-        elif kind == "join" and self._ray and not self._node.head:
+    def _handle(self, event: Event) -> bool:
+        """Act on an event. Return False when it is time to stop."""
+        order = event.message
+        if isinstance(order, protocol.Lost):
+            print(f"{self._name}: lost the supervisor ({order.why}); stopping", file=sys.stderr)
+        elif isinstance(order, protocol.Signalled):
+            self._link.send(order)  # Slurm warns of a preemption this way, and there may be time to save.
+        elif isinstance(order, protocol.Start) and order.role == "worker":
+            self._start(order)
+        elif isinstance(order, (protocol.Connect, protocol.Exchange)):
+            self._preflight.pass_on(order)
+        elif isinstance(order, protocol.Settle):
+            self._settle(order.tcp_because)
+        elif isinstance(order, protocol.Join) and self._ray and not self._node.head:
             self._ray.release(self._node.env)
-        elif kind == "run":
-            self._run(event["here"])
-        elif kind == "pause":
+        elif isinstance(order, protocol.Run):
+            self._run(order.processes)
+        elif isinstance(order, protocol.Pause):
             self._scratch.stop_request.touch()
-        elif kind == "measure" and not (self._looking and self._looking.is_alive()):
-            # A sick GPU or file system can hold this up for good.
-            self._looking = in_background(self._send_activity, event["first"])
-        elif kind == "stacks" and event["may_abort"]:
-            self._send_stacks(may_abort=True)
-            self._channel.send("stacks-kept")
-        elif kind == "stacks":
-            in_background(self._send_stacks, False)
-        elif kind == "look" and self._evidence:
+        elif isinstance(order, protocol.StartMeasuring):
+            self._measure(lambda: self._activity.start(self._recent_output()))
+        elif isinstance(order, protocol.Request):
+            self._answer(order, lambda answer: self._link.send(answer, event.request))
+        elif isinstance(order, protocol.Stop):
+            self._run_is_over = order.run_is_over
+        return not isinstance(order, (protocol.Stop, protocol.Lost))
+
+    def _answer(self, request: protocol.Request[Any], reply: Callable[[Message], None]) -> None:
+        if isinstance(request, protocol.Look) and self._evidence:
             self._forward()
-            self._evidence.look()
-        elif kind == "stop":
-            self._run_is_over = event.get("run_is_over", False)
-        return kind not in ("stop", "lost")
+            reply(self._evidence.look())
+        elif isinstance(request, protocol.Measure):
+            self._measure(lambda: reply(self._activity.report(self._recent_output())))
+        elif isinstance(request, protocol.KeepStacks) and request.may_abort:
+            reply(self._keep_stacks(may_abort=True))
+        elif isinstance(request, protocol.KeepStacks):
+            in_background(lambda: reply(self._keep_stacks(may_abort=False)))
 
     def _look_around(self) -> None:
         ended = list(self._children.reap())
-        # After the reaping, so that all a program wrote is passed on before the news of its end.
+        # After the reaping, so that all a program wrote is passed on before its end is.
         self._forward()
         for pid, code in ended:
             self._preflight.on_exit(pid, code)
@@ -146,38 +155,41 @@ class Agent:
                 self._preloading.on_exit(pid, code)
             if self._ray:
                 self._ray.on_exit(pid, code, out_of_memory_kills() > self._earlier_kills)
-            if self._program and pid == self._program.process.pid:
-                self._report_exit(self._program, code)
+            for name, child in self._processes.items():
+                if pid == child.process.pid:
+                    self._report_exit(name, code)
         if self._ray:
             self._ray.check_placement()
             self._ray.check_workers()
 
-    def _start(self, decision: Message) -> None:
-        self._node.configure(decision, self._channel.local_address)
-        self._preflight.start(decision["exchange"])
+    def _start(self, order: protocol.Start) -> None:
+        self._node.configure(order, self._link.channel.local_address)
+        self._preflight.start(order.exchange)
         if self._plan.preload:
-            self._preloading = Preloading(self._plan, self._scratch, self._node.env, self._children, self._channel)
+            self._preloading = Preloading(self._plan, self._scratch, self._node.env, self._children, self._link)
             if self._node.head:
                 self._preloading.begin()  # The program needs it first.
         if self._node.ray:
-            self._ray = RayProcesses(self._node.ray, self._node.env, self._children, self._channel)
+            self._ray = RayProcesses(self._node.ray, self._node.env, self._children, self._link)
 
     def _settle(self, tcp_because: str | None) -> None:
         self._preflight.end_exchange()
-        self._channel.send("configured", **self._node.settle(tcp_because))
+        configured = self._node.settle(tcp_because)
+        self._link.send(self._node.probe())
+        self._link.send(configured)
         if not self._ray:
-            self._channel.send("ready")
+            self._link.send(protocol.Ready())
         elif self._node.head:
             self._ray.release(self._node.env)
 
-    def _run(self, here: bool) -> None:
+    def _run(self, names: Sequence[str]) -> None:
         plan, node = self._plan, self._node
         if self._preloading:
             self._preloading.begin()
         chatty = plan.env.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE") and "NCCL_DEBUG_FILE" not in plan.env
-        nccl = NcclLogs(self._scratch.nccl, node.env, plan.workdir, chatty, self._channel)
+        nccl = NcclLogs(self._scratch.nccl, node.env, plan.workdir, chatty, self._link)
         interface = node.env.get("GLOO_SOCKET_IFNAME") if plan.nodes > 1 else None
-        self._evidence = Evidence(node.rails, nccl, self._channel, interface)
+        self._evidence = Evidence(node.rails, nccl, self._link, interface)
         if node.rails:
             in_background(self._evidence.watch_queue_pairs)
         if plan.profiler:
@@ -185,74 +197,71 @@ class Agent:
         if plan.profiler == "nsys" and self._ray:
             lead_ray_reports_to(node.profile_folder / self._name, self._scratch)
         in_background(SharedMemoryWatch(self._scratch.shared_memory).watch)
-        if here:
-            self._start_program()
-
-    def _start_program(self) -> None:
-        try:
-            self._program = self._children.start(
-                program_command(self._preflight.fitted_plan, self._scratch),
-                self._node.env,
-                self._on_output,
-            )
-        except OSError as error:
-            why = f"cannot run {self._plan.command[0]}: {error.strerror}"
-            self._channel.send("exited", code=127 if isinstance(error, FileNotFoundError) else 126, why=why)
-            return
-        self._program.close_input()
-        if self._ray:
+        command = program_command(self._preflight.fitted_plan, self._scratch)
+        specs = {protocol.PROGRAM: ProcessSpec(command, node.env, self._on_program_output)}
+        for name in names:
+            self._start_process(name, specs[name])
+        if self._ray and protocol.PROGRAM in self._processes:
             self._ray.watch_placement()
 
-    def _on_output(self, data: bytes) -> None:
-        self._console.add(data)
-        self._channel.send_log(OUTPUT_LOG, data)
-        if _RAY_WORKER_DIED in data:
-            self._channel.send("worker-died")
+    def _start_process(self, name: str, spec: ProcessSpec) -> None:
+        try:
+            self._processes[name] = self._children.start(*spec)
+            self._processes[name].close_input()
+        except OSError as error:
+            code = 127 if isinstance(error, FileNotFoundError) else 126
+            self._link.send(protocol.Exited(name, code, f"cannot run {spec.command[0]}: {error.strerror}"))
 
-    def _report_exit(self, program: Child, code: int) -> None:
+    def _on_program_output(self, data: bytes) -> None:
+        self._console.add(data)
+        self._link.send_log(OUTPUT_LOG, data)
+        if _RAY_WORKER_DIED in data:
+            self._link.send(protocol.WorkerDied())
+
+    def _report_exit(self, name: str, code: int) -> None:
         if code and self._evidence:
             # torch repeats NCCL's last error in its exception, also where NCCL's own log is out of our sight.
-            self._evidence.nccl.note_errors(program.last_lines())
+            self._evidence.nccl.note_errors(self._processes[name].last_lines())
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
         out_of_memory = killed and out_of_memory_kills() > self._earlier_kills
-        self._channel.send("exited", code=code, why=f"the program {describe_exit(code)}", out_of_memory=out_of_memory)
+        self._link.send(protocol.Exited(name, code, f"the {name} {describe_exit(code)}", out_of_memory))
 
     def _recent_output(self) -> bytes:
-        return self._program.recent_output if self._program else b""
+        program = self._processes.get(protocol.PROGRAM)
+        return program.recent_output if program else b""
 
-    def _send_activity(self, first: bool) -> None:
-        if first:
-            self._activity.start(self._recent_output())
-        else:
-            self._channel.send("activity", report=self._activity.report(self._recent_output()))
+    def _measure(self, work: Callable[[], None]) -> None:
+        """Use a thread, and only one: a sick GPU or file system can hold it up for good."""
+        if not (self._measuring and self._measuring.is_alive()):
+            self._measuring = in_background(work)
 
-    def _send_stacks(self, may_abort: bool) -> None:
+    def _keep_stacks(self, may_abort: bool) -> protocol.StacksKept:
         from rdma_launch.agent.stacks import collect_stacks  # Seldom needed, and the agent should stay small.
 
-        self._channel.send_log(STACKS_LOG, collect_stacks(self._recent_output, may_abort))
+        self._link.send_log(STACKS_LOG, collect_stacks(self._recent_output, may_abort))
+        return protocol.StacksKept()
 
     def _forward(self, at_once: bool = False) -> None:
-        # Read first and sent last, so that no step overtakes the news from before it.
-        steps = list(self._followers["metrics"].new_lines())
-        for line in self._followers["news"].new_lines():
-            self._channel.send("news", **json.loads(line))
+        # Read first and sent last, so that no step overtakes the events from before it.
+        steps = list(self._metrics_file.new_lines())
+        for line in self._events_file.new_lines():
+            self._link.send(protocol.read_event(line))
         for line in steps:
-            self._channel.send("metrics", line=line.decode("latin-1"))
+            self._link.send(protocol.Metrics(line))
         for line in self._console.take(at_once):
-            self._channel.send("metrics", line=line.decode("latin-1"), printed=True)
+            self._link.send(protocol.Metrics(line, printed=True))
         if self._evidence:
             self._evidence.nccl.poll()
 
     def _take_down(self) -> None:
         self._forward()
         if self._evidence and self._plan.rdma == "require":
-            self._evidence.look()
-        # What the fabric does from here on follows from our own killing.
-        self._channel.send("stopping", ports=self._evidence.ports() if self._evidence else {})
+            self._link.send(self._evidence.look())
+        self._link.send(protocol.Stopping(self._evidence.ports() if self._evidence else {}))
         if self._evidence:
             self._evidence.end_traffic()
-        if self._program:
-            self._children.ask_to_end(self._program, _PROGRAM_GRACE_S)
+        for child in self._processes.values():
+            self._children.ask_to_end(child, _PROGRAM_GRACE_S)
         if self._plan.profiler == "nsys":
             wait_for_nsys(given_up=lambda: self._signalled)
         survivors = self._children.kill_all()
@@ -260,45 +269,43 @@ class Agent:
         if self._evidence:
             self._evidence.finished = True
             for name, data in self._evidence.nccl.kept():
-                self._channel.send_log(f"nccl/{name}", data)
+                self._link.send_log(f"nccl/{name}", data)
         for name, data in log_tails(self._scratch):
-            self._channel.send_log(f"ray/{name}", data)
+            self._link.send_log(f"ray/{name}", data)
         if self._run_is_over:
             shutil.rmtree(self._scratch.cache, ignore_errors=True)
-        self._channel.send("done", survivors=[f"{process.name} ({process.pid})" for process in survivors])
+        self._link.send(protocol.Done([f"{process.name} ({process.pid})" for process in survivors]))
 
     def _listen(self) -> None:
-        try:
-            while True:
-                self._events.put(self._channel.receive())
-        except ChannelLost as error:
-            self._events.put({"kind": "lost", "why": str(error)})
+        while not isinstance((event := self._link.receive()).message, protocol.Lost):
+            self._events.put(event)
+        self._events.put(event)
 
     def _beat(self) -> None:
         while True:
             time.sleep(heartbeat_interval(self._plan.silence_timeout_s))
-            self._channel.send("heartbeat")
+            self._link.channel.beat()
 
 
-def connect(briefing: AgentConfig, given_up: Callable[[], bool]) -> tuple[Channel, str]:
-    """The channel, and the head's address that answered."""
-    secret = bytes.fromhex(briefing.secret)
+def _connect(config: AgentConfig, given_up: Callable[[], bool]) -> tuple[Link, str]:
+    """Return the link, and the supervisor's address that answered, which shows the way to the other nodes too."""
+    secret = bytes.fromhex(config.secret)
     # Short of the supervisor's deadline, so that it can pass on what we found.
-    deadline = time.monotonic() + briefing.plan.start_timeout_s / 2
+    deadline = time.monotonic() + config.plan.start_timeout_s / 2
     failures: dict[str, str] = {}
     while True:
-        for address in briefing.addresses:
+        for address in config.addresses:
             try:
-                connection = socket.create_connection((address, briefing.port), _CONNECT_TIMEOUT_S)
-                return Channel(connection, secret, False, briefing.plan.silence_timeout_s), address
-            except (OSError, ChannelLost) as error:
-                failures[address] = getattr(error, "strerror", None) or str(error)
+                channel = join((address, config.port), secret, _CONNECT_TIMEOUT_S, config.plan.silence_timeout_s)
+                return Link(channel), address
+            except ChannelLost as error:
+                failures[address] = str(error)
         # The supervisor listens before any agent starts, so a refusal will not pass.
         refused = set(failures.values()) == {os.strerror(errno.ECONNREFUSED)}
         if refused or given_up() or time.monotonic() > deadline:
             tried = ", ".join(f"{address} ({why})" for address, why in failures.items())
             raise LaunchError.of(
-                f"cannot reach {briefing.head} on TCP port {briefing.port}: {tried}",
+                f"cannot reach {config.head} on TCP port {config.port}: {tried}",
                 "Allow TCP between the job's nodes, or name a shared network with `interface`.",
             )
         time.sleep(0.5)

@@ -12,14 +12,22 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple
 
-from rdma_launch.channel import Message
-from rdma_launch.kit import answer_in, encode_order, helper_command
+from rdma_launch.kit import helper_command
+from rdma_launch.protocol import Message, answers_in, encode
 from rdma_launch.util.files import Lines
 from rdma_launch.util.processes import Process, in_background, kill_descendants, read_process
 
 _KEPT_OUTPUT_BYTES = 1 << 16
+
+
+class ProcessSpec(NamedTuple):
+    """How to start one of the agent's named processes, and where its output goes."""
+
+    command: Sequence[str]
+    env: Mapping[str, str]
+    on_output: Callable[[bytes], None]
 
 
 @dataclass
@@ -119,8 +127,9 @@ class Helper:
     def pid(self) -> int:
         return self.child.process.pid
 
-    def order(self, kind: str, **fields: Any) -> None:
-        self.child.write(encode_order(kind, **fields))
+    def order(self, message: Message) -> None:
+        """Give the helper its next order."""
+        self.child.write(encode(message) + b"\n")
 
     def kill(self) -> None:
         if self.child.exit_code is None:
@@ -128,7 +137,6 @@ class Helper:
                 os.kill(self.pid, signal.SIGKILL)
 
     def _on_output(self, data: bytes) -> None:
-        for line in self._lines.add(data):
-            if message := answer_in(line):
-                self.answered = True
-                self._on_answer(message)
+        for message in answers_in(b"\n".join(self._lines.add(data))):
+            self.answered = True
+            self._on_answer(message)

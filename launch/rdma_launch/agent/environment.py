@@ -12,12 +12,13 @@ from pathlib import Path
 
 from rdma_launch import guard
 from rdma_launch.agent.scratch import FOLDER_OF, Scratch
-from rdma_launch.channel import Message
 from rdma_launch.container import amd_gpus, before_the_images, with_borrowed_verbs, with_the_driver
+from rdma_launch.findings import Finding
 from rdma_launch.plan import AgentConfig, Plan
+from rdma_launch.protocol import EVENTS_VARIABLE
 from rdma_launch.util.files import read
 from rdma_launch.util.secrets import CARRIER_PREFIX
-from rdma_launch.verl_plugin import EVENTS_VARIABLE, RESUMING_MODULE, SAVE_ON_REQUEST_MODULE, STOP_VARIABLE
+from rdma_launch.verl_plugin import RESUMING_MODULE, SAVE_ON_REQUEST_MODULE, STOP_VARIABLE
 
 PLUGIN_MODULE = "rdma_launch.verl_plugin.register"
 
@@ -129,7 +130,7 @@ def fit_for_ray(inherited: Mapping[str, str], amd: bool) -> dict[str, str]:
     return env
 
 
-def ray_problems() -> Iterator[Message]:
+def ray_problems() -> Iterator[Finding]:
     """VERL also takes a Ray that knows no tokens, and such a one ignores ours without a word."""
     from importlib import metadata  # Slow to import, and only the head needs it.
 
@@ -139,7 +140,7 @@ def ray_problems() -> Iterator[Message]:
         return
     if tuple(map(int, re.findall(r"[0-9]+", version)[:2])) < _FIRST_RAY_WITH_TOKENS:
         message = f"Ray {version} has no authentication: whoever reaches its ports can run code as you"
-        yield {"message": message, "fix": "Install Ray 2.52 or later.", "severity": "warning"}
+        yield Finding(message, "Install Ray 2.52 or later.", severity="warning")
 
 
 def engine_defaults(plan: Plan) -> dict[str, str]:
@@ -152,13 +153,13 @@ def engine_addresses(node_address: str) -> dict[str, str]:
     return dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), node_address)
 
 
-def tracking_defaults(briefing: AgentConfig) -> dict[str, str]:
-    run_dir = briefing.plan.run_dir
+def tracking_defaults(config: AgentConfig) -> dict[str, str]:
+    run_dir = config.plan.run_dir
     # VERL opens one W&B run. Any other program may open several, which one id would merge.
-    one_run = {"WANDB_RUN_ID": briefing.wandb_id, "WANDB_RESUME": "allow"} if briefing.plan.verl else {}
+    one_run = {"WANDB_RUN_ID": config.wandb_id, "WANDB_RESUME": "allow"} if config.plan.verl else {}
     return {
         **one_run,
-        "RDMA_LAUNCH_WANDB_RUN_ID": briefing.wandb_id,
+        "RDMA_LAUNCH_WANDB_RUN_ID": config.wandb_id,
         "WANDB_DIR": run_dir,
         "TENSORBOARD_DIR": os.path.join(run_dir, "tensorboard"),
     }

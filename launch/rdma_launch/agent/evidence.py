@@ -11,11 +11,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.channel import Channel, Message
 from rdma_launch.fabric.adapters import parse_rate, read_label
 from rdma_launch.fabric.counters import port_folder, read_counters, read_interface_traffic, read_traffic
 from rdma_launch.fabric.queue_pairs import QueuePair, is_the_kits, read_queue_pairs
 from rdma_launch.nccl.log import RankLog, shows_network
+from rdma_launch.protocol import Link, Looked, PortReport, QueuePairs, Rank, RankSummary, RdmaError, Traffic
 from rdma_launch.run.folder import OUTPUT_LOG
 from rdma_launch.util.files import LineFollower, entries, read, read_count, tail
 from rdma_launch.util.processes import descendants, descends_from, in_background
@@ -33,9 +33,9 @@ _REPORTS_PER_AGE = 50
 
 
 class Evidence:
-    def __init__(self, rails: Sequence[str], nccl: NcclLogs, channel: Channel, interface: str | None = None) -> None:
+    def __init__(self, rails: Sequence[str], nccl: NcclLogs, link: Link, interface: str | None = None) -> None:
         """`interface` carries the job's TCP to other nodes."""
-        self.nccl, self._channel = nccl, channel
+        self.nccl, self._link = nccl, link
         self._counters = {rail: read_counters(_ROOT, rail) for rail in rails}
         self.finished = False
         self._seen: set[QueuePair] = set()
@@ -44,7 +44,7 @@ class Evidence:
         self._traffic = None
         if rails or interface:
             meter = TrafficMeter(_ROOT, rails, interface, time.monotonic())
-            self._traffic = in_background(watch_traffic, meter, channel, self._program_ended)
+            self._traffic = in_background(watch_traffic, meter, link, self._program_ended)
 
     def watch_queue_pairs(self) -> None:
         """Often at first, for short programs, and never for more than a tenth of the time.
@@ -59,11 +59,11 @@ class Evidence:
             now = time.monotonic()
             time.sleep(max(_SHORTEST_PAUSE_S, min((now - started) / 200, _LONGEST_PAUSE_S), 9 * (now - before)))
 
-    def look(self) -> None:
+    def look(self) -> Looked:
         """Report all the evidence that there is now, and then say which kinds of it this node can see."""
         self.nccl.poll(thoroughly=True)
         sees_queue_pairs = self.nccl.crosses_nodes or self._report_queue_pairs()
-        self._channel.send("looked", sees_nccl=self.nccl.visible, sees_queue_pairs=sees_queue_pairs)
+        return Looked(self.nccl.visible, sees_queue_pairs)
 
     def _report_queue_pairs(self) -> bool:
         """Send the program's queue pairs that are new. Return False if the kernel will not list any."""
@@ -73,7 +73,7 @@ class Evidence:
                 return False
             if new := set(leaving_the_node(the_programs(pairs), pairs)) - self._seen:
                 self._seen |= new
-                self._channel.send("queue-pairs", pairs=[[it.port, it.number, it.peer_number] for it in new])
+                self._link.send(QueuePairs([(it.port, it.number, it.peer_number) for it in new]))
         return True
 
     def end_traffic(self) -> None:
@@ -82,9 +82,9 @@ class Evidence:
         if self._traffic:
             self._traffic.join(2)
 
-    def ports(self) -> dict[str, dict[str, Any]]:
+    def ports(self) -> dict[str, PortReport]:
         """Each rail's state, and how far its counters moved while the program ran."""
-        report = {}
+        report: dict[str, PortReport] = {}
         for rail, before in self._counters.items():
             moved = {name: count - before[name] for name, count in read_counters(_ROOT, rail).items() if name in before}
             report[rail] = {"state": read_label(port_folder(_ROOT, rail) / "state") or "gone", "counters": moved}
@@ -106,16 +106,14 @@ def leaving_the_node(ours: Sequence[QueuePair], everyones: Sequence[QueuePair]) 
 
 
 class NcclLogs:
-    def __init__(
-        self, own_folder: Path, env: Mapping[str, str], workdir: str, echo_all: bool, channel: Channel
-    ) -> None:
-        self._own_folder, self._echo_all, self._channel = own_folder, echo_all, channel
+    def __init__(self, own_folder: Path, env: Mapping[str, str], workdir: str, echo_all: bool, link: Link) -> None:
+        self._own_folder, self._echo_all, self._link = own_folder, echo_all, link
         self._pattern = os.path.join(workdir, env.get("NCCL_DEBUG_FILE", ""))
         # Whether these settings let NCCL tell us of its network.
         self.visible = shows_network(env)
         self._started, self._next_scan = time.time(), 0.0
         self._logs: dict[Path, tuple[LineFollower, RankLog]] = {}
-        self._sent: dict[Path, Message | None] = {}
+        self._sent: dict[Path, RankSummary] = {}
         self._errors: set[str] = set()
 
     def poll(self, thoroughly: bool = False) -> None:
@@ -130,11 +128,11 @@ class NcclLogs:
                 log.read(line)
             # The file takes NCCL's warnings off the console too, where they belong.
             if shown := [line for line in lines if self._echo_all or " NCCL WARN " in line]:
-                self._channel.send_log(OUTPUT_LOG, "".join(f"{line}\n" for line in shown).encode())
+                self._link.send_log(OUTPUT_LOG, "".join(f"{line}\n" for line in shown).encode())
             self.note_errors([line for line in lines if " NCCL WARN " in line])
-            if lines and (summary := log.summary()) != self._sent.get(path):
+            if lines and (summary := log.summary()) and summary != self._sent.get(path):
                 self._sent[path] = summary
-                self._channel.send("rank", name=path.name, summary=summary)
+                self._link.send(Rank(path.name, summary))
 
     def note_errors(self, lines: list[str]) -> None:
         for line in lines:
@@ -142,12 +140,12 @@ class NcclLogs:
 
             if (cause := rdma_cause_of(line)) and cause not in self._errors:
                 self._errors.add(cause)
-                self._channel.send("rdma-error", cause=cause, line=line.rpartition("NCCL WARN ")[2].strip()[:300])
+                self._link.send(RdmaError(cause, line.rpartition("NCCL WARN ")[2].strip()[:300]))
 
     @property
     def crosses_nodes(self) -> bool:
         """Whether a log has shown that NCCL reaches other nodes over RDMA, or over TCP."""
-        return any(summary and summary["transport"] in ("rdma", "tcp") for summary in list(self._sent.values()))
+        return any(summary["transport"] in ("rdma", "tcp") for summary in list(self._sent.values()))
 
     def kept(self) -> Iterator[tuple[str, bytes]]:
         """Each log's start, which names the network, and its end. A file that the user named stays where it is."""
@@ -155,7 +153,8 @@ class NcclLogs:
             with open(path, "rb") as file:
                 start = file.read(_KEPT_BYTES)
                 rest = os.fstat(file.fileno()).st_size - len(start)
-            yield path.name, start + b"\n[...]\n" * (rest > _KEPT_BYTES) + tail(path, min(rest, _KEPT_BYTES))
+            gap = b"\n[...]\n" if rest > _KEPT_BYTES else b""
+            yield path.name, start + gap + tail(path, min(rest, _KEPT_BYTES))
 
     def _files(self) -> list[Path]:
         if Path(self._pattern).parent == self._own_folder:
@@ -228,7 +227,7 @@ class TrafficMeter:
         }
 
 
-def watch_traffic(meter: TrafficMeter, channel: Channel, stop: threading.Event) -> None:
+def watch_traffic(meter: TrafficMeter, link: Link, stop: threading.Event) -> None:
     stopping, pause_s = False, _SAMPLE_S
     while not stopping:
         stopping = stop.wait(pause_s)
@@ -237,7 +236,7 @@ def watch_traffic(meter: TrafficMeter, channel: Channel, stop: threading.Event) 
         # A card's counters can be slow to read: never spend more than a fiftieth of the time on them.
         pause_s = max(_SAMPLE_S, 50 * (time.monotonic() - before))
         if stopping or meter.due():
-            channel.send("traffic", report=meter.report())
+            link.send(Traffic(meter.report()))
 
 
 def _moved(links: Sequence[tuple[dict[str, int], dict[str, int]]], unit: str) -> int | None:

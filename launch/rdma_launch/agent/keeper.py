@@ -12,7 +12,8 @@ from typing import Any
 
 from rdma_launch.agent.scratch import CompilerCache, Scratch, remove_abandoned_caches, remove_noted
 from rdma_launch.errors import LaunchError
-from rdma_launch.plan import AgentConfig, Plan
+from rdma_launch.plan import AgentConfig
+from rdma_launch.util import strict_json
 from rdma_launch.util.processes import (
     STOP_SIGNALS,
     adopt_orphans,
@@ -22,8 +23,8 @@ from rdma_launch.util.processes import (
 )
 
 
-def main(message: dict[str, Any], kit: str) -> int:
-    briefing = AgentConfig(**{**message, "plan": Plan(**message["plan"])})
+def main(given: dict[str, Any], kit: str) -> int:
+    config = strict_json.decode(AgentConfig, given)
     # Held back until there is a handler, so that an early cancel leaves no folder behind.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
@@ -31,12 +32,12 @@ def main(message: dict[str, Any], kit: str) -> int:
     except LaunchError as error:
         print(error, file=sys.stderr)
         return 1
-    if cache := CompilerCache.claim(scratch.path.parent, briefing.plan.run_dir):
+    if cache := CompilerCache.claim(scratch.path.parent, config.plan.run_dir):
         scratch = replace(scratch, kept_cache=cache.path)
     adopt_orphans()
     agent = os.fork()
     try:
-        return _wait_for(agent) if agent else _run_agent(briefing, scratch, kit)
+        return _wait_for(agent) if agent else _run_agent(config, scratch, kit)
     except Exception:
         traceback.print_exc()
         return 1
@@ -49,7 +50,7 @@ def main(message: dict[str, Any], kit: str) -> int:
         scratch.remove()
 
 
-def _run_agent(briefing: AgentConfig, scratch: Scratch, kit: str) -> int:
+def _run_agent(config: AgentConfig, scratch: Scratch, kit: str) -> int:
     # Imported after the fork, to keep the keeper small.
     import zipfile
 
@@ -60,7 +61,7 @@ def _run_agent(briefing: AgentConfig, scratch: Scratch, kit: str) -> int:
     in_background(remove_abandoned_caches, scratch.path.parent)
     with zipfile.ZipFile(kit) as archive:
         archive.extractall(scratch.kit)
-    return Agent(briefing, scratch).run()
+    return Agent(config, scratch).run()
 
 
 def _wait_for(agent: int) -> int:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rdma_launch.agent.environment import exempt_from_proxy, job_environment, tracking_defaults, wandb_would_prompt
 from rdma_launch.agent.program import torchrun_variables
@@ -15,13 +14,15 @@ from rdma_launch.agent.ray.daemons import RayNode, worker_ports_needed
 from rdma_launch.agent.resources import MIB, read_grant, reserve_ports
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.agent.sync_settings import sync_settings
-from rdma_launch.channel import Message, derive
+from rdma_launch.causes import SHM_TOO_SMALL
+from rdma_launch.channel import derive
 from rdma_launch.errors import LaunchError
 from rdma_launch.fabric.assess import assess, switched_to_tcp
 from rdma_launch.fabric.choices import REPLACED, selects_port
-from rdma_launch.fabric.facts import INFINIBAND, ROCE, Finding, Interface
+from rdma_launch.fabric.facts import INFINIBAND, ROCE, Interface
 from rdma_launch.fabric.interfaces import LOOPBACK, named_interface, ranked
 from rdma_launch.fabric.node import read_node
+from rdma_launch.findings import Finding
 from rdma_launch.nccl.log import logging_findings, logging_settings, shows_network
 from rdma_launch.nccl.variables import read_wishes, variable_problems
 from rdma_launch.plan import PROFILE_VARIABLE, AgentConfig
@@ -32,6 +33,7 @@ from rdma_launch.preflight.libraries import (
     with_libmlx5s_answer,
 )
 from rdma_launch.preflight.routes import ports_for_nccl, route_of, setting_faults
+from rdma_launch.protocol import Configured, NodeSummary, Offer, Probe, Route, Start
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.util.files import replace_file
 from rdma_launch.util.processes import raise_soft_limits
@@ -40,9 +42,9 @@ _LEAST_SHARED_MEMORY = 512 * MIB
 
 
 class Node:
-    def __init__(self, briefing: AgentConfig, scratch: Scratch, name: str) -> None:
-        self._briefing, self._scratch, self._name = briefing, scratch, name
-        self._plan = plan = briefing.plan
+    def __init__(self, config: AgentConfig, scratch: Scratch, name: str) -> None:
+        self._config, self._scratch, self._name = config, scratch, name
+        self._plan = plan = config.plan
         if not os.path.isdir(plan.workdir):
             raise LaunchError.of(
                 f"the job's folder {plan.workdir} does not exist here",
@@ -67,41 +69,41 @@ class Node:
         self._grant = read_grant(plan, os.environ)
         self._ports = reserve_ports(worker_ports_needed(plan, self._grant), {**os.environ, **self._stated})
         self._derived: dict[str, str] = {}
-        self._defaults = tracking_defaults(briefing)
+        self._defaults = tracking_defaults(config)
         self._own_hosts: list[str] = []
         self.wandb_lacks_key = plan.needs_wandb_key and wandb_would_prompt({**os.environ, **self._stated})
         if self.wandb_lacks_key:
             self._defaults["WANDB_MODE"] = "offline"
-        self.profile_folder = Path(plan.run_dir, "profile", f"attempt-{briefing.attempt}")
-        self.head = name == briefing.head
+        self.profile_folder = Path(plan.run_dir, "profile", f"attempt-{config.attempt}")
+        self.head = name == config.head
         self.ray: RayNode | None = None
         self.env: dict[str, str] = {}
         # Those that may carry the job's traffic to other nodes.
         self.rails: list[str] = []
 
-    def offer(self, link_address: str) -> dict[str, Any]:
+    def offer(self, link_address: str) -> Offer:
         """What the supervisor needs in order to take one decision for all nodes."""
         if self._plan.preflight:
             self._refuse_bad_variables()
         faults = setting_faults(self._nccl_ports, self._variables) if self._verbs else ()
         # What is replaced is told once it is final.
         findings = [finding for finding in self._found.findings if finding.id != REPLACED]
-        return {
-            "fabric": self._found.fabric,
-            "ports": len(self._facts.ports),
-            "rails": {port.name: port.rate_gbps for port in self._nccl_ports} or dict.fromkeys(self._found.rails),
-            "usable_ports": sum(port.active and port.kind == self._found.fabric for port in self._facts.ports),
-            "switched_to_tcp": switched_to_tcp(self._variables),
-            "setting_faults": list(map(asdict, faults)),
-            "site_rdma_off": self._site.rdma == "off",
-            "findings": list(map(asdict, [*findings, *self._job_findings()])),
-            "address": self._interface(link_address)[0].address or link_address,
-            "has_proxy": bool(exempt_from_proxy({**os.environ, **self._stated}, ())),
-            "gcs_port": self._ports.of("gcs"),
-            "rendezvous_port": self._ports.of("rendezvous"),
-        }
+        return Offer(
+            fabric=self._found.fabric,
+            ports=len(self._facts.ports),
+            rails={port.name: port.rate_gbps for port in self._nccl_ports} or dict.fromkeys(self._found.rails),
+            usable_ports=sum(port.active and port.kind == self._found.fabric for port in self._facts.ports),
+            switched_to_tcp=switched_to_tcp(self._variables),
+            setting_faults=tuple(faults),
+            site_rdma_off=self._site.rdma == "off",
+            findings=(*findings, *self._job_findings()),
+            address=self._interface(link_address)[0].address or link_address,
+            has_proxy=bool(exempt_from_proxy({**os.environ, **self._stated}, ())),
+            gcs_port=self._ports.of("gcs"),
+            rendezvous_port=self._ports.of("rendezvous"),
+        )
 
-    def routes(self) -> dict[str, dict[str, Any]]:
+    def routes(self) -> dict[str, Route]:
         return {port.name: route_of(port, self._variables) for port in self._nccl_ports}
 
     def verbs_libraries(self) -> list[str]:
@@ -113,9 +115,9 @@ class Node:
         if self._verbs and "NCCL_NET" not in self._wishes.inherited:
             self.env.setdefault("NCCL_NET", "IB")
 
-    def configure(self, decision: Message, link_address: str) -> None:
+    def configure(self, start: Start, link_address: str) -> None:
         """Gives the environment that holds unless the preflight ends in TCP."""
-        plan, head_address = self._plan, decision["head_address"]
+        plan, head_address = self._plan, start.head_address
         interface, why = self._interface(head_address if self.head else link_address)
         named = bool(plan.interface or self._site.interface)
         self._wishes = replace(self._wishes, interface=interface.name, interface_reason=why, interface_named=named)
@@ -126,38 +128,38 @@ class Node:
             "RDMA_LAUNCH_SECRET_FILE": str(self._scratch.program_secret),
             "RDMA_LAUNCH_UCX_DEVICES": ",".join([*self._rails_to_others(), interface.name]),
             "RDMA_LAUNCH_CHECKPOINT_DIR": str(RunFolder(Path(plan.run_dir)).checkpoints),
-            "RDMA_LAUNCH_ATTEMPT": str(self._briefing.attempt),
+            "RDMA_LAUNCH_ATTEMPT": str(self._config.attempt),
             "RDMA_LAUNCH_NUM_NODES": str(plan.nodes),
-            "RDMA_LAUNCH_NODE_RANK": str(decision["rank"]),
+            "RDMA_LAUNCH_NODE_RANK": str(start.rank),
             "RDMA_LAUNCH_NODE_ADDRESS": address,
             "RDMA_LAUNCH_HEAD_ADDRESS": head_address,
         }
         if plan.profiler:
             self._derived[PROFILE_VARIABLE] = str(self.profile_folder)
-        self._own_hosts = [address, head_address, *decision.get("hosts", [])]
-        secret = bytes.fromhex(self._briefing.secret)
+        self._own_hosts = [address, head_address, *start.hosts]
+        secret = bytes.fromhex(self._config.secret)
         replace_file(self._scratch.program_secret, derive(secret, b"program").hex().encode())
         if plan.runner == "ray":
-            gcs = f"{head_address}:{decision['gcs_port']}"
+            gcs = f"{head_address}:{start.gcs_port}"
             self.ray = RayNode(plan, self._grant, self._scratch, self._ports, self._name, address, self.head, gcs)
             self.ray.prepare(derive(secret, b"ray").hex())
             self._derived.update(self.ray.environment())
         else:
-            self._derived.update(MASTER_ADDR=head_address, MASTER_PORT=str(decision["rendezvous_port"]))
+            self._derived.update(MASTER_ADDR=head_address, MASTER_PORT=str(start.rendezvous_port))
         if plan.runner == "torchrun":
-            port = decision["rendezvous_port"]
-            self._derived.update(torchrun_variables(plan, decision["rank"], address, head_address, port))
+            port = start.rendezvous_port
+            self._derived.update(torchrun_variables(plan, start.rank, address, head_address, port))
             # Unasked, torchrun would leave each process one thread.
             self._defaults["OMP_NUM_THREADS"] = str(max(1, self._grant.cpus // plan.processes_per_node))
         self._set_environment(None)
 
-    def settle(self, tcp_because: str | None) -> dict[str, Any]:
-        """Gives the final environment, and returns the node's report for the run folder."""
+    def settle(self, tcp_because: str | None) -> Configured:
+        """Make the environment final, and return the node's report of it."""
         if tcp_because:
             self._set_environment(tcp_because)
         else:
             self.rails = self._rails_to_others()
-        summary = {
+        summary: NodeSummary = {
             "address": self._derived["RDMA_LAUNCH_NODE_ADDRESS"],
             "interface": self._wishes.interface,
             "fabric": self._found.fabric,
@@ -168,8 +170,11 @@ class Node:
             "temp_dir": str(self._scratch.path),
         }
         self._found.findings += logging_findings(self._logging, self._wishes)
-        replaced = [asdict(finding) for finding in self._found.findings if finding.id == REPLACED]
-        return {"summary": summary, "probe": self._found.to_json(), "replaced": replaced}
+        return Configured(summary, tuple(finding for finding in self._found.findings if finding.id == REPLACED))
+
+    def probe(self) -> Probe:
+        """Return what the probe has found and derived, for the run folder."""
+        return Probe(self._found.to_json())
 
     def _rails_to_others(self) -> list[str]:
         return ([port.name for port in self._nccl_ports] or self._found.rails) if self._plan.nodes > 1 else []
@@ -196,7 +201,7 @@ class Node:
         self.env.update({name: setting.value for name, setting in settings.items()})
         message = f"`rdma: require` has no evidence on {self._found.fabric} but NCCL's log, so NCCL writes it at INFO."
         fix = "The console still gets only its warnings. `rdma: prefer` leaves NCCL_DEBUG as you set it."
-        self._found.findings.append(Finding(REPLACED, "info", message, fix))
+        self._found.findings.append(Finding(message, fix, id=REPLACED, severity="info"))
 
     def _refuse_bad_variables(self) -> None:
         """`setup` and the node's own files are out of `check`'s sight."""
@@ -216,12 +221,14 @@ class Node:
         free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
         if self._plan.uses_gpus and free < _LEAST_SHARED_MEMORY:
             message = f"/dev/shm has {free // MIB} MiB free, which NCCL and Ray may outgrow."
-            yield Finding("shm-too-small", "warning", message, "Enlarge it, or clear out what old jobs left there.")
+            yield Finding(
+                message, "Enlarge it, or clear out what old jobs left there.", id=SHM_TOO_SMALL, severity="warning"
+            )
         nccl = self._facts.nccl_version
         if self._plan.uses_gpus and self._variables.get(LIBRARY_VARIABLE) and not reads_library_variable(nccl):
             message = f"NCCL {'.'.join(map(str, nccl or ()))} ignores {LIBRARY_VARIABLE}, and so does the preflight."
             fix = "Put that library on LD_LIBRARY_PATH as libibverbs.so, or use NCCL 2.30 or later."
-            yield Finding("verbs-library-ignored", "warning", message, fix)
+            yield Finding(message, fix, id="verbs-library-ignored", severity="warning")
 
     def _interface(self, address: str) -> tuple[Interface, str]:
         interfaces = self._facts.interfaces

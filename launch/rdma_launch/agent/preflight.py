@@ -3,121 +3,122 @@
 from __future__ import annotations
 
 import os
-from dataclasses import asdict
+from dataclasses import replace
 
+from rdma_launch import protocol
 from rdma_launch.agent.children import Children, Helper
 from rdma_launch.agent.environment import NO_KEY_FIX, OFFLINE_FOR_NO_KEY, ray_problems
 from rdma_launch.agent.node import Node
 from rdma_launch.agent.program import nsys_problems
 from rdma_launch.agent.scratch import Scratch
-from rdma_launch.channel import Channel, Message
+from rdma_launch.causes import BAD_CONFIG, MISSING_FILE, RDMA_USERSPACE_MISSING
 from rdma_launch.container import verbs_fix
+from rdma_launch.findings import Finding
 from rdma_launch.plan import Plan
-from rdma_launch.preflight.fault import Fault
+from rdma_launch.protocol import Link, Message
 from rdma_launch.util.processes import describe_exit
 from rdma_launch.verl.rules import missing_file
 
 
 class Preflight:
-    def __init__(self, plan: Plan, node: Node, children: Children, scratch: Scratch, channel: Channel) -> None:
-        self._plan, self._node, self._children, self._scratch, self._channel = plan, node, children, scratch, channel
+    """Runs each check in a helper process, since a driver can hang or crash, and sends their findings together."""
+
+    def __init__(self, plan: Plan, node: Node, children: Children, scratch: Scratch, link: Link) -> None:
+        self._plan, self._node, self._children, self._scratch, self._link = plan, node, children, scratch, link
         self._exchange: Helper | None = None
         self._checks: dict[int, Helper] = {}
-        self._problems: list[Message] = []
+        self._findings: list[Finding] = []
         # With the overrides that fit this node's VERL, once it has been looked at.
         self.fitted_plan = plan
 
     def start(self, exchange: bool) -> None:
-        plan, env = self._plan, self._node.env
+        """Begin all checks that apply to this node, and with `exchange` open its rails."""
+        plan, node = self._plan, self._node
         if exchange:
-            self._exchange = self._helper("exchange")
-            self._exchange.order(
-                "open",
-                libraries=self._node.verbs_libraries(),
-                install=verbs_fix(plan.container.host_verbs) if plan.container else None,
-                routes=self._node.routes(),
-                for_nccl=plan.uses_gpus,
-                timeout_s=plan.preflight_timeout_s,
+            install = verbs_fix(plan.container.host_verbs) if plan.container else None
+            order = protocol.Open(
+                node.verbs_libraries(), node.routes(), plan.uses_gpus, plan.preflight_timeout_s, install
             )
+            self._exchange = self._helper("rdma_launch.preflight.exchange", order)
         if plan.preflight and plan.uses_gpus and os.path.exists("/dev/nvidiactl"):
-            self._check("cuda", gpus=plan.gpus_per_node)
+            self._check("rdma_launch.preflight.cuda", protocol.CheckGpus(plan.gpus_per_node))
         if plan.preflight and plan.profiler == "nsys":
-            self._problems += nsys_problems(env)
-        if plan.runner == "ray" and self._node.head:
-            self._problems += ray_problems()
-        if self._node.wandb_lacks_key and self._node.head:
-            self._problems.append({"message": OFFLINE_FOR_NO_KEY, "fix": NO_KEY_FIX, "severity": "warning"})
-        if plan.preflight and plan.verl and self._node.head:
+            self._findings += nsys_problems(node.env)
+        if plan.runner == "ray" and node.head:
+            self._findings += ray_problems()
+        if node.wandb_lacks_key and node.head:
+            self._findings.append(Finding(OFFLINE_FOR_NO_KEY, NO_KEY_FIX, severity="warning"))
+        if plan.preflight and plan.verl and node.head:
             missing = filter(None, (missing_file(key, path, plan.workdir) for key, path in plan.verl_files))
-            self._problems += [{"cause": "missing-file", "message": it.message, "fix": it.fix} for it in missing]
+            self._findings += [replace(it, id=MISSING_FILE) for it in missing]
         # Even with no checks, each node that runs the program must fit our overrides to its VERL.
-        if plan.verl and (self._node.head or plan.runner == "torchrun"):
-            self._check("verl_config", modules=["verl", *["nvtx"] * (plan.profiler == "nsys")], plan=asdict(plan))
+        if plan.verl and (node.head or plan.runner == "torchrun"):
+            modules = ["verl", "nvtx"] if plan.profiler == "nsys" else ["verl"]
+            self._check("rdma_launch.verl.config", protocol.CheckPython(modules, plan))
         self._report_when_done()
 
     def pass_on(self, order: Message) -> None:
+        """Give the exchange its next order."""
         if self._exchange:
-            self._exchange.order(**order)
+            self._exchange.order(order)
 
     def end_exchange(self) -> None:
-        """Its queue pairs must be gone before the program's are looked for."""
+        """Kill the exchange, whose queue pairs must be gone before the program's are looked for."""
         exchange, self._exchange = self._exchange, None
         if exchange:
             exchange.kill()
 
     def on_exit(self, pid: int, code: int) -> None:
+        """Take the end of any of the agent's processes, which may be one of the helpers."""
         if self._exchange and pid == self._exchange.pid and code:
             message = f"the RDMA exchange {describe_exit(code)}: {self._exchange.child.last_line()}"
-            fault = Fault("rdma-userspace-missing", message, "Check that libibverbs and its providers fit the driver.")
-            self._channel.send("exchange-failed", fault=asdict(fault))
+            fix = "Check that libibverbs and its providers fit the driver."
+            self._link.send(protocol.ExchangeFailed(Finding(message, fix, id=RDMA_USERSPACE_MISSING)))
         elif check := self._checks.pop(pid, None):
             said = check.child.last_line()  # This also waits for its answer.
             if not check.answered:
                 message = f"a check before the start {describe_exit(code)}: {said}"
-                self._problems.append({"message": message, "fix": "", "severity": "warning"})
+                self._findings.append(Finding(message, severity="warning"))
             self._report_when_done()
 
-    def _helper(self, module: str) -> Helper:
-        name = "rdma_launch.verl.config" if module == "verl_config" else f"rdma_launch.preflight.{module}"
-        return Helper(self._children, self._scratch.kit, name, self._node.env, self._on_answer, module != "verl_config")
+    def _helper(self, module: str, order: Message) -> Helper:
+        bare = not isinstance(order, protocol.CheckPython)
+        helper = Helper(self._children, self._scratch.kit, module, self._node.env, self._on_answer, bare)
+        helper.order(order)
+        return helper
 
-    def _check(self, module: str, **order: object) -> None:
-        helper = self._helper(module)
-        helper.order("check", **order)
+    def _check(self, module: str, order: Message) -> None:
+        helper = self._helper(module, order)
         self._checks[helper.pid] = helper
 
-    def _on_answer(self, message: Message) -> None:
-        if message["kind"] != "checked":
-            self._channel.send(**message)
-            return
-        if "lacking" in message:
-            self._on_verl_checked(message)
+    def _on_answer(self, answer: Message) -> None:
+        if isinstance(answer, protocol.PythonChecked):
+            self._on_verl_checked(answer)
+        elif isinstance(answer, protocol.Checked):
+            self._findings += answer.findings
         else:
-            self._problems += message["problems"]
+            self._link.send(answer)
 
-    def _on_verl_checked(self, message: Message) -> None:
+    def _on_verl_checked(self, found: protocol.PythonChecked) -> None:
         plan = self._plan
-        if "overrides" in message:
-            self.fitted_plan = plan.with_overrides(message["overrides"])
+        if found.overrides is not None:
+            self.fitted_plan = plan.with_overrides(found.overrides)
         if not self._node.head:
             return
         planned, fitted = plan.verl_overrides, self.fitted_plan.verl_overrides
         changed = {key: fitted.get(key) for key in {**planned, **fitted} if fitted.get(key) != planned.get(key)}
-        self._channel.send(
-            "news", fitted={"changed": changed, **{it: message.get(it) for it in ("checkpoints", "on_v1", "steps")}}
-        )
-        if message.get("without"):
-            self._problems.append(message["without"])
+        self._link.send(protocol.VerlFitted(changed, found.checkpoints, found.on_v1, found.steps))
+        if found.without:
+            self._findings.append(found.without)
         if not plan.preflight:
             return
-        self._problems += message["problems"]
-        if "nvtx" in message["lacking"]:
-            text = "VERL needs the nvtx package for nsys, and the job's Python lacks it"
-            self._problems.append({"cause": "bad-config", "message": text, "fix": "Install nvtx with pip."})
-        if message.get("unchecked"):
-            text = f"VERL's keys could not be checked ({message['unchecked']})"
-            self._problems.append({"message": text, "fix": "", "severity": "warning"})
+        self._findings += found.findings
+        if "nvtx" in found.lacking:
+            message = "VERL needs the nvtx package for nsys, and the job's Python lacks it"
+            self._findings.append(Finding(message, "Install nvtx with pip.", id=BAD_CONFIG))
+        if found.unchecked:
+            self._findings.append(Finding(f"VERL's keys could not be checked ({found.unchecked})", severity="warning"))
 
     def _report_when_done(self) -> None:
         if not self._checks:
-            self._channel.send("checked", problems=self._problems)
+            self._link.send(protocol.Checked(tuple(self._findings)))

@@ -13,7 +13,8 @@ from pathlib import Path
 from rdma_launch.agent.preload.client import relay_of
 from rdma_launch.agent.preload.relay import PROGRAM
 from rdma_launch.agent.scratch import Scratch
-from rdma_launch.channel import Message
+from rdma_launch.causes import BAD_CONFIG
+from rdma_launch.findings import Finding
 from rdma_launch.kit import helper_command
 from rdma_launch.plan import JOB_PYTHON, NSYS_PATIENCE_S, PROFILE_VARIABLE, Plan
 from rdma_launch.util.processes import descendants
@@ -39,9 +40,9 @@ def program_command(plan: Plan, scratch: Scratch) -> list[str]:
     if plan.runner != "torchrun":
         return command
     # As with torchrun itself, a script needs no `python` before it.
-    python = [sys.executable] * (program.endswith(".py") or program == "-m")
+    python = [sys.executable] if program.endswith(".py") or program == "-m" else []
     # Under Ray, VERL starts nsys itself.
-    nsys = NSYS_PREFIX * (plan.verl and plan.profiler == "nsys")
+    nsys = NSYS_PREFIX if plan.verl and plan.profiler == "nsys" else []
     return [*helper_command(sys.executable, scratch.kit, "rdma_launch.agent.torchrun"), *nsys, *python, *command]
 
 
@@ -59,9 +60,9 @@ def torchrun_variables(plan: Plan, rank: int, address: str, head_address: str, p
     return {f"PET_{name}": str(value) for name, value in options.items()}
 
 
-def nsys_problems(env: Mapping[str, str]) -> Iterator[Message]:
+def nsys_problems(env: Mapping[str, str]) -> Iterator[Finding]:
     if not shutil.which("nsys", path=env.get("PATH")):
-        yield {"cause": "bad-config", "message": NO_NSYS, "fix": NO_NSYS_FIX}
+        yield Finding(NO_NSYS, NO_NSYS_FIX, id=BAD_CONFIG)
 
 
 def lead_ray_reports_to(folder: Path, scratch: Scratch) -> None:

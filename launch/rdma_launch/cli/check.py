@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -41,7 +40,7 @@ def check(
         problems, exit_code = list(error.problems), error.exit_code
     show_problems(problems)
     if as_json:
-        options.print_json({"ok": not exit_code, "findings": redacted(list(map(asdict, problems)))})
+        options.print_json({"ok": not exit_code, "findings": redacted([it.to_json() for it in problems])})
     elif not exit_code:
         click.echo(f"{job}: ok" + (f", with {len(problems)} warning(s)" if problems else ""))
     sys.exit(exit_code)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from rdma_launch.cli.terminal import redacted
-from rdma_launch.errors import InputError, LaunchError, Problem, name_some
+from rdma_launch.errors import InputError, LaunchError, name_some
+from rdma_launch.findings import Finding
 
 if TYPE_CHECKING:
     from rdma_launch.job.load import LoadedJob
@@ -30,7 +31,7 @@ class Checked:
     points: list[tuple[dict[str, str], LoadedJob]]
     target: Target
     allocation: Allocation | None
-    warnings: list[Problem]
+    warnings: list[Finding]
 
 
 def checked(
@@ -57,7 +58,7 @@ def checked(
 
 def checked_warnings(
     loaded: LoadedJob, target: Target, run_dir: Path | None, queued: bool = True, runs: int = 1, is_new: bool = True
-) -> list[Problem]:
+) -> list[Finding]:
     from rdma_launch.job.checks import check_job
     from rdma_launch.job.defaults import read_defaults
     from rdma_launch.job.resolve import resolve
@@ -70,7 +71,7 @@ def checked_warnings(
     return problems
 
 
-def show_problems(problems: Sequence[Problem]) -> None:
+def show_problems(problems: Sequence[Finding]) -> None:
     for problem in problems:
         click.echo(redacted(str(problem)), err=True)
 
@@ -113,11 +114,11 @@ def _for_each(
     return [it for it in results if not isinstance(it, LaunchError)]
 
 
-def _merged(values: Sequence[dict[str, str]], found: Sequence[Sequence[Problem]]) -> list[Problem]:
+def _merged(values: Sequence[dict[str, str]], found: Sequence[Sequence[Finding]]) -> list[Finding]:
     """Each problem once, with the points that have it, unless all do."""
     from rdma_launch.run.sweep import label_of
 
-    points: dict[Problem, list[str]] = {}
+    points: dict[Finding, list[str]] = {}
     for swept, problems in zip(values, found, strict=True):
         for problem in dict.fromkeys(problems):
             points.setdefault(problem, []).append(f"[{label_of(swept)}]")
@@ -129,5 +130,5 @@ def _merged(values: Sequence[dict[str, str]], found: Sequence[Sequence[Problem]]
     )
 
 
-def _in_order(problems: Sequence[Problem]) -> list[Problem]:
+def _in_order(problems: Sequence[Finding]) -> list[Finding]:
     return sorted(problems, key=lambda problem: (problem.line is None, problem.file or "", problem.line or 0))

@@ -72,6 +72,8 @@ def _given_up(folder: RunFolder) -> Record:
     """A job that waits for a lost node never starts, and one that began on it takes Slurm minutes to end."""
     request_cancel(folder)
     record = read_record(folder)
-    record.update(state="cancelled", exit_code=CANCELLED_EXIT_CODE, reason="Slurm lost a node before the job began")
+    record.update(
+        {"state": "cancelled", "exit_code": CANCELLED_EXIT_CODE, "reason": "Slurm lost a node before the job began"}
+    )
     write_json(folder.record, record)
     return record

@@ -13,7 +13,8 @@ import click
 from rdma_launch.cli import options
 from rdma_launch.cli.checking import warn
 from rdma_launch.cli.job_options import job_options, sweep_option
-from rdma_launch.errors import LaunchError, Problem
+from rdma_launch.errors import LaunchError
+from rdma_launch.findings import Finding
 
 if TYPE_CHECKING:
     from rdma_launch.job.fetch import Item
@@ -58,10 +59,10 @@ def _fetched(item: Item, refresh: bool) -> dict[str, Any]:
         item.fetch()
         if path := item.find():
             return {**result, "state": "fetched", "path": str(path)}
-        problem = Problem("it came without the files that the job needs", "Check the name.")
+        problem = Finding("it came without the files that the job needs", "Check the name.")
     except LaunchError as error:
         problem = error.problems[0]
     except OSError as error:
-        problem = Problem(str(error), "Check the network and the disk. `cache` in your defaults picks another.")
-    click.echo(str(Problem(f"cannot fetch {item.name}: {problem.message}", problem.fix)), err=True)
+        problem = Finding(str(error), "Check the network and the disk. `cache` in your defaults picks another.")
+    click.echo(str(Finding(f"cannot fetch {item.name}: {problem.message}", problem.fix)), err=True)
     return {**result, "state": "failed", "path": None, "error": problem.message}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -64,7 +63,7 @@ def _from_script(script: Path, arguments: Sequence[str], output: Path, as_json: 
     for note in draft.notes:
         click.echo(str(note), err=True)
     if as_json:
-        options.print_json({"files": [str(output)], "notes": list(map(asdict, draft.notes))})
+        options.print_json({"files": [str(output)], "notes": [it.to_json() for it in draft.notes]})
         return
     left = sum(note.severity == LEFT_OUT for note in draft.notes)
     click.echo(f"Wrote {output}" + (f", without the {left} thing(s) listed at its top" if left else ""))

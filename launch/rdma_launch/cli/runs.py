@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rdma_launch.cli import completion, options, refresh, sweeps
-from rdma_launch.errors import InputError, LaunchError, Problem
+from rdma_launch.errors import InputError, LaunchError
+from rdma_launch.findings import Finding
 
 if TYPE_CHECKING:
     from rdma_launch.run.folder import RunFolder
@@ -65,7 +66,7 @@ def _show_runs(show_all: bool, as_json: bool) -> None:
     from rdma_launch.run.index import known_records
     from rdma_launch.run.record import ENDED, is_final
 
-    unreadable: list[Problem] = []
+    unreadable: list[Finding] = []
     records = known_records(unreadable)
     for problem in unreadable:
         click.echo(f"warning: {problem.file} is left out: {problem.message}", err=True)

@@ -7,8 +7,6 @@ from typing import Any
 
 from rdma_launch.util.secrets import Redactor
 
-UNKNOWN = "unknown"
-
 
 @dataclass(frozen=True)
 class Finding:

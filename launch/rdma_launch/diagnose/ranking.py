@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from rdma_launch.causes import CAUSES, NODE, SITE, UNKNOWN
 from rdma_launch.diagnose.circumstances import Case
-from rdma_launch.diagnose.finding import UNKNOWN, Finding
+from rdma_launch.diagnose.finding import Finding
 from rdma_launch.diagnose.hosts import expand, is_address
 from rdma_launch.diagnose.index import LogIndex, Match
 from rdma_launch.diagnose.origin import message_of, seconds_between
@@ -27,7 +28,7 @@ from rdma_launch.diagnose.patterns import (
     TRACEBACK,
 )
 from rdma_launch.diagnose.reading import Log
-from rdma_launch.diagnose.rule import NODE, SITE, Clue, Rule, Weight
+from rdma_launch.diagnose.rule import Clue, Rule, Weight
 from rdma_launch.diagnose.rules import RULES, SIGNS
 
 _SHOWN, _SHOWN_BACKING = 4, 3
@@ -63,7 +64,9 @@ def diagnose(logs: Iterable[Log], addresses: Mapping[str, str | None] | None = N
 
 def rdma_cause_of(line: str) -> str | None:
     """What one line points to, with nothing else to go by."""
-    rules = {rule.cause for rule in RULES if rule.of_rdma and any(clue.sign.match(line) for clue in rule.clues)}
+    rules = {
+        rule.cause for rule in RULES if CAUSES[rule.cause].of_rdma and any(clue.sign.match(line) for clue in rule.clues)
+    }
     found = diagnose([Log("", io.BytesIO(line.encode(errors="replace")))]) if rules else []
     return next((it.cause for it in found if it.cause in rules), None)
 
@@ -190,14 +193,16 @@ class _Verdict:
             alone &= case.hosts.several and all(it.origin.repeats <= case.hosts.ranks_on_each for it in every)
         if rule.weight is Weight.SLOW:
             alone &= bool(case.with_gpudirect - {*hosts, None})
-        node = hosts[0] if alone and rule.blame == NODE and not is_address(hosts[0]) else None
-        blame = SITE if rule.blame == NODE and not alone and len(hosts) > 1 else rule.blame
+        node = hosts[0] if alone and CAUSES[rule.cause].blame == NODE and not is_address(hosts[0]) else None
+        blame = SITE if CAUSES[rule.cause].blame == NODE and not alone and len(hosts) > 1 else CAUSES[rule.cause].blame
         shown = _varied([hit.seen for hit in hits])[:_SHOWN]
         shown += [it for sign in rule.backed_by for it in case.story.of(sign)[:1]][:_SHOWN_BACKING]
         shown = list({it.text: it for it in shown}.values())
-        evidence, says = [it.text for it in shown], hits[0].clue.says or rule.says
+        evidence, says = [it.text for it in shown], hits[0].clue.says or CAUSES[rule.cause].says
         fatal = hits[0].weight is not Weight.SLOW
-        return Finding(rule.cause, node, evidence, rule.fix, says, blame, fatal, hosts, [*map(_place, shown)])
+        return Finding(
+            rule.cause, node, evidence, CAUSES[rule.cause].fix, says, blame, fatal, hosts, [*map(_place, shown)]
+        )
 
     def _hosts(self, sightings: Sequence[Match]) -> list[str]:
         for find in (self._case.hosts.of, self._case.hosts.guess):

@@ -9,9 +9,6 @@ from dataclasses import dataclass
 from rdma_launch.diagnose.circumstances import Circumstance
 from rdma_launch.diagnose.patterns import LogPattern
 
-# Who must act.
-NODE, JOB, SITE = "node", "job", "site"
-
 # Clues with one pattern share its sightings.
 _sign = functools.cache(LogPattern)
 
@@ -49,15 +46,8 @@ class Clue:
 @dataclass(frozen=True, eq=False)
 class Rule:
     cause: str
-    says: str
-    fix: str
-    blame: str
     weight: Weight
     clues: tuple[Clue, ...]
-    # Whether another attempt may fare better: without the node, if one is blamed.
-    retry: bool = False
-    # It fails RDMA traffic, so TCP is a way around it.
-    of_rdma: bool = False
     # Causes that explain this one away.
     yields_to: tuple[str, ...] = ()
     # Lines that are shown with the evidence, and prove nothing alone.

@@ -3,6 +3,8 @@ vLLM and VERL. Where nothing else decides between two causes, the earlier entry 
 
 from __future__ import annotations
 
+from rdma_launch import causes
+from rdma_launch.causes import NODE_FAILURE
 from rdma_launch.diagnose.circumstances import (
     a_traceback_follows,
     a_transfer_failed,
@@ -54,9 +56,7 @@ from rdma_launch.diagnose.patterns import (
     TIMED_OUT_WORK,
     LogPattern,
 )
-from rdma_launch.diagnose.rule import JOB, NODE, SITE, Clue, Rule, Weight
-from rdma_launch.fabric.checks import MEMLOCK_FIX
-from rdma_launch.run.record import ENDED_BY_SLURM, NODE_FAILURE
+from rdma_launch.diagnose.rule import Clue, Rule, Weight
 
 HARDWARE, ROOT, FOLLOWS, SLURM, SLOW = Weight
 
@@ -91,11 +91,7 @@ _CONNECT_FAILS = (
 RULES = (
     # RDMA and NCCL
     Rule(
-        "socket-fallback",
-        "The job's nodes talk over TCP sockets, not RDMA.",
-        "Unset NCCL_IB_DISABLE and NCCL_NET=Socket, and take NCCL_IB_HCA from the node (`rdma-launch probe`). "
-        "On EFA, put the OFI plug-in on the library path. `rdma: require` or NCCL_NET=IB makes a fallback an error.",
-        JOB,
+        causes.SOCKET_FALLBACK,
         SLOW,
         (
             *(Clue(it, on_sockets) for it in (NETWORK, SOCKET_INTERFACES, *CHANNELS)),
@@ -111,10 +107,7 @@ RULES = (
         ),
     ),
     Rule(
-        "rdma-userspace-missing",
-        "The job's environment lacks libibverbs, its provider or /dev/infiniband, so NCCL cannot use RDMA.",
-        "Install rdma-core and its providers in the image, and pass /dev/infiniband into the container.",
-        JOB,
+        causes.RDMA_USERSPACE_MISSING,
         SLOW,
         (
             *(Clue(pattern, on_sockets) for pattern in _NO_VERBS),
@@ -129,10 +122,7 @@ RULES = (
         backed_by=(NETWORK, *NO_NETWORK),
     ),
     Rule(
-        "memlock-limit",
-        "The limit on locked memory is too low for RDMA's buffers.",
-        f"{MEMLOCK_FIX} `srun bash -c 'ulimit -l'` must say unlimited.",
-        SITE,
+        causes.MEMLOCK_LIMIT,
         ROOT,
         (
             # Old releases give no reason.
@@ -142,14 +132,9 @@ RULES = (
             Clue(r"RLIMIT_MEMLOCK ", unless=r"unlimited|infinity"),
             Clue(r"while trying to allocate some locked memory"),
         ),
-        retry=True,
-        of_rdma=True,
     ),
     Rule(
-        "wrong-hca-selected",
-        "NCCL took an adapter outside the compute fabric: it lists both InfiniBand and RoCE ports.",
-        "List the compute adapters exactly, as in NCCL_IB_HCA==mlx5_0,mlx5_1. A `^` or `=` goes once, at the front.",
-        JOB,
+        causes.WRONG_HCA_SELECTED,
         ROOT,
         (
             Clue(r"device is incompatible with the local"),
@@ -157,17 +142,11 @@ RULES = (
             Clue(r"Try selecting NICs of only one link type", unless="NCCL INFO"),
             *(it.given(link_layers_are_mixed, weight=FOLLOWS) for it in _NO_FIRST_CONTACT),
         ),
-        retry=True,
-        of_rdma=True,
         yields_to=("link-down",),
         backed_by=(ADAPTERS,),
     ),
     Rule(
-        "fabric-loss-or-routing",
-        "RDMA packets do not arrive: the rails are not routed to each other, or the fabric drops them under load.",
-        "Check the routes between rails (or set NCCL_CROSS_NIC=0), PFC, ECN and the traffic class; "
-        "`rdma-launch fabric test` finds the link. A higher NCCL_IB_TIMEOUT rides out short losses.",
-        SITE,
+        causes.FABRIC_LOSS_OR_ROUTING,
         FOLLOWS,
         (
             Clue(*_RETRIES_USED_UP),
@@ -175,16 +154,10 @@ RULES = (
             Clue(r"Transport retry count(?:er)? exceeded"),
             Clue(FAILED_CONNECTION),
         ),
-        retry=True,
-        of_rdma=True,
         yields_to=("link-down", "pcie-acs-iommu", "wrong-hca-selected", NODE_FAILURE),
     ),
     Rule(
-        "wrong-gid-index",
-        "RoCE uses a GID that is link-local, RoCE v1 or empty, and so is not routed.",
-        "Unset NCCL_IB_GID_INDEX on NCCL 2.21 and later. Before that, give the RoCE v2 entry of the rail's address, "
-        "which `rdma-launch probe` shows.",
-        JOB,
+        causes.WRONG_GID_INDEX,
         ROOT,
         (
             *(it.given(gid_is_not_routed, not_on_infiniband) for it in _NO_FIRST_CONTACT),
@@ -192,16 +165,11 @@ RULES = (
             *(it.given(no_gid_is_shown, on_roce, weight=FOLLOWS) for it in _NO_FIRST_CONTACT),
             Clue(FAILED_CONNECTION, because(_BAD_GID), not_on_infiniband, at_start),
         ),
-        retry=True,
-        of_rdma=True,
         yields_to=("wrong-hca-selected", "link-down", "pcie-acs-iommu"),
         backed_by=(LogPattern(r"NCCL_IB_GID_INDEX set by environment"), LINK_LOCAL_GID),
     ),
     Rule(
-        "link-down",
-        "An adapter's port went down.",
-        "Check that port's cable, transceiver and counters. If several nodes show it, check their switch.",
-        NODE,
+        causes.LINK_DOWN,
         ROOT,
         (
             *(it.given(a_transfer_failed) for it in _PORT_EVENTS),
@@ -210,26 +178,15 @@ RULES = (
             *(it.given(weight=SLOW) for it in _PORT_EVENTS),
             Clue(r"Port module event.*Cable (?:unplugged|error)", a_transfer_failed),
         ),
-        retry=True,
-        of_rdma=True,
         backed_by=(FAILED_TRANSFER,),
     ),
     Rule(
-        "pcie-acs-iommu",
-        "PCIe ACS or the IOMMU blocks transfers between an adapter and a GPU.",
-        "On bare metal, turn PCIe ACS off and set the IOMMU to pass-through. NCCL_NET_GDR_LEVEL=LOC confirms it, "
-        "at a cost in speed.",
-        NODE,
+        causes.PCIE_ACS_IOMMU,
         ROOT,
         (Clue(FAILED_TRANSFER, status(4), at_start), Clue(FAILED_TRANSFER, status(4), weight=FOLLOWS)),
-        retry=True,
-        of_rdma=True,
     ),
     Rule(
-        "gpudirect-disabled",
-        "RDMA works, but is copied through host memory: GPUDirect is off.",
-        "Load nvidia-peermem at boot, or use DMA-BUF with the open GPU modules, and an NCCL that recognises them.",
-        NODE,
+        causes.GPUDIRECT_DISABLED,
         SLOW,
         (
             Clue(r"NET/(?P<network>[\w ]+) : GPU Direct RDMA Disabled for HCA", lacks_gpudirect),
@@ -237,10 +194,7 @@ RULES = (
         ),
     ),
     Rule(
-        "wrong-socket-interface",
-        "NCCL sets its connections up on an interface that other nodes cannot reach, or finds none.",
-        "Set NCCL_SOCKET_IFNAME, on each node, to the interface that reaches the head.",
-        JOB,
+        causes.WRONG_SOCKET_INTERFACE,
         ROOT,
         (
             Clue(r"no socket interface found"),
@@ -261,11 +215,7 @@ RULES = (
         backed_by=(LogPattern(rf"NCCL INFO Bootstrap ?: Using (?:\[\d+\])?(?:{NO_WAY_OUT})"),),
     ),
     Rule(
-        "gloo-interface",
-        "Gloo offers an address that other nodes cannot reach, or was given an interface that is not there.",
-        "Set GLOO_SOCKET_IFNAME to the interface that reaches the head, and keep the host's name off loopback in "
-        "/etc/hosts.",
-        JOB,
+        causes.GLOO_INTERFACE,
         ROOT,
         (
             Clue(r"Unable to find address for"),
@@ -279,10 +229,7 @@ RULES = (
         ),
     ),
     Rule(
-        "shm-too-small",
-        "/dev/shm is too small, or full.",
-        "Share the host's /dev/shm with the container or enlarge it, and remove stale segments from it.",
-        JOB,
+        causes.SHM_TOO_SMALL,
         ROOT,
         (
             Clue(r"failed to extend /dev/shm", unless="retrying"),
@@ -304,10 +251,7 @@ RULES = (
     ),
     # Ray's start
     Rule(
-        "ray-head-unreachable",
-        "A worker or the driver could not reach Ray's head.",
-        "Start workers only once the head answers, give them an address that they can route to, and open Ray's ports.",
-        JOB,
+        causes.RAY_HEAD_UNREACHABLE,
         FOLLOWS,
         (
             Clue(r"(?:Failed|Unable) to connect to GCS", it_gave_up, nothing_ran_yet, unless="TaskEvent"),
@@ -321,14 +265,9 @@ RULES = (
             Clue(r"ray client connection timeout", nothing_ran_yet),
             Clue(r"Could not establish connection to redis", nothing_ran_yet),
         ),
-        retry=True,
     ),
     Rule(
-        "port-in-use",
-        "Two components, or two jobs, want one port.",
-        "Give each component a fixed range of its own for each job, below the ephemeral ports. "
-        "Look for processes that an earlier job left behind.",
-        JOB,
+        causes.PORT_IN_USE,
         ROOT,
         (
             Clue(r"is trying to use a port number"),
@@ -344,13 +283,9 @@ RULES = (
             Clue(r"server socket has failed to listen", a_traceback_follows, at_start, weight=FOLLOWS),
             Clue(r"Address already in use", job_failed, unless=_MOVES_ON, weight=FOLLOWS),
         ),
-        retry=True,
     ),
     Rule(
-        "ray-version-mismatch",
-        "The head, the workers and the driver differ in their version of Ray or Python.",
-        "Use one environment for all of them, and never attach to a cluster that is left over.",
-        JOB,
+        causes.RAY_VERSION_MISMATCH,
         ROOT,
         (
             Clue(r"Version mismatch: The cluster was started with", unless="patch version"),
@@ -360,10 +295,7 @@ RULES = (
         ),
     ),
     Rule(
-        "socket-path-too-long",
-        "Ray's temporary folder makes a socket's path longer than 107 bytes.",
-        "Give --temp-dir or RAY_TMPDIR a short folder on the node's own disk, one for each job.",
-        JOB,
+        causes.SOCKET_PATH_TOO_LONG,
         ROOT,
         (
             Clue(r"AF_UNIX path length cannot exceed"),
@@ -373,11 +305,7 @@ RULES = (
         ),
     ),
     Rule(
-        "ray-too-few-gpus",
-        "Ray has fewer GPUs than the job asks for.",
-        "Set RAY_ADDRESS, so that the driver starts no cluster of its own. Take the counts of nodes and GPUs from the "
-        "allocation, and wait until all have joined.",
-        JOB,
+        causes.RAY_TOO_FEW_GPUS,
         FOLLOWS,
         (
             Clue(r"is less than total desired GPUs"),
@@ -398,23 +326,16 @@ RULES = (
         backed_by=(LogPattern(r"Started a local Ray instance"),),
     ),
     Rule(
-        "ray-cpu-overcommit",
-        "Ray's workers do not come up, as when it starts one for each core of the machine and Slurm granted a few.",
-        "Pass the allocation's CPU count to `ray start --num-cpus` or `ray.init(num_cpus=...)`.",
-        JOB,
+        causes.RAY_CPU_OVERCOMMIT,
         FOLLOWS,
         (
             Clue(r"Failed to register worker.*Raylet", nothing_ran_yet),
             Clue(r"Unable to register worker with raylet", nothing_ran_yet),
             Clue(r"have not registered within the timeout", at_start),
         ),
-        retry=True,
     ),
     Rule(
-        "visible-devices-conflict",
-        "Slurm exports ROCR_VISIBLE_DEVICES beside CUDA_VISIBLE_DEVICES, and VERL or Ray refuses to start.",
-        "Unset ROCR_VISIBLE_DEVICES inside each step. Flags=nvidia_gpu_env in gres.conf removes it for everyone.",
-        JOB,
+        causes.VISIBLE_DEVICES_CONFLICT,
         ROOT,
         (
             Clue(r"Please don't set ROCR_VISIBLE_DEVICES"),
@@ -423,19 +344,13 @@ RULES = (
         ),
     ),
     Rule(
-        "duplicate-gpu",
-        "Two ranks of one communicator are on the same GPU.",
-        "Ask for one rank for each GPU, and do not initialise CUDA before Ray or the launcher assigns the devices.",
-        JOB,
+        causes.DUPLICATE_GPU,
         ROOT,
         (Clue(r"Duplicate GPU detected"), Clue(r"Multiple Ranks are using the same GPU")),
     ),
     # Limits and memory
     Rule(
-        "file-or-thread-limit",
-        "The limit on open files or on processes was reached.",
-        "Raise the soft limits (`ulimit -n`, `ulimit -u`) to the hard ones, and cap Ray's CPUs and OMP_NUM_THREADS.",
-        JOB,
+        causes.FILE_OR_THREAD_LIMIT,
         ROOT,
         (
             Clue(r"Too many open files", unless=r"\b(?:may|might|can|could) (?:cause|lead|see|result)|\bif you\b"),
@@ -448,10 +363,7 @@ RULES = (
         ),
     ),
     Rule(
-        "host-oom",
-        "The node's memory, or the job's share of it, ran out.",
-        "Ask for more memory, offload less, or shrink Ray's object store and the peak at a checkpoint.",
-        JOB,
+        causes.HOST_OOM,
         ROOT,
         (
             Clue(r"node running low on memory"),
@@ -476,10 +388,7 @@ RULES = (
         ),
     ),
     Rule(
-        "cuda-oom",
-        "A GPU's memory ran out.",
-        "Lower rollout.gpu_memory_utilization, the micro batch or the token budget, or shard the model further.",
-        JOB,
+        causes.CUDA_OOM,
         ROOT,
         (
             Clue(r"CUDA out of memory", unless=_ADVICE),
@@ -507,10 +416,7 @@ RULES = (
     ),
     # Hardware and Slurm
     Rule(
-        "gpu-hardware-fault",
-        "A GPU failed.",
-        "Drain the node, then reset or replace the GPU; `nvidia-smi -q` and dmesg show more. Resume elsewhere.",
-        NODE,
+        causes.GPU_HARDWARE_FAULT,
         HARDWARE,
         (
             Clue(r"uncorrectable ECC error", unless=_NONE_COUNTED),
@@ -533,13 +439,9 @@ RULES = (
             Clue(r"RmInitAdapter failed"),
             Clue(r"nvmlDeviceGetHandleBy\w+\(\w*\) failed: (?:Unknown Error|GPU is lost)"),
         ),
-        retry=True,
     ),
     Rule(
-        "fabric-manager-down",
-        "Fabric Manager is stopped, does not match the driver, or was restarted without a reset of the GPUs.",
-        "Start nvidia-fabricmanager, at the driver's version; then reset the GPUs or reboot.",
-        NODE,
+        causes.FABRIC_MANAGER_DOWN,
         ROOT,
         (
             Clue(r"system not yet initialized"),
@@ -550,13 +452,9 @@ RULES = (
             Clue(r"nvls\.cc:\d+ .*NCCL WARN Cuda failure", at_start, unless="out of memory|ECC|illegal"),
             Clue(r"Failed to bind NVLink SHARP", unless="Proceeding without|out of memory"),
         ),
-        retry=True,
     ),
     Rule(
-        NODE_FAILURE,
-        "A node crashed or fell silent.",
-        "Check the node and its network link, and resume without it.",
-        NODE,
+        causes.NODE_FAILURE,
         ROOT,
         (
             Clue(r"Node failure on (?P<peer>[a-z0-9][][\w.,-]*)"),
@@ -567,25 +465,17 @@ RULES = (
             Clue(MARKED_DEAD, rdma_lost_it_too, weight=FOLLOWS),
             Clue(FAILED_TRANSFER, status(12), slurm_lost_a_node, weight=FOLLOWS),
         ),
-        retry=True,
         blames_the_peer=True,
     ),
     Rule(
-        ENDED_BY_SLURM,
-        "Slurm ended the job: it was preempted or requeued.",
-        "Save checkpoints and resume; with `retries`, the kit does both. Or ask for more time.",
-        JOB,
+        causes.ENDED_BY_SLURM,
         SLURM,
         (Clue(TIME_LIMIT, says="The job reached its time limit."), *map(Clue, MADE_WAY)),
-        retry=True,
         yields_to=(NODE_FAILURE,),
     ),
     # The trainer's settings and code
     Rule(
-        "unknown-config-key",
-        "An override names a key that this version of VERL lacks.",
-        "Remove or rename it: `rdma-launch check` suggests the nearest key. A leading `+` only hides a stale one.",
-        JOB,
+        causes.UNKNOWN_CONFIG_KEY,
         ROOT,
         (
             Clue(r"Could not override "),
@@ -596,10 +486,7 @@ RULES = (
         ),
     ),
     Rule(
-        "batch-not-divisible",
-        "A batch size does not divide across the GPUs.",
-        "Choose batch, mini batch and micro batch sizes that divide: `rdma-launch check` tests them before the queue.",
-        JOB,
+        causes.BATCH_NOT_DIVISIBLE,
         ROOT,
         (
             Clue(r"only support equal chunk"),
@@ -618,11 +505,7 @@ RULES = (
         ),
     ),
     Rule(
-        "rank-desync",
-        "The ranks wait in different collectives.",
-        "Make every rank take the same steps, with the same number of micro batches. torch's flight recorder "
-        "(TORCH_NCCL_TRACE_BUFFER_SIZE=2000, TORCH_NCCL_DUMP_ON_TIMEOUT=1) shows where they part.",
-        JOB,
+        causes.RANK_DESYNC,
         FOLLOWS,
         (
             Clue(TIMED_OUT_WORK, ranks_parted),

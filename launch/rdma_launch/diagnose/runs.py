@@ -11,15 +11,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rdma_launch.diagnose.finding import UNKNOWN, Finding
+from rdma_launch.causes import CAUSES, ENDED_BY_SLURM, NODE, PROGRAM_ERROR, RAY_DIED, START_FAILED, UNKNOWN, Cause
+from rdma_launch.diagnose.finding import Finding
 from rdma_launch.diagnose.ranking import diagnose
 from rdma_launch.diagnose.reading import Log
-from rdma_launch.diagnose.rule import NODE
-from rdma_launch.diagnose.rules import RULE_OF
 from rdma_launch.errors import InputError
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.index import log_files
-from rdma_launch.run.record import ENDED_BY_SLURM, PROGRAM_ERROR, RAY_DIED, START_FAILED, Record, read_record
+from rdma_launch.run.record import AttemptRecord, Record, read_record
 from rdma_launch.run.secrets import redactor_for
 from rdma_launch.util.files import tail
 
@@ -66,7 +65,7 @@ def read_attempt(
     return diagnose(logs(), addresses)
 
 
-def join(ending: Record, found: Sequence[Finding], rdma: str | None) -> list[Finding]:
+def join(ending: AttemptRecord, found: Sequence[Finding], rdma: str | None) -> list[Finding]:
     """`ending` is an attempt as run.json has it. What the supervisor saw for itself outranks any log."""
     cause = ending.get("cause")
     slow = [it for it in found if not it.fatal and not (rdma == "off" and it.cause in _OVER_TCP)]
@@ -81,7 +80,7 @@ def join(ending: Record, found: Sequence[Finding], rdma: str | None) -> list[Fin
     if ending.get("exit_code") == 0:
         return slow
     # The supervisor would have named any RDMA error from before it began to kill the job.
-    fatal = [it for it in fatal if it.cause == cause or it.cause == UNKNOWN or not RULE_OF[it.cause].of_rdma]
+    fatal = [it for it in fatal if it.cause == cause or not CAUSES[it.cause].of_rdma]
     known = [it for it in fatal if it.cause != UNKNOWN]
     if not cause:
         # People cancel a job that is stuck.
@@ -106,10 +105,10 @@ def _last_word(record: Record) -> Record:
 
 
 def _recorded(cause: str, reason: str, fix: str | None = None, fatal: bool = True) -> Finding:
-    rule = RULE_OF.get(cause)
-    says = rule.says if rule and cause != ENDED_BY_SLURM else f"{reason.rstrip('.')}."
-    fix = fix or (rule.fix if rule else "See `logs` and `logs --job`.")
-    return Finding(cause, None, [reason], fix, says, rule.blame if rule else None, fatal, places=["run.json"])
+    known = CAUSES.get(cause, Cause())
+    says = known.says if known.says and cause != ENDED_BY_SLURM else f"{reason.rstrip('.')}."
+    fix = fix or known.fix or "See `logs` and `logs --job`."
+    return Finding(cause, None, [reason], fix, says, known.blame, fatal, places=["run.json"])
 
 
 def _job_log(folder: RunFolder, number: int) -> Log:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from ..findings import OF_A_NODE, Finding
 from ..site_file import Site
 from .checks import host_findings, port_findings, site_findings
 from .choices import (
@@ -18,7 +19,7 @@ from .choices import (
     weigh_interface,
     with_inherited,
 )
-from .facts import EFA, Finding, NodeFacts
+from .facts import EFA, NodeFacts
 from .interfaces import LOOPBACK, ranked
 from .rails import choose_rails, efa_rails
 from .settings import (
@@ -53,7 +54,8 @@ class Assessment:
     def to_json(self) -> dict[str, Any]:
         shown = ("value", "reason", "source")
         settings = {name: {key: getattr(it, key) for key in shown} for name, it in self.settings.items()}
-        return {"env": self.env, **asdict(self), "settings": settings}
+        findings = [it.to_json(OF_A_NODE) for it in self.findings]
+        return {"env": self.env, **asdict(self), "settings": settings, "findings": findings}
 
 
 def assess(facts: NodeFacts, site: Site, wishes: Wishes | None = None) -> Assessment:
@@ -82,7 +84,9 @@ def assess(facts: NodeFacts, site: Site, wishes: Wishes | None = None) -> Assess
     elif site.rdma == "off":
         result.settings = tcp_settings("the site has turned RDMA off")
         message = "The site has turned RDMA off: traffic between nodes will use TCP."
-        result.findings.append(Finding("site-rdma-off", "warning", message, "Run `ansible-playbook site.yml`."))
+        result.findings.append(
+            Finding(message, "Run `ansible-playbook site.yml`.", id="site-rdma-off", severity="warning")
+        )
     _choose_interface(result, facts, site, wishes)
     result.settings = layered(with_inherited(result.settings, wishes), site.env, wishes.env)
     if wishes.tcp_because:
@@ -118,7 +122,7 @@ def _named_plugin(env: Mapping[str, str]) -> str | None:
 def _leave_alone(result: Assessment, fabric: str, because: str) -> None:
     result.fabric = fabric
     message = f"{because}, so NCCL's transport settings are left alone."
-    result.findings.append(Finding("other-fabric", "info", message, "Put that fabric's settings in `env`."))
+    result.findings.append(Finding(message, "Put that fabric's settings in `env`.", id="other-fabric", severity="info"))
 
 
 def _assess_verbs(result: Assessment, facts: NodeFacts, site: Site, wishes: Wishes) -> None:
@@ -144,14 +148,16 @@ def _assess_verbs(result: Assessment, facts: NodeFacts, site: Site, wishes: Wish
         choice = f"NCCL_IB_HCA={inherited_hcas} from {wishes.origin('NCCL_IB_HCA')}"
         result.left_out.update(dict.fromkeys(unused, f"{choice} does not take it"))
         fix = "Unset it to use every rail. If it is meant, name its cards in `hcas`."
-        result.findings.append(Finding("rails-unused", "warning", f"{choice} leaves out {', '.join(unused)}.", fix))
+        result.findings.append(
+            Finding(f"{choice} leaves out {', '.join(unused)}.", fix, id="rails-unused", severity="warning")
+        )
 
 
 def _no_fabric(facts: NodeFacts, site: Site) -> Finding:
     cause = "No RDMA port is usable" if facts.ports else "There is no RDMA device"
     fix = "See the other findings, or ibstat." if facts.ports else "If there is a card, load its driver (ibstat)."
     severity = "error" if site.fabric or site.hcas else "warning"
-    return Finding("no-rdma", severity, f"{cause}: traffic between nodes will use TCP.", fix)
+    return Finding(f"{cause}: traffic between nodes will use TCP.", fix, id="no-rdma", severity=severity)
 
 
 def _choose_interface(result: Assessment, facts: NodeFacts, site: Site, wishes: Wishes) -> None:
@@ -162,14 +168,16 @@ def _choose_interface(result: Assessment, facts: NodeFacts, site: Site, wishes: 
         interface, reason, named = site.interface, "the site file's interface", True
         if facts.interfaces and not any(i.name == site.interface and i.up is not False for i in facts.interfaces):
             message = f"{site.interface}: the site file names this interface, but it is missing or down."
-            result.findings.append(Finding("interface-missing", "error", message, "Bring it up with an address."))
+            result.findings.append(Finding(message, "Bring it up with an address.", id="interface-missing"))
     elif candidates:
         reason = "has the default route" if candidates[0].default_route else "the fastest interface that is up"
         interface, named = candidates[0].name, False
     else:
         if facts.interfaces:
             message = "No interface can reach another node."
-            result.findings.append(Finding("no-interface", "warning", message, "Bring one up with an IPv4 address."))
+            result.findings.append(
+                Finding(message, "Bring one up with an IPv4 address.", id="no-interface", severity="warning")
+            )
         return
     result.settings.update(socket_settings(interface, reason))
     _weigh_interfaces(result, facts, interface, named, wishes)
@@ -213,11 +221,11 @@ def _setting_findings(result: Assessment, facts: NodeFacts, variables: Mapping[s
         return
     if switch := switched_to_tcp(variables):
         fix = "Remove it from the shell, `setup`, nccl.conf, the site file or the job's `env`."
-        yield Finding("socket-fallback", "warning", f"{switch} keeps NCCL off the RDMA ports.", fix)
+        yield Finding(f"{switch} keeps NCCL off the RDMA ports.", fix, id="socket-fallback", severity="warning")
     index = number(variables.get("NCCL_IB_GID_INDEX", ""))
     for port in facts.ports:
         if port.name in result.rails and (limit := port.needless_limit(index)):
             message = f"{port.name}: NCCL_IB_GID_INDEX={index} is a {limit} GID, which crosses no router."
             fix = "Remove it, unless the fabric is one Ethernet segment."
-            yield Finding("gid-index-not-routable", "warning", message, fix)
+            yield Finding(message, fix, id="gid-index-not-routable", severity="warning")
             break

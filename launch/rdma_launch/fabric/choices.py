@@ -10,8 +10,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..findings import Finding
 from ..site_file import Site
-from .facts import INFINIBAND, ROCE, Finding, NodeFacts, Port
+from .facts import INFINIBAND, ROCE, NodeFacts, Port
 from .rails import choose_rails, is_named
 from .settings import Setting, Settings
 
@@ -133,4 +134,4 @@ def replacements(settings: Settings, site: Site, wishes: Wishes) -> Iterator[Fin
         fix = "On TCP, all nodes must agree on it." if forced else "To keep it, put it in the job's `env`."
         if value and value != setting.value:
             message = f"{name}={value} from {origin} gives way to {setting.value}: {why}."
-            yield Finding(REPLACED, "info" if setting.harmless else "warning", message, fix)
+            yield Finding(message, fix, id=REPLACED, severity="info" if setting.harmless else "warning")

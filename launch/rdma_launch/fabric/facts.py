@@ -106,11 +106,3 @@ class NodeFacts:
     nccl_version: tuple[int, ...] | None = None
     # For each device that the job's libibverbs lists. Empty where it was not asked.
     claimed_by_libmlx5: dict[str, bool] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Finding:
-    id: str
-    severity: str  # info, warning or error
-    message: str
-    fix: str

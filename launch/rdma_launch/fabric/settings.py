@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from ..findings import Finding
 from ..site_file import Site
-from .facts import ROCE, Finding, NodeFacts, Port
+from .facts import ROCE, NodeFacts, Port
 
 NETWORK_PREFIXES = ("NCCL_", "GLOO_", "FI_", "UCX_")
 _FIRST_NCCL_TO_PICK_A_GID = (2, 21)
@@ -111,10 +112,10 @@ def _add_traffic_class(site: Site, settings: Settings, findings: list[Finding]) 
     else:
         findings.append(
             Finding(
-                "dscp-unknown",
-                "info",
                 "No DSCP is known, so RoCE traffic takes the default class, which may be lossy.",
                 "Set `dscp` in the site file, or NCCL_IB_TC (DSCP x 4 + 2) in the job's `env`.",
+                id="dscp-unknown",
+                severity="info",
             )
         )
 
@@ -132,7 +133,9 @@ def _add_gid_index(
     if nccl is None:
         hint = f"NCCL_IB_GID_INDEX: {index}" if index is not None else "NCCL_IB_GID_INDEX"
         message = "NCCL's version is unknown, so it is left to pick the GID, as it does from 2.21."
-        findings.append(Finding("nccl-unknown", "info", message, f"For an older NCCL, put {hint} in `env`."))
+        findings.append(
+            Finding(message, f"For an older NCCL, put {hint} in `env`.", id="nccl-unknown", severity="info")
+        )
         return
     version = ".".join(map(str, nccl))
     if index is not None:
@@ -140,7 +143,7 @@ def _add_gid_index(
         settings["NCCL_IB_GID_INDEX"] = Setting(str(index), reason)
     else:
         message = f"NCCL {version} needs one GID index, but none is a routable RoCE v2 entry on every rail."
-        findings.append(Finding("wrong-gid-index", "error", message, "Use NCCL 2.21 or later."))
+        findings.append(Finding(message, "Use NCCL 2.21 or later.", id="wrong-gid-index"))
 
 
 def _common_gid_index(rails: list[Port]) -> int | None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from rdma_launch.errors import LaunchError
 from rdma_launch.fabric_test.sizes import GPU_LARGE_BYTES, LARGE_ROUNDS, SMALL_BYTES, SMALL_ROUNDS
 from rdma_launch.fabric_test.tool import Tool
+from rdma_launch.slurm.allocation import mpi_step
 
 FIX = "Build nccl-tests with MPI=1, against an MPI that srun can start. SLURM_MPI_TYPE in `env` picks the plug-in."
 _NAMES = ("all_reduce_perf_mpi", "all_reduce_perf")
@@ -80,9 +81,7 @@ def parse(text: str, ranks: int | None = None) -> list[Row]:
 
 
 def _srun(settings_files: Mapping[str, str], mpi: str) -> list[str]:
-    count = len(settings_files)
     return [
-        *("srun", "--overlap", "--whole", "--cpu-bind=none", "--kill-on-bad-exit=1", f"--mpi={mpi}"),
-        *(f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", f"--nodelist={','.join(settings_files)}"),
+        *mpi_step(list(settings_files), mpi),
         *("sh", "-c", WITH_OWN_SETTINGS, "sh", *(word for it in settings_files.items() for word in it), "--"),
     ]

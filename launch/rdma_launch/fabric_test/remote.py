@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import queue
-import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from rdma_launch.channel import Channel, ChannelLost
-from rdma_launch.util.processes import in_background
+from rdma_launch.channel import Channel, ChannelLost, Server, join
 
 _MEETING_S = 120.0
 _Item = TypeVar("_Item")
@@ -49,28 +47,15 @@ def at_once(work: Callable[[_Item], _Answer], items: Iterable[_Item]) -> list[_A
 
 @contextlib.contextmanager
 def gather(address: tuple[str, int], secret: bytes, count: int) -> Iterator[dict[str, Remote]]:
-    """The workers that come in time. They end when the block does."""
+    """Yield the workers that come in time. They end when the block does."""
     arrivals: queue.SimpleQueue[Remote] = queue.SimpleQueue()
-
-    def greet(connection: socket.socket) -> None:
-        with contextlib.suppress(ChannelLost):
-            channel = Channel(connection, secret, True, _MEETING_S)
-            arrivals.put(Remote(channel.receive()["node"], channel))
-
-    def accept() -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                in_background(greet, listener.accept()[0])
-
     remotes: dict[str, Remote] = {}
     deadline = time.monotonic() + _MEETING_S
-    with socket.create_server(address, backlog=4096) as listener:
-        in_background(accept)
-        with contextlib.suppress(queue.Empty):
-            while len(remotes) < count:
-                remote = arrivals.get(timeout=max(deadline - time.monotonic(), 0))
-                remotes[remote.name] = remote
-        listener.shutdown(socket.SHUT_RDWR)
+    with contextlib.closing(Server(address, secret, _MEETING_S)) as server, contextlib.suppress(queue.Empty):
+        server.serve(lambda channel, hello: arrivals.put(Remote(hello["node"], channel)))
+        while len(remotes) < count:
+            remote = arrivals.get(timeout=max(deadline - time.monotonic(), 0))
+            remotes[remote.name] = remote
     try:
         yield remotes
     finally:
@@ -97,7 +82,7 @@ def serve(worker: object, name: str, address: tuple[str, int], secret: bytes) ->
 def _join(address: tuple[str, int], secret: bytes) -> Channel | None:
     deadline = time.monotonic() + _MEETING_S
     while time.monotonic() < deadline:
-        with contextlib.suppress(OSError, ChannelLost):
-            return Channel(socket.create_connection(address, 10), secret, False, silence_timeout_s=0)
+        with contextlib.suppress(ChannelLost):
+            return join(address, secret, connect_timeout_s=10, silence_timeout_s=0)
         time.sleep(0.2)
     return None

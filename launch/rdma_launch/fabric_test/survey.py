@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from rdma_launch.causes import MEMLOCK_FIX
 from rdma_launch.fabric.assess import NO_FABRIC
-from rdma_launch.fabric.checks import MEMLOCK_FIX
 from rdma_launch.fabric.facts import INFINIBAND, ROCE
 from rdma_launch.fabric_test import problems
 from rdma_launch.fabric_test.rails import Offer, Rail, grouped, line_up, mtu_findings

@@ -65,9 +65,9 @@ class VerbsTools:
     def _command(self, tool: str, name: str, tcp_port: int, seconds: float, on_gpu: bool) -> list[str]:
         port = self._ports[name]
         route, soft = route_of(port, self._variables), port.soft
-        gid_index = route["gid_index"] if port.kind == ROCE else None
-        words = perftest.command(tool, port.device, port.number, tcp_port, gid_index, route["traffic_class"])
-        words += ["-S", str(route["service_level"]), f"--pkey_index={route['pkey_index']}"]
+        gid_index = route.gid_index if port.kind == ROCE else None
+        words = perftest.command(tool, port.device, port.number, tcp_port, gid_index, route.traffic_class)
+        words += ["-S", str(route.service_level), f"--pkey_index={route.pkey_index}"]
         if tool == LATENCY:
             return [*words, "-n", "100" if soft else "5000"]
         words += ["-q", str(number(self._variables.get("NCCL_IB_QPS_PER_CONNECTION", "")) or 1)]

@@ -120,7 +120,7 @@ class Worker:
         return False
 
     def _end(self, port: Port) -> End:
-        index = route_of(port, self._variables)["gid_index"]
+        index = route_of(port, self._variables).gid_index
         gid = next((gid for gid in port.gids or () if gid.index == index), None)
         address = str(ipaddress.IPv6Address(gid.address).ipv4_mapped) if gid and gid.ipv4 else None
         mtu = _mtu(gid.netdev) if gid and gid.netdev else None

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rdma_launch.errors import InputError, Problem
+from rdma_launch.errors import InputError
+from rdma_launch.findings import Finding
 from rdma_launch.from_script import gaps
 from rdma_launch.from_script.gaps import LEFT_OUT, SHORTEST_SECRET, UNRESOLVED, Findings
 from rdma_launch.from_script.reader import GIVE_INPUTS
@@ -123,7 +124,7 @@ class Draft:
         return content if isinstance(content, list) else []
 
     @property
-    def notes(self) -> list[Problem]:
+    def notes(self) -> list[Finding]:
         notes = [replace(it, message=self.findings.without_secrets(it.message)) for it in self.findings.notes]
         return sorted(
             dict.fromkeys(notes),

@@ -8,7 +8,7 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rdma_launch.errors import Problem
+from rdma_launch.findings import Finding
 from rdma_launch.util.secrets import Redactor, find_secrets, is_secret
 from rdma_launch.util.values import Place
 
@@ -95,7 +95,7 @@ class Program:
 class Findings:
     programs: list[Program] = field(default_factory=list)
     setup: list[tuple[str, Place]] = field(default_factory=list)
-    notes: list[Problem] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
     # The variables that came from the shell in which `init` runs.
     inherited: list[str] = field(default_factory=list)
     # Where each `KEY=` was last written, in the script or in one that it calls.

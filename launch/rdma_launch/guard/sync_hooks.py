@@ -20,7 +20,12 @@ import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from rdma_launch.protocol import SyncReport
 
 MOONCAKE, NIXL = "Mooncake", "NIXL"
 # What follows the prefix is UCX's name for a setting, which holds only while NIXL starts it.
@@ -103,7 +108,7 @@ class _MooncakeHooks:
         if not any(variable in os.environ for variable in ("MC_USE_TENT", "MC_USE_TEV1")):
             transport = {(2, False): "tcp", (1, True): "rdma"}.get((len(ports), bool(cards)))
         forced = "MC_FORCE_TCP" in os.environ
-        _tell(library=MOONCAKE, engine=name, cards=cards, ports=ports, transport=transport, forced=forced)
+        _emit(library=MOONCAKE, engine=name, cards=cards, ports=ports, transport=transport, forced=forced)
 
     def _transfer(self, waits: bool, call: Callable[..., Any], engine: Any, *arguments: Any, **options: Any) -> Any:
         result = call(engine, *arguments, **options)
@@ -115,7 +120,7 @@ class _MooncakeHooks:
             is_news = len(self._reported) < _MOST_PEERS if earlier is None else done and not earlier
             if name and is_news:
                 self._reported[name, peer] = done
-                _tell(library=MOONCAKE, engine=name, peer=_without_brackets(peer), done=done)
+                _emit(library=MOONCAKE, engine=name, peer=_without_brackets(peer), done=done)
         return result
 
 
@@ -150,7 +155,7 @@ class _NixlHooks:
         with _standing_aside(NIXL):
             opened = _open_files() - before
             nvlink = os.path.isdir(_NVLINK_CHANNELS) and bool(os.listdir(_NVLINK_CHANNELS))
-            _tell(library=NIXL, engine=agent.name, cards=_cards(opened), ports=_listening(opened), nvlink=nvlink)
+            _emit(library=NIXL, engine=agent.name, cards=_cards(opened), ports=_listening(opened), nvlink=nvlink)
         return result
 
     def _initialize_xfer(self, call: Callable[..., Any], agent: Any, *arguments: Any, **options: Any) -> Any:
@@ -173,7 +178,7 @@ class _NixlHooks:
                 if watched := self._watched.pop(id(arguments[0] if arguments else options["handle"]), None):
                     moved = [[*ends, count - watched.tcp_before.get(ends, 0)] for ends, count in _tcp_bytes().items()]
                     tcp = [connection for connection in moved if connection[2] > 0]
-                    _tell(library=NIXL, engine=watched.agent, peer=watched.peer, done=True, size=watched.size, tcp=tcp)
+                    _emit(library=NIXL, engine=watched.agent, peer=watched.peer, done=True, size=watched.size, tcp=tcp)
         return state
 
 
@@ -223,12 +228,12 @@ def _standing_aside(library: str) -> Iterator[None]:
     except Exception as error:
         if library not in _stood_aside:
             _stood_aside.add(library)
-            _tell(library=library, unfit=f"{type(error).__name__}: {error}"[:200])
+            _emit(library=library, unfit=f"{type(error).__name__}: {error}"[:200])
 
 
-def _tell(**report: Any) -> None:
+def _emit(**report: Unpack[SyncReport]) -> None:
     with contextlib.suppress(KeyError, OSError), open(os.environ[_EVENTS_VARIABLE], "ab", buffering=0) as events:
-        events.write(json.dumps({"weight_sync": report}).encode() + b"\n")
+        events.write(json.dumps({"kind": "WeightSync", "report": report}).encode() + b"\n")
 
 
 def _without_brackets(name: str) -> str:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..errors import LaunchError, Problem
+from ..errors import LaunchError
 from ..fabric.adapters import read_ports
 from ..fabric.facts import ROCE
+from ..findings import Finding
 from .links import FOUND, has_address, leftovers, link_changes, restoring_changes
 from .managers import awaits_profile
 from .policy import Policy, Rail, port_of
@@ -104,7 +105,7 @@ def _forgetting() -> Iterator[Change]:
 
 def _apply_each(groups: Iterable[Iterator[Change]]) -> list[Change]:
     made: list[Change] = []
-    problems: list[Problem] = []
+    problems: list[Finding] = []
     # One dead card must not leave the rails after it unset.
     for changes in groups:
         try:
@@ -114,7 +115,7 @@ def _apply_each(groups: Iterable[Iterator[Change]]) -> list[Change]:
         except LaunchError as error:
             problems += error.problems
         except OSError as error:
-            problems.append(Problem(f"cannot change a rail's setting: {error}"))
+            problems.append(Finding(f"cannot change a rail's setting: {error}"))
     if problems:
         raise LaunchError(*problems)
     return made

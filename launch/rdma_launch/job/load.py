@@ -13,7 +13,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rdma_launch.errors import InputError, Problem, suggest
+from rdma_launch.errors import InputError, suggest
+from rdma_launch.findings import Finding
 from rdma_launch.job.defaults import read_defaults
 from rdma_launch.job.dump import dump
 from rdma_launch.job.model import OPTIONAL_OWN_OPTIONS, Container, Job, Profile, Section, Timeouts
@@ -160,7 +161,7 @@ def _strip(value: Value, section: str) -> Any:
     return "true" if section == "sbatch" and value.null else value.content
 
 
-def _contradictions(loaded: LoadedJob) -> Iterator[Problem]:
+def _contradictions(loaded: LoadedJob) -> Iterator[Finding]:
     job, place = loaded.job, loaded.place
     named = [key for key in ("entry", "config") if getattr(job, key)]
     if job.verl is None and named:
@@ -230,14 +231,14 @@ def _placed(value: Value, place: Place) -> Value:
     return Value(content, place, value.quoted)
 
 
-def explain(details: list[ErrorDetails], source: Value) -> list[Problem]:
+def explain(details: list[ErrorDetails], source: Value) -> list[Finding]:
     problems = sorted((_explain(it, source) for it in details[:_MOST_SHOWN]), key=lambda it: it.line or 0)
     if more := len(details) - len(problems):
         problems.append(Place(source.place.file).problem(f"{more} more faults", "Is this the right file?"))
     return problems
 
 
-def _explain(detail: ErrorDetails, source: Value) -> Problem:
+def _explain(detail: ErrorDetails, source: Value) -> Finding:
     path = tuple(part for part in detail["loc"] if part != "[key]")
     place, key, kind = source.find(*path).place, ".".join(map(str, path)), detail["type"]
     if kind == "extra_forbidden":
@@ -280,7 +281,7 @@ def refuse_placeholders(job: Value) -> None:
         raise InputError(*problems)
 
 
-def _problems(value: Value, key: str) -> Iterator[Problem]:
+def _problems(value: Value, key: str) -> Iterator[Finding]:
     if isinstance(value.content, dict):
         for name, item in value.content.items():
             yield from _problems(item, f"{key}.{name}" if key else name)

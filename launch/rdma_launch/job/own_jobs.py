@@ -16,8 +16,7 @@ from rdma_launch.fabric_test.search import MOST_RETEST_ROUNDS, survey_rounds
 from rdma_launch.job.load import LoadedJob, load_job
 from rdma_launch.job.model import Job
 from rdma_launch.plan import JOB_PYTHON
-from rdma_launch.slurm.allocation import host_names
-from rdma_launch.slurm.commands import slurm
+from rdma_launch.slurm.allocation import host_list_of, host_names
 from rdma_launch.slurm.formats import gpus_in_gres, parse_time
 from rdma_launch.slurm.nodes import ListedNode, Partition, read_partitions
 from rdma_launch.util.files import natural_order
@@ -95,7 +94,7 @@ class FabricJob:
         return own_job(keys, [*self._assignments, *self.fixed_keys()], self._like)
 
     def fixed_keys(self) -> list[str]:
-        host_list = slurm(["scontrol", "show", "hostlistsorted", ",".join(self.nodes)]).strip()
+        host_list = host_list_of(self.nodes)
         keys = {"nodes": len(self.nodes), "sbatch.nodelist": host_list, "sbatch.exclude": False}
         # The test does the preflight's work, and must go on where that would stop.
         keys.update({"rdma": "off" if self.request.tcp else "prefer", "preflight": False, "retries": 0})

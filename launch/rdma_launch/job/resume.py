@@ -103,11 +103,13 @@ def _reopened(record: Record, loaded: LoadedJob, point: ResumePoint, all_nodes: 
     close_lost_attempt(record)
     blamed = record["attempts"][-1].get("blamed", []) if record["attempts"] else []
     avoid = [] if all_nodes else list(dict.fromkeys([*record["recovery"]["excluded_nodes"], *blamed]))
-    record.update(name=loaded.job.name, state="pending", exit_code=None, reason=None, fix=None, cause=None)
-    record.update(diagnosis=[], interrupted=False, recovery=new_recovery(loaded.job.retries, avoid))
+    record.update(
+        {"name": loaded.job.name, "state": "pending", "exit_code": None, "reason": None, "fix": None, "cause": None}
+    )
+    record.update({"diagnosis": [], "interrupted": False, "recovery": new_recovery(loaded.job.retries, avoid)})
     record["transport"]["requested"] = loaded.job.rdma
     if point.going_back:
-        record.update(going_back=point.going_back, began_with=len(record["attempts"]) + 1)
+        record.update({"going_back": point.going_back, "began_with": len(record["attempts"]) + 1})
     return record
 
 

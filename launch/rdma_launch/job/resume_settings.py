@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rdma_launch.errors import InputError, LaunchError, Problem
+from rdma_launch.errors import InputError, LaunchError
+from rdma_launch.findings import Finding
 from rdma_launch.job.entry import program_of, stated_keys
 from rdma_launch.job.load import LoadedJob, load_job
 from rdma_launch.job.source import read_file
@@ -180,7 +181,7 @@ def _meaning(key: str, keys: Overrides, loaded: LoadedJob) -> object:
     return plain(keys[key].value) if key in keys else None
 
 
-def _overridden(changed: list[str], new: LoadedJob, checkpoint: Path) -> Iterator[Problem]:
+def _overridden(changed: list[str], new: LoadedJob, checkpoint: Path) -> Iterator[Finding]:
     keys, sft = stated_keys(new), new.job.runner == "torchrun"
     for key in changed:
         if key.startswith("critic.") and not (checkpoint / "critic").exists():
@@ -201,7 +202,7 @@ def _overridden(changed: list[str], new: LoadedJob, checkpoint: Path) -> Iterato
         yield _problem(new, _BATCH_KEY, message, f"Name the last step too, with --set verl.{STEPS_KEY}=N.")
 
 
-def _lacking_a_critic(changed: list[str], new: LoadedJob, checkpoint: Path) -> Iterator[Problem]:
+def _lacking_a_critic(changed: list[str], new: LoadedJob, checkpoint: Path) -> Iterator[Finding]:
     keys = stated_keys(new)
     enabled = text_of(keys, "critic.enable")
     needs_one = enabled.lower() == "true" if enabled else text_of(keys, "algorithm.adv_estimator") == "gae"
@@ -210,17 +211,17 @@ def _lacking_a_critic(changed: list[str], new: LoadedJob, checkpoint: Path) -> I
         yield _problem(new, key, f"`{key}` turns the critic on, and {checkpoint.name} has none", _NEW_RUN)
 
 
-def _other_workers(new: LoadedJob, checkpoint: Path) -> Iterator[Problem]:
+def _other_workers(new: LoadedJob, checkpoint: Path) -> Iterator[Finding]:
     shards = (it.name for folder in (checkpoint / "actor", checkpoint) for it in folder.glob("model_world_size_*"))
     saved_for = next((int(found[1]) for it in shards if (found := re.match(r"model_world_size_([0-9]+)_", it))), None)
     if saved_for is not None and (now := job_pools(new)[0].gpus) != saved_for:
         message = f"the checkpoint is sharded for {saved_for} worker(s), and the job would have {now}"
-        yield Problem(message, "Keep `nodes` x `gpus_per_node` as it was.")
+        yield Finding(message, "Keep `nodes` x `gpus_per_node` as it was.")
 
 
 def _nothing_to_train(
     changed: list[str], before: Overrides, new: LoadedJob, step: int, finished: bool
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     keys = stated_keys(new)
     if (text_of(keys, "trainer.val_only") or "").lower() == "true" or _SAMPLES_KEY in changed:
         return
@@ -237,5 +238,5 @@ def _nothing_to_train(
         yield _problem(new, key, message, advice_to_train_on(new, step))
 
 
-def _problem(loaded: LoadedJob, key: str, message: str, fix: str) -> Problem:
+def _problem(loaded: LoadedJob, key: str, message: str, fix: str) -> Finding:
     return (loaded.verl[key].value.place if key in loaded.verl else loaded.place("verl")).problem(message, fix)

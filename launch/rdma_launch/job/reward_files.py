@@ -27,7 +27,7 @@ _KEYS = {
 _ENTRY, _LIST = "rdma_launch_entry.py", "copies.json"
 _ENTRY_TEXT = """\
 # Written by rdma-launch. VERL loads this, and it runs the copies that lie beside it.
-from rdma_launch.run.reward_copy import run_copy
+from rdma_launch.verl_plugin.reward_copy import run_copy
 
 run_copy(globals(), {original!a}, {copies!a}, {modules!a})
 """

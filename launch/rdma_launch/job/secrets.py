@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from rdma_launch.errors import InputError, Problem
+from rdma_launch.errors import InputError
+from rdma_launch.findings import Finding
 from rdma_launch.site_file import VARIABLE_NAME
 from rdma_launch.util.secrets import LOGINS, MARK, Span, find_secrets, look_up, mark, named_words, secrets_among
 from rdma_launch.util.values import Place, Value, Withheld
@@ -24,7 +25,7 @@ _Change = Callable[[Value, str, str], Value]
 
 def with_marks_filled(job: Value, environ: Mapping[str, str]) -> Value:
     """Put the shell's value in place of each mark. A job is refused if the shell lacks one."""
-    lacking: dict[str, Problem] = {}
+    lacking: dict[str, Finding] = {}
 
     def fill(value: Value, section: str, name: str) -> Value:
         text = str(value.content)
@@ -45,7 +46,7 @@ def with_marks_filled(job: Value, environ: Mapping[str, str]) -> Value:
     return filled
 
 
-def _missing_secret(name: str, place: Place) -> Problem:
+def _missing_secret(name: str, place: Place) -> Finding:
     message = f"the secret {name} was not stored, and this shell lacks it"
     return place.problem(message, f"Export {name}. If the job can do without it, export it empty.")
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rdma_launch.fabric.choices import REPLACED, Wishes, replacements
-from rdma_launch.fabric.facts import Finding
 from rdma_launch.fabric.settings import Setting, Settings
+from rdma_launch.findings import Finding
+from rdma_launch.protocol import RankSummary
 from rdma_launch.site_file import Site
 
 _SUBSYSTEMS = ("INIT", "NET", "ENV")
@@ -57,7 +57,7 @@ def logging_findings(settings: Settings, wishes: Wishes) -> list[Finding]:
     level = wishes.inherited.get("NCCL_DEBUG", "")
     if file and "NCCL_DEBUG" in settings and level.upper() in ("INFO", "TRACE") and "NCCL_DEBUG_FILE" not in changed:
         message = f"NCCL_DEBUG={level} from {wishes.origin('NCCL_DEBUG')} fills `logs --nccl`, and not the console."
-        findings.append(Finding(REPLACED, "info", message, "For the console, put it in the job's `env`."))
+        findings.append(Finding(message, "For the console, put it in the job's `env`.", id=REPLACED, severity="info"))
     return findings
 
 
@@ -105,7 +105,7 @@ class RankLog:
         elif found := _PROVIDER.search(line):
             self._provider = found[1]
 
-    def summary(self) -> dict[str, Any] | None:
+    def summary(self) -> RankSummary | None:
         """`transport` is how the rank reaches other nodes: rdma, tcp, unknown, or none when it has not."""
         if self._network is None and not self._channels:
             return None
@@ -114,15 +114,17 @@ class RankLog:
         networks = self._spanning | {network for network, _, _ in channels}
         kinds = {self._kind(network) for network in networks}
         over_rdma = [(index, direct) for network, index, direct in channels if self._kind(network) == "rdma"]
-        return {
+        summary: RankSummary = {
             "rank": self._rank,
             "nodes": self._nodes,
             "networks": sorted(networks or [self._network or ""]),
             "transport": next((kind for kind in ("tcp", "unknown", "rdma") if kind in kinds), "none"),
             "hcas": sorted({_DIRECT.sub("", it) for index, _ in over_rdma for it in self._ports.get(index, [])}),
             "gpudirect": any(direct for _, direct in over_rdma) if over_rdma else None,
-            **({"nvlink_between_nodes": True} if self._multi_node_nvlink else {}),
         }
+        if self._multi_node_nvlink:
+            summary["nvlink_between_nodes"] = True
+        return summary
 
     def _kind(self, network: str) -> str:
         name = network.lower()

@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rdma_launch.errors import Problem
 from rdma_launch.fabric.choices import Wishes, number
 from rdma_launch.fabric.settings import NETWORK_PREFIXES
+from rdma_launch.findings import Finding
 from rdma_launch.util.files import mount_of, read
 
 _NAMES = """
@@ -164,9 +164,9 @@ def _config_files(env: Mapping[str, str], workdir: str, root: Path) -> list[Path
     return [*(root / home.lstrip("/") / ".nccl.conf" for home in homes), root / _SYSTEM_FILE]
 
 
-def variable_problems(name: str, value: str) -> Iterator[Problem]:
+def variable_problems(name: str, value: str) -> Iterator[Finding]:
     if name == "GLOO_SOCKET_IFNAME" and value.startswith(("=", "^")):
-        yield Problem(f"{name}={value}: Gloo takes only exact names", "Remove the `=` or `^`, or use `interface`.")
+        yield Finding(f"{name}={value}: Gloo takes only exact names", "Remove the `=` or `^`, or use `interface`.")
     elif name not in NAMES:
         yield from _unknown(name)
     elif value and name in _RANGES:
@@ -174,34 +174,34 @@ def variable_problems(name: str, value: str) -> Iterator[Problem]:
     elif value and name in _WORDS and (value.upper() if name in _ANY_CASE else value) not in _WORDS[name]:
         old_form = _WORDS[name] is _DISTANCES and value.isdigit()
         if not old_form:
-            yield Problem(f"{name}={value} is not a value that NCCL knows", f"Use one of: {', '.join(_WORDS[name])}.")
+            yield Finding(f"{name}={value} is not a value that NCCL knows", f"Use one of: {', '.join(_WORDS[name])}.")
     elif name in _LISTS and re.search(r"[\s\"'=^;]", value.removeprefix("^").removeprefix("=")):
         fix = "Separate names with commas alone. `^` and `=` go once, at the front."
-        yield Problem(f"{name}={value} holds what NCCL takes for part of a name", fix)
+        yield Finding(f"{name}={value} holds what NCCL takes for part of a name", fix)
 
 
-def _unknown(name: str) -> Iterator[Problem]:
+def _unknown(name: str) -> Iterator[Finding]:
     if name.upper().startswith(("NCCL", "NCL_", "NCC_", "NNCL_")) and not OTHERS.fullmatch(name):
         near = difflib.get_close_matches(name.upper(), NAMES, n=1, cutoff=0.75)
         fix = f"Did you mean `{near[0]}`?" if near else "Remove it, unless a plug-in or a newer NCCL reads it."
-        yield Problem(f"NCCL has no variable {name}", fix, severity="warning")
+        yield Finding(f"NCCL has no variable {name}", fix, severity="warning")
 
 
-def _out_of_range(name: str, value: str) -> Iterator[Problem]:
+def _out_of_range(name: str, value: str) -> Iterator[Finding]:
     low, high = _RANGES[name]
     amount = number(value)
     fix = _ADVICE.get(name) or ("Write 0 or 1." if (low, high) == (0, 1) else f"Write a number from {low} to {high}.")
     if amount is None:
-        yield Problem(f"{name}={value} is no number to NCCL", fix)
+        yield Finding(f"{name}={value} is no number to NCCL", fix)
     elif not low <= amount <= high:
-        yield Problem(f"{name}={value} is outside {low} to {high}", fix)
+        yield Finding(f"{name}={value} is outside {low} to {high}", fix)
     elif re.match(r"\s*0[0-7]", value) and amount != int(value):
-        yield Problem(
+        yield Finding(
             f"NCCL reads {name}={value} as octal, so as {amount}", "Drop the leading zero.", severity="warning"
         )
     elif name.endswith("_NCHANNELS") and amount > _MOST_CHANNELS:
         message = f"{name}={value} is a count of channels, not a size, and NCCL has at most {_MOST_CHANNELS}"
-        yield Problem(message, "Write 4, or remove it.", severity="warning")
+        yield Finding(message, "Write 4, or remove it.", severity="warning")
     elif name == "NCCL_IB_TIMEOUT" and amount < 14:
         effect = "waits for ever on a dead peer" if amount == 0 else "gives up within a fraction of a second"
-        yield Problem(f"with {name}={value}, NCCL {effect}", fix, severity="warning")
+        yield Finding(f"with {name}={value}, NCCL {effect}", fix, severity="warning")

@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import ctypes
+import os
+from dataclasses import replace
 
-from rdma_launch.kit import answer, orders
+from rdma_launch.causes import FABRIC_MANAGER_DOWN, GPU_HARDWARE_FAULT
+from rdma_launch.findings import Finding
+from rdma_launch.protocol import Checked, CheckGpus, answer, next_order
 
 _STUB_LIBRARY, _NO_DEVICE, _SYSTEM_NOT_READY = 34, 100, 802
 _RESET = "Reset the GPUs or reboot the node; nvidia-smi and dmesg show more."
 
 
 def main() -> None:
-    wanted = next(orders())["gpus"]
+    """Answer with the fault of this node's GPUs, if they have one."""
+    fault = _fault(next_order(CheckGpus).count)
+    answer(Checked((replace(fault, blamed=(os.uname().nodename,)),) if fault else ()))
+
+
+def _fault(wanted: int) -> Finding | None:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        answer("checked", problems=[])
-        return
+        return None
     count = ctypes.c_int()
     code = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    problems = []
     if code == _SYSTEM_NOT_READY:
         fix = "Start nvidia-fabricmanager, at the driver's version."
-        problems.append({"cause": "fabric-manager-down", "message": f"CUDA is not ready (error {code})", "fix": fix})
-    elif code not in (0, _STUB_LIBRARY, _NO_DEVICE):
-        problems.append({"cause": "gpu-hardware-fault", "message": f"CUDA fails with error {code}", "fix": _RESET})
-    elif code != _STUB_LIBRARY and count.value < wanted:
+        return Finding(f"CUDA is not ready (error {code})", fix, id=FABRIC_MANAGER_DOWN)
+    if code not in (0, _STUB_LIBRARY, _NO_DEVICE):
+        return Finding(f"CUDA fails with error {code}", _RESET, id=GPU_HARDWARE_FAULT)
+    if code != _STUB_LIBRARY and count.value < wanted:
         message = f"CUDA sees {count.value} of the {wanted} GPU(s) that were granted"
-        problems.append({"cause": "gpu-hardware-fault", "message": message, "fix": _RESET})
-    answer("checked", problems=[{**problem, "node_at_fault": True} for problem in problems])
+        return Finding(message, _RESET, id=GPU_HARDWARE_FAULT)
+    return None

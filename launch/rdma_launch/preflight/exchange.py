@@ -13,18 +13,31 @@ import mmap
 import os
 import resource
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
-from rdma_launch.fabric.checks import MEMLOCK_FIX
+from rdma_launch.causes import LINK_DOWN, MEMLOCK_FIX, MEMLOCK_LIMIT, RDMA_USERSPACE_MISSING, WRONG_GID_INDEX
 from rdma_launch.fabric.facts import ROCE_PORT
 from rdma_launch.fabric.queue_pairs import mark_thread_as_the_kits
-from rdma_launch.kit import answer, orders
-from rdma_launch.preflight.fault import Fault
-from rdma_launch.preflight.verbs import Connection, Library, OpenPort, Route, VerbsError
+from rdma_launch.findings import Finding
+from rdma_launch.preflight.verbs import Connection, Library, OpenPort, VerbsError
+from rdma_launch.protocol import (
+    Connect,
+    Connected,
+    Endpoint,
+    Exchange,
+    Exchanged,
+    ExchangeFailed,
+    LinkReport,
+    Open,
+    Opened,
+    Route,
+    answer,
+    next_order,
+)
 
 SIDES = ("next", "previous")
 _SMALL, _LARGE = 64, 16384
@@ -37,18 +50,19 @@ _INSTALL = "Install rdma-core and its providers (libibverbs1, ibverbs-providers)
 
 class Unusable(Exception):
     def __init__(self, cause: str, message: str, fix: str) -> None:
-        self.fault = Fault(cause, message, fix)
+        self.fault = Finding(message, fix, id=cause)
 
 
 class End:
     """This node's end of one link."""
+
+    peer: Endpoint
 
     def __init__(self, port: OpenPort) -> None:
         self.port = port
         # The first block is ours to send, and the second the peer's to fill.
         self.connection = Connection(port, 2 * _BLOCK)
         self.connection.memory[:_BLOCK] = _PATTERN
-        self.peer: dict[str, Any] = {}
         self.error: str | None = None
 
     def connect(self, timeout_s: float) -> None:
@@ -71,11 +85,11 @@ class End:
         while self.received() != "all" and time.monotonic() < deadline:
             time.sleep(0.001)
 
-    def received(self) -> str:
+    def received(self) -> Literal["all", "small", "nothing"]:
         block = self.connection.memory[_BLOCK:]
         return "all" if block == _PATTERN else "small" if block[:_SMALL] == _PATTERN[:_SMALL] else "nothing"
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> LinkReport:
         return {
             "error": self.error,
             "received": self.received(),
@@ -103,27 +117,25 @@ class End:
 
 
 def main() -> None:
+    """Open, connect and exchange, each when the agent says so."""
     mark_thread_as_the_kits()  # This process may still be dying when the program starts.
-    pending = orders()
-    order = next(pending)
+    order = next_order(Open)
     try:
-        routes = {rail: Route(**it) for rail, it in order["routes"].items()}
-        ends = _open(order["libraries"], routes, order["for_nccl"], order.get("install") or _INSTALL)
+        ends = _open(order.libraries, order.routes, order.for_nccl, order.install or _INSTALL)
     except Unusable as unusable:
-        answer("opened", fault=asdict(unusable.fault))
+        answer(ExchangeFailed(unusable.fault))
         return
-    answer("opened", fault=None, endpoints=_by_rail(ends, lambda end: end.connection.endpoint()))
-    timeout_s = order["timeout_s"]
-    for order in pending:
-        if order["kind"] == "connect":
-            ends = {(rail, side): ends[rail, side] for rail, sides in order["peers"].items() for side in sides}
-            for (rail, side), end in ends.items():
-                end.peer = order["peers"][rail][side]
-            _together(lambda end: end.connect(timeout_s), ends.values())
-            answer("connected")
-        else:
-            _together(lambda end: end.exchange(timeout_s), ends.values())
-            answer("exchanged", reports=_by_rail(ends, End.report))
+    answer(Opened(_by_rail(ends, lambda end: end.connection.endpoint())))
+    peers = next_order(Connect).peers
+    ends = {(rail, side): ends[rail, side] for rail, sides in peers.items() for side in sides}
+    for (rail, side), end in ends.items():
+        end.peer = peers[rail][side]
+    _together(lambda end: end.connect(order.timeout_s), ends.values())
+    answer(Connected())
+    next_order(Exchange)
+    _together(lambda end: end.exchange(order.timeout_s), ends.values())
+    answer(Exchanged(_by_rail(ends, End.report)))
+    sys.stdin.buffer.read()  # The peers may still be writing to these ends.
 
 
 def _open(libraries: list[str], routes: dict[str, Route], for_nccl: bool, install: str) -> dict[tuple[str, str], End]:
@@ -131,14 +143,14 @@ def _open(libraries: list[str], routes: dict[str, Route], for_nccl: bool, instal
         library = Library(libraries)
         devices = library.devices()
     except (OSError, AttributeError, VerbsError) as error:
-        raise Unusable("rdma-userspace-missing", f"libibverbs cannot be used ({error})", install) from None
+        raise Unusable(RDMA_USERSPACE_MISSING, f"libibverbs cannot be used ({error})", install) from None
     ends: dict[tuple[str, str], End] = {}
     failures: dict[str, Unusable] = {}
 
     def open_rail(rail: str) -> None:
         route = routes[rail]
         if route.device not in devices:
-            failures[rail] = Unusable("rdma-userspace-missing", f"libibverbs does not see {route.device}", install)
+            failures[rail] = Unusable(RDMA_USERSPACE_MISSING, f"libibverbs does not see {route.device}", install)
             return
         try:
             port = OpenPort(library, devices[route.device], route)
@@ -168,12 +180,12 @@ def _lock_past_the_limit(port: OpenPort) -> None:
 def _explain(subject: str, error: VerbsError) -> Unusable:
     message = f"{subject}: {error}"
     if error.function == "ibv_open_device":
-        return Unusable("rdma-userspace-missing", message, "Let the job open /dev/infiniband/uverbs*.")
+        return Unusable(RDMA_USERSPACE_MISSING, message, "Let the job open /dev/infiniband/uverbs*.")
     if error.function == "ibv_query_gid":
-        return Unusable("wrong-gid-index", message, "Leave NCCL_IB_GID_INDEX unset.")
+        return Unusable(WRONG_GID_INDEX, message, "Leave NCCL_IB_GID_INDEX unset.")
     if error.code in (errno.ENOMEM, errno.EPERM):
-        return Unusable("memlock-limit", message, MEMLOCK_FIX)
-    return Unusable("link-down", message, "Look for the card's errors in dmesg.")
+        return Unusable(MEMLOCK_LIMIT, message, MEMLOCK_FIX)
+    return Unusable(LINK_DOWN, message, "Look for the card's errors in dmesg.")
 
 
 def _by_rail(ends: dict[tuple[str, str], End], describe: Callable[[End], Any]) -> dict[str, dict[str, Any]]:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from rdma_launch.fabric.facts import NodeFacts
 from rdma_launch.fabric.settings import may_crash_without_mlx5
-from rdma_launch.kit import answer, answer_in, helper_command
+from rdma_launch.kit import helper_command
 from rdma_launch.preflight.verbs import Library, load_first
+from rdma_launch.protocol import Claimed, answer, ask_helper
 
 LIBRARY_VARIABLE = "NCCL_IBVERBS_LIB"
 
@@ -42,12 +43,10 @@ def with_libmlx5s_answer(facts: NodeFacts, env: Mapping[str, str], kit: Path) ->
         return facts
     command = helper_command(sys.executable, kit, __name__, bare=True)
     try:
-        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_S)
+        claimed, _ = ask_helper(command, None, Claimed, env=env, timeout=_PATIENCE_S)
     except (OSError, subprocess.TimeoutExpired):
         return facts
-    for message in filter(None, map(answer_in, done.stdout.splitlines())):
-        return replace(facts, claimed_by_libmlx5=message["devices"])
-    return facts
+    return replace(facts, claimed_by_libmlx5=claimed.devices) if claimed else facts
 
 
 def main() -> None:
@@ -55,7 +54,7 @@ def main() -> None:
     verbs = Library(_VERBS)
     claims = _mlx5_test(_MLX5)
     devices = verbs.devices()
-    answer("claimed", devices={name: claims is not None and claims(device) for name, device in devices.items()})
+    answer(Claimed({name: claims is not None and claims(device) for name, device in devices.items()}))
 
 
 def _mlx5_test(names: Sequence[str]) -> ctypes._NamedFuncPointer | None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ipaddress
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
+from rdma_launch.causes import SOCKET_FALLBACK, WRONG_GID_INDEX, WRONG_HCA_SELECTED
 from rdma_launch.fabric.choices import number, selects_port
 from rdma_launch.fabric.facts import INFINIBAND, ROCE, Gid, Port
-from rdma_launch.preflight.fault import Fault
+from rdma_launch.findings import Finding
+from rdma_launch.protocol import Route
 
 _DERIVE = "Remove it, and let the launcher derive it on each node."
 _GID_FILTERS = ("NCCL_IB_ROCE_VERSION_NUM", "NCCL_IB_ADDR_FAMILY", "NCCL_IB_ADDR_RANGE")
@@ -19,33 +20,27 @@ def ports_for_nccl(ports: Sequence[Port], env: Mapping[str, str]) -> list[Port]:
     return [port for port in usable if selects_port(env.get("NCCL_IB_HCA", ""), port.device, port.number)]
 
 
-def setting_faults(chosen: Sequence[Port], env: Mapping[str, str]) -> Iterator[Fault]:
+def setting_faults(chosen: Sequence[Port], env: Mapping[str, str]) -> Iterator[Finding]:
     """What would put NCCL on sockets, or fail at its first contact."""
     hcas = f"NCCL_IB_HCA={env.get('NCCL_IB_HCA', '')}"
     if not chosen:
-        yield Fault("socket-fallback", f"{hcas} matches no active port", _DERIVE)
+        yield Finding(f"{hcas} matches no active port", _DERIVE, id=SOCKET_FALLBACK)
     if len({port.kind for port in chosen}) > 1:
-        yield Fault("wrong-hca-selected", f"{hcas} mixes InfiniBand and RoCE ports", _DERIVE)
+        yield Finding(f"{hcas} mixes InfiniBand and RoCE ports", _DERIVE, id=WRONG_HCA_SELECTED)
     index = _stated_gid_index(env)
     for port in chosen:
         if port.kind == ROCE and index is not None and port.gids and not any(g.index == index for g in port.gids):
-            yield Fault("wrong-gid-index", f"{port.name} has no GID at NCCL_IB_GID_INDEX={index}", _DERIVE)
+            yield Finding(f"{port.name} has no GID at NCCL_IB_GID_INDEX={index}", _DERIVE, id=WRONG_GID_INDEX)
 
 
-def route_of(port: Port, env: Mapping[str, str]) -> dict[str, Any]:
+def route_of(port: Port, env: Mapping[str, str]) -> Route:
     def setting(name: str) -> int:
         return max(0, number(env.get(name, "")) or 0)
 
     gid_index = _gid_index(port, env) if port.kind == ROCE else 0
-    return {
-        "device": port.device,
-        "port": port.number,
-        "gid_index": gid_index,
-        "gid_flaw": _gid_flaw(port, gid_index, env),
-        "traffic_class": setting("NCCL_IB_TC"),
-        "service_level": setting("NCCL_IB_SL"),
-        "pkey_index": setting("NCCL_IB_PKEY"),
-    }
+    traffic_class, service_level, pkey_index = map(setting, ("NCCL_IB_TC", "NCCL_IB_SL", "NCCL_IB_PKEY"))
+    flaw = _gid_flaw(port, gid_index, env)
+    return Route(port.device, port.number, gid_index, traffic_class, service_level, pkey_index, flaw)
 
 
 def _gid_flaw(port: Port, index: int, env: Mapping[str, str]) -> str | None:

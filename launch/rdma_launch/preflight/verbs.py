@@ -22,8 +22,9 @@ from ctypes import (
     c_uint64,
     c_void_p,
 )
-from dataclasses import dataclass
 from typing import Any
+
+from rdma_launch.protocol import Endpoint, Route
 
 QPT_RC = 2
 QPS_INIT, QPS_RTR, QPS_RTS = 1, 2, 3
@@ -188,20 +189,6 @@ class Library:
         return {self.call("ibv_get_device_name", it).decode(): it for it in listed[: count.value]}
 
 
-@dataclass(frozen=True)
-class Route:
-    """How NCCL would send from a port."""
-
-    device: str
-    port: int
-    gid_index: int = 0
-    traffic_class: int = 0
-    service_level: int = 0
-    pkey_index: int = 0
-    # Why the GID cannot cross a router, where the port has another that can.
-    gid_flaw: str | None = None
-
-
 class OpenPort:
     def __init__(self, library: Library, device: int, route: Route) -> None:
         self.library, self.route = library, route
@@ -240,12 +227,18 @@ class Connection:
             qp_access_flags=_ACCESS,
         )
 
-    def endpoint(self) -> dict[str, Any]:
+    def endpoint(self) -> Endpoint:
         port = self._port
-        place = {"gid": port.gid.hex(), "lid": port.attributes.lid, "mtu": port.attributes.active_mtu}
-        return {**place, "number": self._pair.contents.qp_num, "address": self._region.addr, "key": self._region.rkey}
+        return Endpoint(
+            gid=port.gid.hex(),
+            lid=port.attributes.lid,
+            mtu=port.attributes.active_mtu,
+            number=self._pair.contents.qp_num,
+            address=self._region.addr,
+            key=self._region.rkey,
+        )
 
-    def connect(self, peer: dict[str, Any], timeout_exponent: int) -> None:
+    def connect(self, peer: Endpoint, timeout_exponent: int) -> None:
         port, route = self._port, self._port.route
         path = AhAttr(dlid=peer["lid"], sl=route.service_level, port_num=route.port)
         if port.ethernet or port.attributes.flags & QPF_GRH_REQUIRED:
@@ -269,7 +262,7 @@ class Connection:
             max_rd_atomic=1,
         )
 
-    def write(self, peer: dict[str, Any], source: int, target: int, size: int) -> None:
+    def write(self, peer: Endpoint, source: int, target: int, size: int) -> None:
         part = Sge(self._region.addr + source, size, self._region.lkey)
         request = SendWr(sg_list=ctypes.pointer(part), num_sge=1, opcode=WR_RDMA_WRITE)
         request.send_flags, request.wr = SEND_SIGNALED, Rdma(peer["address"] + target, peer["key"])

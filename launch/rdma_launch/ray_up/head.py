@@ -6,20 +6,21 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rdma_launch.agent.program import program_command
 from rdma_launch.agent.scratch import Scratch
-from rdma_launch.channel import Message
-from rdma_launch.errors import LaunchError, Problem
-from rdma_launch.kit import answer_in, encode_order, helper_command
+from rdma_launch.errors import LaunchError
+from rdma_launch.findings import Finding
+from rdma_launch.kit import helper_command
 from rdma_launch.nccl.log import RankLog
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import AnyMessage, CheckPython, Message, Offer, PythonChecked, ask_helper
 from rdma_launch.supervisor.proof import Proof
 from rdma_launch.supervisor.transport import Transport, decide
+from rdma_launch.util import strict_json
 from rdma_launch.util.processes import shell_exit_code
 
 # In Ray's environment on each node: the file in which that node has described itself.
@@ -32,13 +33,14 @@ def run_job(plan: Plan, kit: Path) -> int:
     started = time.time()
     cluster = ray.init(address="auto", logging_level="error", log_to_driver=False)
     nodes = _await_nodes(ray, plan, started)
-    planned = _agreed(plan, {name: node["offer"] for name, node in nodes.items()})
+    planned = _agreed(plan, {name: strict_json.decode(Offer, node["offer"]) for name, node in nodes.items()})
     own = next(node["env"] for node in nodes.values() if node["head"])
     env = {**stated_environment(plan), **own, "RAY_ADDRESS": cluster.address_info["gcs_address"]}
     if plan.verl:
-        ask = refuse_failed_check if plan.preflight else _ask_helper
-        found = ask(kit, "verl.config", env, modules=["verl"], plan=asdict(plan))
-        plan = plan.with_overrides(found.get("overrides", plan.verl_overrides))
+        found = ask(kit, "rdma_launch.verl.config", env, CheckPython(["verl"], plan), PythonChecked) or PythonChecked()
+        if plan.preflight:
+            refuse_errors(found.findings)
+        plan = plan.with_overrides(plan.verl_overrides if found.overrides is None else found.overrides)
     os.makedirs(plan.run_dir, mode=0o700, exist_ok=True)
     code = subprocess.call(program_command(plan, Scratch(kit.parent)), env=env)
     proof = Proof()
@@ -59,23 +61,23 @@ def stated_environment(plan: Plan) -> dict[str, str]:
     return {**os.environ, **plan.site_of_this_node().env, **plan.env}
 
 
-def decide_alone(plan: Plan, offer: Message) -> Transport:
+def decide_alone(plan: Plan, offer: Offer) -> Transport:
     """A node must choose before it knows the others, so it takes them to be like it."""
     return decide(plan.rdma, dict.fromkeys(["this node", "another"][: plan.nodes], offer))
 
 
-def _ask_helper(kit: Path, module: str, env: Mapping[str, str], **order: Any) -> Message:
-    command = helper_command(sys.executable, kit, f"rdma_launch.{module}")
-    done = subprocess.run(command, input=encode_order("check", **order), env=env, stdout=subprocess.PIPE)
-    return next(filter(None, map(answer_in, done.stdout.splitlines())), {})
-
-
-def refuse_failed_check(kit: Path, module: str, env: Mapping[str, str], **order: Any) -> Message:
-    answer = _ask_helper(kit, module, env, **order)
-    found = answer.get("problems", [])
-    if errors := [Problem(it["message"], it["fix"]) for it in found if it.get("severity", "error") == "error"]:
-        raise LaunchError(*errors)
+def ask(kit: Path, module: str, env: Mapping[str, str], order: Message, kind: type[AnyMessage]) -> AnyMessage | None:
+    """Run one of the agent's checks to its end. One that gives no answer stops nothing."""
+    answer, said = ask_helper(helper_command(sys.executable, kit, module), order, kind, env=env)
+    if answer is None:
+        print(f"warning: a check before the start gave no answer: {said}", file=sys.stderr)
     return answer
+
+
+def refuse_errors(findings: Sequence[Finding]) -> None:
+    """Raise LaunchError with those of the findings that are errors."""
+    if errors := [it for it in findings if it.severity == "error"]:
+        raise LaunchError(*errors)
 
 
 def _await_nodes(ray: Any, plan: Plan, started: float) -> dict[str, Any]:
@@ -86,7 +88,7 @@ def _await_nodes(ray: Any, plan: Plan, started: float) -> dict[str, Any]:
     return _ask_nodes(ray, started)
 
 
-def _agreed(plan: Plan, offers: Mapping[str, Any]) -> Transport:
+def _agreed(plan: Plan, offers: Mapping[str, Offer]) -> Transport:
     transport = decide(plan.rdma, offers)
     if transport.fault and not all(decide_alone(plan, it).fault for it in offers.values()):
         raise LaunchError.of(transport.fault.message, f"{transport.fault.fix} Or render again with --set rdma=off.")

@@ -10,17 +10,19 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from rdma_launch.agent.node import Node
 from rdma_launch.agent.ray.daemons import ray_cpus
 from rdma_launch.agent.resources import read_grant
 from rdma_launch.agent.scratch import Scratch
-from rdma_launch.errors import LaunchError, Problem
-from rdma_launch.plan import AgentConfig, Plan
+from rdma_launch.errors import LaunchError
+from rdma_launch.findings import Finding
+from rdma_launch.plan import AgentConfig, Plan, read_plan
+from rdma_launch.protocol import Checked, CheckGpus, Start
 from rdma_launch.ray_up import KEY_FILE, RAY_CONFIG
-from rdma_launch.ray_up.head import STATE_VARIABLE, decide_alone, refuse_failed_check, run_job, stated_environment
+from rdma_launch.ray_up.head import STATE_VARIABLE, ask, decide_alone, refuse_errors, run_job, stated_environment
 from rdma_launch.run.secrets import with_secrets
 from rdma_launch.util.files import read, replace_file, write_json
 
@@ -31,8 +33,8 @@ _NOT_FOR_RAY = ("MASTER_ADDR", "MASTER_PORT", "RDMA_LAUNCH_NODE_RANK")
 
 
 def main(home: str, *command: str) -> None:
-    plan, kit = Plan(**json.loads(Path(home, "plan.json").read_bytes())), Path(home, "kit")
     try:
+        plan, kit = read_plan(Path(home, "plan.json")), Path(home, "kit")
         if not command:
             sys.exit(run_job(_with_the_shells_secrets(plan), kit))
         if command[:2] == ("ray", "start"):
@@ -69,7 +71,8 @@ def _start(plan: Plan, kit: Path, flags: Sequence[str]) -> int:
         key = shared_key(kit.parent / KEY_FILE, is_head)
         env = _environment(plan, scratch, key, is_head, socket.gethostbyname(_head_in(flags)))
         if plan.preflight and plan.uses_gpus:
-            refuse_failed_check(kit, "preflight.cuda", env, gpus=plan.gpus_per_node)
+            checked = ask(kit, "rdma_launch.preflight.cuda", env, CheckGpus(plan.gpus_per_node), Checked)
+            refuse_errors(checked.findings if checked else ())
     except (LaunchError, OSError):
         scratch.remove()
         raise
@@ -83,15 +86,17 @@ def _start(plan: Plan, kit: Path, flags: Sequence[str]) -> int:
 
 def _environment(plan: Plan, scratch: Scratch, key: str, is_head: bool, head_address: str) -> dict[str, str]:
     name, address = socket.gethostname(), _address_towards(head_address)
-    briefing = AgentConfig(replace(plan, runner="none"), 1, key, name * is_head, [], 0, _digest(plan.run_dir)[:12])
-    node = Node(briefing, scratch, name)
+    config = AgentConfig(
+        replace(plan, runner="none"), 1, key, name if is_head else "", [], 0, _digest(plan.run_dir)[:12]
+    )
+    node = Node(config, scratch, name)
     offer = node.offer(address)
-    _tell(name, offer["findings"])
+    _tell(name, offer.findings)
     transport = decide_alone(plan, offer)
     if (fault := transport.fault) and plan.rdma == "require":
         raise LaunchError.of(f"the job requires RDMA, but {fault.message.partition(': ')[2]}", fault.fix)
-    node.configure({"head_address": head_address, "rank": 0, "rendezvous_port": 0}, address)
-    _tell(name, node.settle(transport.reason if transport.force_tcp else None)["replaced"])
+    node.configure(Start("worker", rank=0, head_address=head_address), address)
+    _tell(name, node.settle(transport.reason if transport.force_tcp else None).replaced)
     if plan.rdma == "require" and plan.nodes > 1:
         node.insist_on_verbs()  # Nobody watches the logs while the job runs.
     env = {variable: value for variable, value in node.env.items() if variable not in _NOT_FOR_RAY}
@@ -100,13 +105,13 @@ def _environment(plan: Plan, scratch: Scratch, key: str, is_head: bool, head_add
     known = stated_environment(plan)
     added = {variable: value for variable, value in env.items() if known.get(variable) != value}
     state = scratch.path / "node.json"
-    write_json(state, {"name": name, "head": is_head, "offer": offer, "env": added, "nccl": str(scratch.nccl)})
+    write_json(state, {"name": name, "head": is_head, "offer": asdict(offer), "env": added, "nccl": str(scratch.nccl)})
     return {**env, STATE_VARIABLE: str(state)}
 
 
-def _tell(name: str, findings: Sequence[dict[str, str]]) -> None:
+def _tell(name: str, findings: Sequence[Finding]) -> None:
     for finding in findings:
-        print(f"{name}: {Problem(finding['message'], finding['fix'], severity=finding['severity'])}", file=sys.stderr)
+        print(f"{name}: {finding}", file=sys.stderr)
 
 
 def _head_in(flags: Sequence[str]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rdma_launch.diagnose.finding import UNKNOWN
+from rdma_launch.causes import UNKNOWN
 from rdma_launch.report import words
 from rdma_launch.report.run import Run
 from rdma_launch.report.trend import Trend

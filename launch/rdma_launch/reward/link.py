@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol, Union
 
-from rdma_launch.channel import Message
+from rdma_launch.channel import Frame
 from rdma_launch.reward.roster import Address, Member, RewardError, SenderRegistry
 
 TRANSPORTS = ("auto", "ucx", "tcp", "collective", "stock")
@@ -30,7 +30,7 @@ class Receiving(Protocol):
     def receive(self, deliver: Deliver, timeout_s: float) -> None:
         """Returns after some messages, when the roster rings, or at the timeout."""
 
-    def on_event(self, index: int, event: Message) -> None: ...
+    def on_event(self, index: int, event: Frame) -> None: ...
 
     def close(self) -> None: ...
 

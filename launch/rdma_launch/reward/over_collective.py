@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rdma_launch.channel import ChannelLost, Message
+from rdma_launch.channel import ChannelLost, Frame
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
 from rdma_launch.reward.roster import Member, RewardError, SenderRegistry
 from rdma_launch.util.processes import in_background
@@ -71,7 +71,7 @@ class Receiving:
         # The sizes of the messages that each sender has rung for.
         self._waiting: list[collections.deque[int]] = [collections.deque() for _ in range(roster.size)]
 
-    def on_event(self, index: int, event: Message) -> None:
+    def on_event(self, index: int, event: Frame) -> None:
         if event["kind"] == "ready":
             self._ready.add(index)
         elif event["kind"] == "ring":

@@ -11,7 +11,7 @@ import transfer_queue as tq
 from omegaconf import OmegaConf
 from tensordict import TensorDict
 
-from rdma_launch.channel import Message
+from rdma_launch.channel import Frame
 from rdma_launch.reward.link import Buffer, Deliver
 from rdma_launch.reward.roster import Member, SenderRegistry
 
@@ -39,7 +39,7 @@ class Receiving:
         for key, message in zip(keys, tq.kv_batch_get(keys, self._partition, ["message"])["message"].unbind()):
             deliver(listed[key]["sender"], memoryview(message.numpy()))
 
-    def on_event(self, index: int, event: Message) -> None:
+    def on_event(self, index: int, event: Frame) -> None:
         pass
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ import socket
 import struct
 from typing import Any
 
-from rdma_launch.channel import Message
+from rdma_launch.channel import Frame
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
 from rdma_launch.reward.roster import END_OF_STREAM, Member, RewardError, SenderRegistry
 
@@ -81,7 +81,7 @@ class Receiving:
                 stream.end += count
                 self._deliver_all(stream, deliver)
 
-    def on_event(self, index: int, event: Message) -> None:
+    def on_event(self, index: int, event: Frame) -> None:
         if event.get("streams"):
             connection = self._roster.streams[index]
             self._streams[connection.fileno()] = _Stream(index, connection)
@@ -111,7 +111,7 @@ class Receiving:
             buffer[: end - start] = buffer[start:end]
             stream.start, stream.end = 0, end - start
 
-    def _drop(self, stream: _Stream, event: Message) -> None:
+    def _drop(self, stream: _Stream, event: Frame) -> None:
         self._readable.unregister(stream.connection)
         del self._streams[stream.connection.fileno()]
         stream.connection.close()

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from rdma_launch.channel import Message
+from rdma_launch.channel import Frame
 from rdma_launch.reward import ucx_settings
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
 from rdma_launch.reward.roster import Member, RewardError, SenderRegistry
@@ -88,7 +88,7 @@ class Receiving:
             if not busy and waited >= self._spin_s and self._worker.may_sleep():
                 self._roster.wait(timeout_s - waited, self._worker.descriptor)
 
-    def on_event(self, index: int, event: Message) -> None:
+    def on_event(self, index: int, event: Frame) -> None:
         pass
 
     def close(self) -> None:

@@ -11,8 +11,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
-from rdma_launch.channel import Channel, ChannelLost, Message
-from rdma_launch.util.processes import in_background
+from rdma_launch.channel import Channel, ChannelLost, Frame, Server, join
 
 # The kernel watches the link, since a busy reward function could hold up a heartbeat: 25 s for a dead node.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3, socket.TCP_USER_TIMEOUT: 25_000}
@@ -33,11 +32,10 @@ class Address:
     secret: str = field(repr=False)
 
 
-def _open_channel(connection: socket.socket, secret: str, listening: bool) -> Channel:
+def _keep_alive(connection: socket.socket) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
-    return Channel(connection, bytes.fromhex(secret), listening, silence_timeout_s=0)
 
 
 class SenderRegistry:
@@ -50,22 +48,23 @@ class SenderRegistry:
         # Further descriptors that ring, by being readable.
         self.other_bells: list[int] = []
         self._lock = threading.Lock()
-        self._events: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[int, Frame]] = queue.SimpleQueue()
         # Readable whenever there may be an event, so that one poll can wait for these and for a transport.
         self.bell, self._clapper = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.ringing = False
-        self._listener = socket.create_server((host, port), backlog=4096)
-        self.address = Address(host, self._listener.getsockname()[1], secret or os.urandom(32).hex())
+        secret = secret or os.urandom(32).hex()
+        self._server = Server((host, port), bytes.fromhex(secret), silence_timeout_s=0)
+        self.address = Address(host, self._server.port, secret)
 
     def open(self, **welcome: Any) -> None:
         """Each sender is told its index, and these."""
         self._welcome = welcome
-        in_background(self._accept)
+        self._server.serve(self._serve)
 
     def tell(self, index: int, kind: str, **fields: Any) -> None:
         self._channels[index].send(kind, **fields)
 
-    def events(self) -> list[tuple[int, Message]]:
+    def events(self) -> list[tuple[int, Frame]]:
         """A sender's last is `bye`, or `lost`."""
         self.ringing = False
         with contextlib.suppress(BlockingIOError):
@@ -81,9 +80,7 @@ class SenderRegistry:
 
     def close(self) -> None:
         with self._lock:
-            with contextlib.suppress(OSError):
-                self._listener.shutdown(socket.SHUT_RDWR)
-            self._listener.close()
+            self._server.close()
             for channel in self._channels:
                 channel.hang_up()
             for connection in self.streams.values():
@@ -91,15 +88,11 @@ class SenderRegistry:
             os.close(self.bell)
             os.close(self._clapper)
 
-    def _accept(self) -> None:
-        while self._listener.fileno() >= 0:
-            with contextlib.suppress(OSError):
-                in_background(self._serve, self._listener.accept()[0])
-
-    def _serve(self, connection: socket.socket) -> None:
-        if joined := self._admit(connection):
-            index, channel = joined
-            message: Message = {"kind": "joined"}
+    def _serve(self, channel: Channel, hello: Frame) -> None:
+        connection = channel.connection
+        _keep_alive(connection)
+        if (index := self._admit(channel, hello["name"])) is not None:
+            message: Frame = {"kind": "joined"}
             while message["kind"] not in ("bye", "lost"):
                 try:
                     message = channel.receive()
@@ -113,13 +106,8 @@ class SenderRegistry:
                 self.publish(index, message)
         connection.close()
 
-    def _admit(self, connection: socket.socket) -> tuple[int, Channel] | None:
-        """Return the new sender's index and channel, or None for a caller that is turned away."""
-        try:
-            channel = _open_channel(connection, self.address.secret, listening=True)
-            name = channel.receive()["name"]
-        except (ChannelLost, OSError):
-            return None
+    def _admit(self, channel: Channel, name: str) -> int | None:
+        """Return the new sender's index, or None for a caller that is turned away."""
         with self._lock:
             index = len(self.names)
             if index == self.size or name in self.names:
@@ -129,14 +117,14 @@ class SenderRegistry:
             self._channels.append(channel)
             self.names.append(name)
         channel.send("welcome", index=index, size=self.size, **self._welcome)
-        return index, channel
+        return index
 
-    def publish(self, index: int, message: Message) -> None:
+    def publish(self, index: int, message: Frame) -> None:
         """Add an event of this sender's, and ring."""
         self._events.put((index, message))
         with self._lock, contextlib.suppress(BlockingIOError):
             self.ringing = True
-            if self._listener.fileno() >= 0:
+            if self._server.listening:
                 os.write(self._clapper, b".")
 
 
@@ -148,8 +136,9 @@ class Member:
         # Whether the link goes over to the `tcp` transport, once this sender has said that it is ready.
         self.streams = False
         try:
-            self.connection = socket.create_connection((address.host, address.port), timeout_s)
-            self.channel = _open_channel(self.connection, address.secret, listening=False)
+            self.channel = join((address.host, address.port), bytes.fromhex(address.secret), timeout_s, 0)
+            self.connection = self.channel.connection
+            _keep_alive(self.connection)
             self.channel.send("hello", name=name)
             self.welcome = self.channel.receive()
         except (OSError, ChannelLost) as error:

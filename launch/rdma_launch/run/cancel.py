@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from rdma_launch.errors import LaunchError
 from rdma_launch.run.folder import RunFolder, require_own, still_beating
-from rdma_launch.run.record import CANCELLED_EXIT_CODE, ENDED, Record, is_final, read_record
+from rdma_launch.run.record import CANCELLED_EXIT_CODE, ENDED, Status, is_final, read_record
 from rdma_launch.run.status import original_of, statuses
 from rdma_launch.run.submission import Submission
 from rdma_launch.run.sweep import Sweep
@@ -43,13 +43,13 @@ def request_cancel(folder: RunFolder) -> None:
         raise LaunchError.of(f"this run is on {submission.host or 'an unknown host'}", "Cancel it there.")
 
 
-def is_cancellable(folder: RunFolder, status: Record) -> bool:
+def is_cancellable(folder: RunFolder, status: Status) -> bool:
     """Say whether the run is live, or may have a job that came late or was withdrawn from another cluster."""
     submission = Submission.read(folder)
     return status["state"] not in ENDED or submission.asked_at is not None or submission.mark in submission.revoked
 
 
-def cancel(folder: RunFolder) -> Record:
+def cancel(folder: RunFolder) -> Status:
     """Returns once the run has ended, or has had ample time to."""
     told = {folder: Submission.read(folder).label}
     request_cancel(folder)
@@ -82,11 +82,11 @@ def _cancel_job(folder: RunFolder, submission: Submission, found: Whereabouts) -
         raise LaunchError.of(f"job {submission.job_id} runs on another cluster", "Cancel it there.")
     elif submission.mark and (found.elsewhere or submission.asked_at):
         # The job is out of reach, and does not run. With its mark revoked, it will end as soon as it starts.
-        replace(submission, revoked=list(dict.fromkeys([*submission.revoked, submission.mark]))).write(folder)
+        replace(submission, revoked=tuple(dict.fromkeys([*submission.revoked, submission.mark]))).write(folder)
         _record_cancel(folder)
 
 
-def _await_ends(told: dict[RunFolder, str | None]) -> list[Record]:
+def _await_ends(told: dict[RunFolder, str | None]) -> list[Status]:
     """`told` has the label of the job that was told to stop, for each run."""
     deadline, pause = time.monotonic() + _WAIT_S, 0.1
     while True:
@@ -103,7 +103,7 @@ def _await_ends(told: dict[RunFolder, str | None]) -> list[Record]:
         pause = min(2 * pause, 2)
 
 
-def _closed(folder: RunFolder, status: Record) -> Record:
+def _closed(folder: RunFolder, status: Status) -> Status:
     record = read_record(folder)
     if status["stale"] and (record["state"] == "pending" or record["interrupted"]):
         _record_cancel(folder)
@@ -114,6 +114,8 @@ def _closed(folder: RunFolder, status: Record) -> Record:
 def _record_cancel(folder: RunFolder) -> None:
     """No supervisor has the run, and none ever will, so the record is ours to close."""
     if not is_final(record := read_record(folder)):
-        record.update(state="cancelled", exit_code=CANCELLED_EXIT_CODE, reason="the job was cancelled in the queue")
-        record.update(fix=None, cause=None, interrupted=False)
+        record.update(
+            {"state": "cancelled", "exit_code": CANCELLED_EXIT_CODE, "reason": "the job was cancelled in the queue"}
+        )
+        record.update({"fix": None, "cause": None, "interrupted": False})
         write_json(folder.record, record)

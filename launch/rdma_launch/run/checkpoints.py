@@ -8,7 +8,7 @@ from pathlib import Path
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.index import known_records
 from rdma_launch.run.metrics import rewind
-from rdma_launch.run.record import ENDED, Record, is_final
+from rdma_launch.run.record import ENDED, AttemptRecord, Record, Status, is_final
 from rdma_launch.run.status import statuses
 from rdma_launch.run.sweep import is_sweep
 from rdma_launch.slurm.commands import QUICK_S
@@ -22,12 +22,12 @@ def users_folder(folder: RunFolder, checkpoints: str | Path) -> str | None:
     return None if real == os.path.join(os.path.realpath(folder.path), folder.checkpoints.name) else real
 
 
-def checkpoints_of(folder: RunFolder, noted: Record) -> Checkpoints:
+def checkpoints_of(folder: RunFolder, noted: Record | AttemptRecord) -> Checkpoints:
     """Return the checkpoints of a run's record, or of one of its attempts."""
     return Checkpoints(Path(noted.get("checkpoint_dir") or folder.checkpoints))
 
 
-def attempts_that_saved(record: Record) -> list[Record]:
+def attempts_that_saved(record: Record) -> list[AttemptRecord]:
     """Return those since the run last went back. What earlier ones saved after that point no longer counts."""
     return [it for it in record["attempts"][record["began_with"] - 1 :] if it.get("checkpoint_step") is not None]
 
@@ -35,7 +35,8 @@ def attempts_that_saved(record: Record) -> list[Record]:
 def newest_checkpoint(folder: RunFolder, record: Record) -> Path | None:
     """Return the newest checkpoint that this run saved. The user may have moved it to the job's present folder."""
     saving = attempts_that_saved(record)
-    for checkpoints in (checkpoints_of(folder, noted) for noted in ([saving[-1], record] if saving else [{}])):
+    places = [checkpoints_of(folder, saving[-1]), checkpoints_of(folder, record)] if saving else []
+    for checkpoints in places or [Checkpoints(folder.checkpoints)]:
         if (step := checkpoints.newest()) is not None:
             return checkpoints.folder(step)
     return None
@@ -45,6 +46,7 @@ def clear_the_way(folder: RunFolder, record: Record, attempt: int, of_verl: bool
     """Move to `superseded/` what the attempt would write over, and return the names. It is safe to repeat."""
     own, aside, going_back = Checkpoints(folder.checkpoints), folder.superseded(attempt), record["going_back"]
     is_ours = users_folder(folder, own.path) is None
+    last_step: int | None
     if going_back:
         last_step, last_checkpoint = going_back["step"], going_back["own_checkpoint"]
     elif of_verl and is_ours:
@@ -70,7 +72,7 @@ def clear_the_way(folder: RunFolder, record: Record, attempt: int, of_verl: bool
     return [entry.name for entry in later if entry != own.tracker]
 
 
-def live_runs_using(checkpoints: str) -> list[Record]:
+def live_runs_using(checkpoints: str) -> list[Status]:
     """Return the status of each of this user's runs that is queued or running, and saves there."""
     return _live(_runs_using(checkpoints))
 
@@ -96,6 +98,6 @@ def _has_begun(record: Record) -> bool:
     return bool(record["attempts"]) and record["attempts"][-1].get("checkpoint_dir") == record["checkpoint_dir"]
 
 
-def _live(records: dict[RunFolder, Record]) -> list[Record]:
+def _live(records: dict[RunFolder, Record]) -> list[Status]:
     unfinished = [folder for folder, record in records.items() if not is_final(record)]
     return [status for status in statuses(unfinished, records, QUICK_S) if status["state"] not in ENDED]

@@ -10,7 +10,8 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from rdma_launch.errors import InputError, Problem, suggest
+from rdma_launch.errors import InputError, suggest
+from rdma_launch.findings import Finding
 from rdma_launch.run.folder import (
     OUTPUT_LOG,
     PRELOAD_LOG,
@@ -39,12 +40,12 @@ def known_runs() -> list[RunFolder]:
     return list(known_records())
 
 
-def known_records(unreadable: list[Problem] | None = None) -> dict[RunFolder, Record]:
+def known_records(unreadable: list[Finding] | None = None) -> dict[RunFolder, Record]:
     """The newest first, the points of sweeps among them. `unreadable` receives why a run was left out."""
     return _records([RunFolder(path) for path in _known_paths()], unreadable)
 
 
-def _records(folders: list[RunFolder], unreadable: list[Problem] | None = None) -> dict[RunFolder, Record]:
+def _records(folders: list[RunFolder], unreadable: list[Finding] | None = None) -> dict[RunFolder, Record]:
     found = []
     for folder in folders:
         try:

@@ -45,10 +45,6 @@ _REMEMBERED_ROWS = 1024
 _step_of = operator.itemgetter("step")
 
 
-_USUAL_TAIL_BYTES = 1 << 14
-# How `metrics.py` begins a line. The hundred figures that follow are most of the time that parsing takes.
-_HEAD = re.compile(rb'\n\{"step": ([0-9]{1,18}), "reward": (-?[0-9]+\.[0-9]+), ')
-
 SOCKET = "/run/rdma-launch-metrics/jobs.socket"
 LONGEST_MESSAGE = 8192
 LONGEST_TEXT = 128
@@ -400,19 +396,3 @@ def _whole(text: str) -> int | None:
 
 def _encode(row: Row) -> bytes:
     return strict_json.dumps(row).encode() + b"\n"
-
-
-def progress(folder: RunFolder) -> tuple[Any, Any]:
-    try:
-        file = os.open(folder.metrics, os.O_RDONLY)
-        try:
-            start = max(0, os.lseek(file, 0, os.SEEK_END) - _USUAL_TAIL_BYTES)
-            end = (b"" if start else b"\n") + os.pread(file, _USUAL_TAIL_BYTES, start)
-        finally:
-            os.close(file)
-    except OSError:
-        return None, None
-    if end.endswith(b"}\n") and (head := _HEAD.match(end, end.rfind(b"\n", 0, -1))):
-        return int(head[1]), float(head[2])
-    step = last_step(folder) or {}
-    return step.get("step"), step.get("reward")

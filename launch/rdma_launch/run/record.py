@@ -3,96 +3,129 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timezone
-from typing import Any, Union
+from typing import Annotated, Any, Literal, TypedDict
 
+from rdma_launch.causes import NODE_FAILURE
 from rdma_launch.errors import InputError, refuse_newer_format
+from rdma_launch.protocol import NodeSummary
 from rdma_launch.run.folder import RunFolder
-
-# The types of a plain value; a test of one; a list with the shape of its items; or a mapping with those of its keys.
-Shape = Union[tuple[type, ...], Callable[[Any], bool], list[Any], dict[str, Any]]
-NULL = type(None)
-
+from rdma_launch.util import strict_json
+from rdma_launch.util.strict_json import Unchecked
 
 FORMAT = 1
 ENDED = ("completed", "failed", "cancelled")
 CANCELLED_EXIT_CODE = 143
-NODE_FAILURE = "node-failure"
-ENDED_BY_SLURM = "slurm-ended-job"
-PROGRAM_ERROR = "program-error"
-RAY_DIED = "ray-died"
-START_FAILED = "start-failed"
 RESUME = "`rdma-launch resume` goes on from the last checkpoint."
-
-Record = dict[str, Any]
-
-_ENDING = {"exit_code": (int, NULL), **dict.fromkeys(("job_id", "reason", "fix", "cause"), (str, NULL))}
-_TRANSPORT = dict.fromkeys(("requested", "used", "reason"), (str,))
+State = Literal["pending", "running", "completed", "failed", "cancelled"]
 
 
-def misfit(value: Any, shape: Shape) -> str | None:
-    """The path of the first value that does not fit. A key may be absent, and keys that `shape` lacks are free."""
-    if isinstance(shape, dict):
-        if type(value) is not dict:
-            return ""
-        for key, inner in shape.items():
-            # Plain values are tested in place: `status` reads thousands of records.
-            if key not in value or (type(inner) is tuple and type(value[key]) in inner):
-                continue
-            if (below := misfit(value[key], inner)) is not None:
-                return f".{key}{below}"
-        return None
-    if isinstance(shape, list):
-        if type(value) is not list:
-            return ""
-        for index, item in enumerate(value):
-            if (below := misfit(item, shape[0])) is not None:
-                return f"[{index}]{below}"
-        return None
-    fits = type(value) in shape if isinstance(shape, tuple) else shape(value)
-    return None if fits else ""
-
-
-def is_moment(value: Any) -> bool:
-    """Or null."""
+def _is_moment(text: str) -> bool:
     try:
-        return value is None or datetime.fromisoformat(value).tzinfo is not None
-    except (TypeError, ValueError):
+        return datetime.fromisoformat(text).tzinfo is not None
+    except ValueError:
         return False
 
 
-_ATTEMPT = {
-    **_ENDING,
-    **dict.fromkeys(("script_started_at", "started_at", "ready_at", "ended_at"), is_moment),
-    **dict.fromkeys(("nodes", "startup_s"), (dict,)),
-    "number": (int,),
-    "head": (str,),
-    "blamed": [(str,)],
-    "checkpoint_dir": (str, NULL),
-    "transport": _TRANSPORT,
-}
-_SHAPE = {
-    **_ENDING,
-    "name": (str,),
-    "state": ("pending", "running", *ENDED).__contains__,
-    "submitted_at": is_moment,
-    "diagnosis": [(dict,)],
-    "transport": _TRANSPORT,
-    "recovery": {"retries": (int,), "used": (int,), "excluded_nodes": [(str,)], "rdma_errors": (int,)},
-    "attempts": [_ATTEMPT],
-    "checkpoint_dir": (str, NULL),
-    "began_with": (int,),
-    "going_back": lambda it: it is None or misfit(it, {"step": (int,), "own_checkpoint": (int, NULL)}) is None,
-    "expendable_checkpoints": [(int,)],
-}
+Moment = Annotated[str, _is_moment]
+
+
+class TransportRecord(TypedDict, total=False):
+    """The network that the job asked for, the one that it was seen to use, and why."""
+
+    requested: str
+    used: str
+    reason: str
+
+
+class Recovery(TypedDict):
+    """What the run has spent of its retries, and what it has learnt from them."""
+
+    retries: int
+    used: int
+    excluded_nodes: list[str]
+    rdma_errors: int
+    tcp_because: str | None
+
+
+class GoingBack(TypedDict):
+    """The step that `resume` goes back to, and the newest checkpoint in the run folder that stays."""
+
+    step: int
+    own_checkpoint: int | None
+
+
+class AttemptRecord(TypedDict, total=False):
+    """One attempt. It always has `number` and `nodes`, and gains each other key when that becomes known."""
+
+    number: int
+    job_id: str | None
+    head: str
+    nodes: dict[str, Unchecked[NodeSummary]]
+    wandb_id: str
+    # Its start
+    script_started_at: Moment | None
+    started_at: Moment | None
+    ready_at: Moment | None
+    startup_s: dict[str, float]
+    verl_overrides_changed: dict[str, str | None]
+    # Its network
+    preflight: dict[str, Any]
+    transport: TransportRecord
+    degraded: str
+    tcp_fix: str
+    reward_transport: dict[str, Any]
+    weight_sync: list[dict[str, Any]]
+    # Its training
+    first_step: dict[str, Any] | None
+    checkpoint_dir: str | None
+    resumed_step: int | None
+    checkpoint_step: int | None
+    late: str | None
+    # Its end
+    ended_at: Moment | None
+    exit_code: int | None
+    reason: str | None
+    fix: str | None
+    cause: str | None
+    blamed: list[str]
+    diagnosis: list[dict[str, Any]]
+
+
+class Record(TypedDict):
+    """All of run.json. It is a dictionary, so that the keys of a later release survive when this one writes it back."""
+
+    format: int
+    name: str
+    state: State
+    exit_code: int | None
+    reason: str | None
+    fix: str | None
+    cause: str | None
+    diagnosis: list[dict[str, Any]]
+    job_id: str | None
+    submitted_at: Moment | None
+    # Slurm may start the job again, by rules that only it knows.
+    interrupted: bool
+    transport: TransportRecord
+    recovery: Recovery
+    attempts: list[AttemptRecord]
+    # The user's own folder for checkpoints, if the job has one.
+    checkpoint_dir: str | None
+    # The first attempt since the run last went back.
+    began_with: int
+    # What `resume` asked for, until an attempt has done it.
+    going_back: GoingBack | None
+    # The steps that only the kit wanted saved.
+    expendable_checkpoints: list[int]
 
 
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
 
 
-def new_recovery(retries: int, excluded_nodes: Sequence[str] = ()) -> dict[str, Any]:
+def new_recovery(retries: int, excluded_nodes: Sequence[str] = ()) -> Recovery:
     return {"retries": retries, "used": 0, "excluded_nodes": [*excluded_nodes], "rdma_errors": 0, "tcp_because": None}
 
 
@@ -112,13 +145,9 @@ def new_record(name: str, rdma: str, retries: int = 0) -> Record:
         "transport": {"requested": rdma, "used": "unknown", "reason": "the job has not started"},
         "recovery": new_recovery(retries),
         "attempts": [],
-        # The user's own folder for checkpoints, if the job has one.
         "checkpoint_dir": None,
-        # The first attempt since the run last went back.
         "began_with": 1,
-        # What `resume` asked for, until an attempt has done it.
         "going_back": None,
-        # The steps that only the kit wanted saved.
         "expendable_checkpoints": [],
     }
 
@@ -129,7 +158,7 @@ def close_lost_attempt(record: Record) -> bool:
     if not last or "ended_at" in last:
         return False
     reason = f"its supervisor, on {last.get('head', 'the first node')}, was lost"
-    last.update(exit_code=None, reason=reason, cause=NODE_FAILURE, blamed=[], ended_at=now())
+    last.update({"exit_code": None, "reason": reason, "cause": NODE_FAILURE, "blamed": [], "ended_at": now()})
     return True
 
 
@@ -139,20 +168,40 @@ def is_final(record: Record) -> bool:
 
 
 def read_record(folder: RunFolder) -> Record:
+    """Read the run.json of any release. What an earlier one did not write has its first value."""
     file = str(folder.record)
     try:
-        with open(file, "rb", buffering=0) as stored:
-            record = json.loads(stored.read())
+        stored = json.loads(folder.record.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise InputError.of(f"cannot read the run's record: {error}", "Check the run folder.", file) from None
-    if not isinstance(record, dict) or not isinstance(record.get("format"), int) or "state" not in record:
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int) or "state" not in stored:
         raise InputError.of("this is not a run record", "Give a folder that `submit` made.", file)
-    refuse_newer_format(record["format"], FORMAT, file)
-    if (path := misfit(record, _SHAPE)) is not None:
-        raise InputError.of(f"`{path[1:]}` has a value that a run's record never has", "Undo the edit.", file)
+    refuse_newer_format(stored["format"], FORMAT, file)
     blank = new_record(folder.path.name, "prefer")
-    sections = {key: {**blank[key], **record.get(key, {})} for key in ("transport", "recovery")}
-    for number, attempt in enumerate(record.get("attempts", ()), 1):
+    try:
+        record = strict_json.decode(Record, {**blank, "submitted_at": None, **stored})
+    except strict_json.Misfit as misfit:
+        message = f"`{misfit.path[1:]}` has a value that a run's record never has"
+        raise InputError.of(message, "Undo the edit.", file) from None
+    record["transport"] = blank["transport"] | record["transport"]
+    record["recovery"] = blank["recovery"] | record["recovery"]
+    for number, attempt in enumerate(record["attempts"], 1):
         attempt.setdefault("number", number)
         attempt.setdefault("nodes", {})
-    return {**blank, "submitted_at": None, **record, **sections}
+    return record
+
+
+class Status(Record):
+    """A run's record with what is known besides, as `status --json` shows it."""
+
+    run_dir: str
+    attempt: int | None
+    step: int | None
+    reward: float | None
+    slurm_state: str | None
+    why_pending: str | None
+    starts_at: str | None
+    time_left_s: int | None
+    warning: str | None
+    # True when we had to infer the end.
+    stale: bool

@@ -13,13 +13,14 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from rdma_launch.plan import Plan
+from rdma_launch.plan import Plan, remains_of_plan
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.record import Record
+from rdma_launch.site_file import Site
 from rdma_launch.util import strict_json
-from rdma_launch.util.files import append_file, read, read_object, tail
+from rdma_launch.util.files import append_file, read, tail
 from rdma_launch.util.secrets import CARRIER_PREFIX, Redactor, named_words, restored, secrets_among
 
 _PLACES = "logs/secret-places.jsonl"
@@ -38,12 +39,13 @@ def with_secrets(plan: Plan, environ: Mapping[str, str]) -> Plan:
             return [walk(item, hydra) for item in value]
         return restored(value, environ, hydra) if isinstance(value, str) else value
 
-    return Plan(**{key: walk(value, plan.verl and key in _OVERRIDES) for key, value in asdict(plan).items()})
+    fields = {key: walk(value, plan.verl and key in _OVERRIDES) for key, value in asdict(plan).items()}
+    return strict_json.decode(Plan, fields)
 
 
 def redactor_for(*folders: RunFolder) -> Redactor:
     """Return one that knows this process's secrets, those that the runs printed, and those that 0.1.0 stored."""
-    of_the_runs = [secret for it in folders for secret in (*_stored_in(read_object(it.plan)), *_printed_in(it))]
+    of_the_runs = [secret for it in folders for secret in (*_stored_in(remains_of_plan(it.plan)), *_printed_in(it))]
     return Redactor([*_in_environment(tuple(os.environ.items())), *of_the_runs])
 
 
@@ -58,7 +60,7 @@ def redacted_record(record: Record, redactor: Redactor) -> Record:
         is_free = isinstance(value, str) and (" " in value or key in ("evidence", "reason", "name"))
         return redactor.text(value) if is_free else value
 
-    return {key: walk(value, key) for key, value in record.items()}
+    return cast(Record, walk(record, ""))
 
 
 def fit_to_show(record: Record, folder: RunFolder) -> Record:
@@ -102,14 +104,13 @@ def _in_environment(variables: tuple[tuple[str, str], ...]) -> set[str]:
     return secrets_among(named) | {value for name, value in variables if name.startswith(CARRIER_PREFIX)}
 
 
-def _stored_in(plan: Mapping[str, Any]) -> set[str]:
-    with contextlib.suppress(AttributeError, TypeError):  # It may have been edited.
-        sections = (plan.get("env", {}), plan.get("site", {}).get("env", {}), plan.get("sbatch", {}))
-        named = [(name, text) for section in sections for name, text in section.items() if text]
-        overrides = "\n".join(plan.get("verl_overrides", {}).values())
-        command = [] if plan.get("verl") else plan.get("command", [])
-        return secrets_among([*named, ("", overrides), *named_words(command)])
-    return set()
+def _stored_in(plan: Plan) -> set[str]:
+    sections: list[Mapping[str, str | None]] = [plan.env, plan.sbatch]
+    with contextlib.suppress(strict_json.Misfit):
+        sections.append(strict_json.decode(Site, plan.site).env)
+    named = [(name, text) for section in sections for name, text in section.items() if text]
+    overrides = "\n".join(plan.verl_overrides.values())
+    return secrets_among([*named, ("", overrides), *named_words([] if plan.verl else plan.command)])
 
 
 def _printed_in(folder: RunFolder) -> Iterator[str]:

@@ -8,17 +8,10 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
+from rdma_launch.causes import ENDED_BY_SLURM, HOST_OOM, NODE_FAILURE
 from rdma_launch.run.folder import RunFolder, last_beat, still_beating
-from rdma_launch.run.metrics import progress
-from rdma_launch.run.record import (
-    CANCELLED_EXIT_CODE,
-    ENDED_BY_SLURM,
-    NODE_FAILURE,
-    RESUME,
-    Record,
-    is_final,
-    read_record,
-)
+from rdma_launch.run.metrics import last_step
+from rdma_launch.run.record import CANCELLED_EXIT_CODE, RESUME, Record, State, Status, is_final, read_record
 from rdma_launch.run.secrets import fit_to_show
 from rdma_launch.run.submission import Submission
 from rdma_launch.run.whereabouts import Whereabouts, find_jobs
@@ -34,19 +27,14 @@ _CAUSES = {
     "NODE_FAIL": NODE_FAILURE,
     "TIMEOUT": ENDED_BY_SLURM,
     "PREEMPTED": ENDED_BY_SLURM,
-    "OUT_OF_MEMORY": "host-oom",
-}
-_UNKNOWN_SO_FAR = {
-    **dict.fromkeys(("slurm_state", "why_pending", "starts_at", "time_left_s", "warning")),
-    # True when we had to infer the end.
-    "stale": False,
+    "OUT_OF_MEMORY": HOST_OOM,
 }
 _NO_RESULT_FIX = "See `logs --job`. An `exec` in `setup` does this: the program then never starts."
 
 
 def statuses(
     folders: Sequence[RunFolder], records: Mapping[RunFolder, Record] | None = None, timeout_s: float = TIMEOUT_S
-) -> list[Record]:
+) -> list[Status]:
     """The records, joined with Slurm's view and the last step. `records` are those that the caller has just read."""
     runs = [(it, Submission.read(it), records[it] if records else read_record(it)) for it in folders]
     queued = {folder: it for folder, it, record in runs if it.is_for_the_queue and not is_final(record)}
@@ -72,7 +60,7 @@ def original_of(folder: RunFolder, submission: Submission) -> Path | None:
     return original.path if submission.mark and is_a_copy else None
 
 
-def _status(folder: RunFolder, submission: Submission, record: Record, found: Whereabouts | None) -> Record | None:
+def _status(folder: RunFolder, submission: Submission, record: Record, found: Whereabouts | None) -> Status | None:
     """None when the run has gone on to another job meanwhile."""
     alive = submission.alive_here()
     gone = alive is False if found is None else found.job is None or found.job.over
@@ -81,15 +69,20 @@ def _status(folder: RunFolder, submission: Submission, record: Record, found: Wh
         record = read_record(folder)
         if Submission.read(folder) != submission:
             return None
-    step, reward = progress(folder)
-    status = {
+    last = last_step(folder) or {}
+    status: Status = {
         **fit_to_show(record, folder),
-        **_UNKNOWN_SO_FAR,
-        "job_id": (found and found.job_id) or submission.label or record["job_id"],
+        "slurm_state": None,
+        "why_pending": None,
+        "starts_at": None,
+        "time_left_s": None,
+        "warning": None,
+        "stale": False,
+        "job_id": (found.job_id if found else None) or submission.label or record["job_id"],
         "run_dir": str(folder.path),
         "attempt": record["attempts"][-1].get("number") if record["attempts"] else None,
-        "step": step,
-        "reward": reward,
+        "step": last.get("step"),
+        "reward": last.get("reward"),
     }
     if is_final(status):
         return status
@@ -119,7 +112,7 @@ def _status(folder: RunFolder, submission: Submission, record: Record, found: Wh
     return status
 
 
-def _end_if_silent(status: Record, folder: RunFolder, where: str) -> bool:
+def _end_if_silent(status: Status, folder: RunFolder, where: str) -> bool:
     beat = last_beat(folder)
     if beat is None or time.time() - beat < _LONGEST_SILENCE_S:
         return False
@@ -127,9 +120,9 @@ def _end_if_silent(status: Record, folder: RunFolder, where: str) -> bool:
     return True
 
 
-def _await_sbatch(status: Record, asked_at: float, caller_is_alive: bool | None) -> None:
+def _await_sbatch(status: Status, asked_at: float, caller_is_alive: bool | None) -> None:
     if caller_is_alive is not False and time.time() - asked_at < SBATCH_TIMEOUT_S:
-        status.update(state="pending", reason="sbatch has not answered yet", fix=None, exit_code=None)
+        status.update({"state": "pending", "reason": "sbatch has not answered yet", "fix": None, "exit_code": None})
     else:
         _end(
             status,
@@ -139,13 +132,15 @@ def _await_sbatch(status: Record, asked_at: float, caller_is_alive: bool | None)
         )
 
 
-def _join(status: Record, job: QueuedJob | None, folder: RunFolder, submission: Submission) -> None:
+def _join(status: Status, job: QueuedJob | None, folder: RunFolder, submission: Submission) -> None:
     status["slurm_state"] = job.state if job else None
     if job and job.waiting:
-        status.update(state="pending", reason=job.reason or None, fix=None, exit_code=None)
-        status.update(why_pending=why_pending(job), starts_at=job.starts_at)
+        status.update({"state": "pending", "reason": job.reason or None, "fix": None, "exit_code": None})
+        status.update({"why_pending": why_pending(job), "starts_at": job.starts_at})
     elif job and (not job.over or _result_may_be_late(job, folder)):
-        status.update(state="running", reason=None, fix=None, exit_code=None, time_left_s=job.time_left_s)
+        status.update(
+            {"state": "running", "reason": None, "fix": None, "exit_code": None, "time_left_s": job.time_left_s}
+        )
     elif status["interrupted"] and not (job and job.state == "CANCELLED"):
         pass  # No further attempt came, so the record stands.
     elif job is None:
@@ -176,9 +171,9 @@ def _result_may_be_late(job: QueuedJob, folder: RunFolder) -> bool:
     return since < RESULT_LAG_S and mount is not None and mount.on_network
 
 
-def _end(status: Record, state: str, reason: str, fix: str | None = None) -> None:
+def _end(status: Status, state: State, reason: str, fix: str | None = None) -> None:
     if state == "cancelled":
-        status.update(fix=None, exit_code=CANCELLED_EXIT_CODE)
+        status.update({"fix": None, "exit_code": CANCELLED_EXIT_CODE})
     else:
-        status.update(fix=fix or "See `logs --job`.", exit_code=None)
-    status.update(state=state, reason=reason, cause=None, stale=True)
+        status.update({"fix": fix or "See `logs --job`.", "exit_code": None})
+    status.update({"state": state, "reason": reason, "cause": None, "stale": True})

@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.record import NULL, misfit
-from rdma_launch.util.files import read, write_json
+from rdma_launch.util import strict_json
+from rdma_launch.util.files import read, read_object, write_json
 from rdma_launch.util.processes import read_process
 
 # The script hands its submission's mark to the supervisor in this.
 MARK_VARIABLE = "RDMA_LAUNCH_SUBMISSION"
 MARK = re.compile(r"rl-[0-9a-f]{16}")
-_SHAPE = {
-    **dict.fromkeys(("job_id", "cluster", "allocation", "mark", "run_dir", "submitted_from"), (str, NULL)),
-    **dict.fromkeys(("pid", "task"), (int, NULL)),
-    "earlier": [(str,)],
-    "revoked": [(str,)],
-    "asked_at": (int, float, NULL),
-}
 
 
 @dataclass(frozen=True)
@@ -40,13 +31,13 @@ class Submission:
     boot_id: str | None = None
     start_ticks: int | None = None
     # The labels of those that had the run before.
-    earlier: Sequence[str] = ()
+    earlier: tuple[str, ...] = ()
     # The user's own allocation, in which the process runs it.
     allocation: str | None = None
     # Drawn for this submission. Slurm shows it in the name of the job's script.
     mark: str | None = None
     # The marks of those that had the run before. A job that has one of them must not touch the run.
-    revoked: Sequence[str] = ()
+    revoked: tuple[str, ...] = ()
     # The run folder as it was called then, and the cluster of the host that submitted.
     run_dir: str | None = None
     submitted_from: str | None = None
@@ -67,14 +58,11 @@ class Submission:
 
     @classmethod
     def read(cls, folder: RunFolder) -> Submission:
+        """Read a run's submission. One that is missing or damaged names nobody."""
         try:
-            with open(folder.submission, "rb", buffering=0) as file:
-                stored = json.loads(file.read())
-        except (OSError, ValueError, RecursionError):
+            return strict_json.decode(cls, read_object(folder.submission))
+        except strict_json.Misfit:
             return cls()
-        if misfit(stored, _SHAPE) is not None:
-            return cls()
-        return cls(**{name: value for name, value in stored.items() if name in cls.__dataclass_fields__})
 
     @property
     def label(self) -> str | None:
@@ -93,8 +81,8 @@ class Submission:
     def taking_over(self, folder: RunFolder, mark: str | None) -> Submission:
         """Return this as the successor of whoever has the run now."""
         before = Submission.read(folder)
-        revoked = list(dict.fromkeys([*before.revoked, *filter(None, [before.mark])]))
-        return replace(self, mark=mark, earlier=before.labels, revoked=revoked, run_dir=str(folder.path))
+        revoked = tuple(dict.fromkeys([*before.revoked, *filter(None, [before.mark])]))
+        return replace(self, mark=mark, earlier=tuple(before.labels), revoked=revoked, run_dir=str(folder.path))
 
     def answered(self, job_id: str, cluster: str | None) -> Submission:
         """Return this with the job that Slurm made of it."""

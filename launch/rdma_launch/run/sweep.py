@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rdma_launch.errors import InputError, refuse_newer_format
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.record import Record
+from rdma_launch.run.record import Status
 from rdma_launch.util.files import write_json
 from rdma_launch.util.secrets import HIDDEN, Redactor, is_secret, secrets_among
 
@@ -83,7 +84,7 @@ def _shown(values: dict[str, str]) -> dict[str, str]:
     return {key: HIDDEN if is_secret(key, text) else redactor.text(text) for key, text in dict(values).items()}
 
 
-def summary(sweep: Sweep, statuses: Sequence[Record]) -> Record:
+def summary(sweep: Sweep, statuses: Sequence[Status]) -> dict[str, Any]:
     """From the status of each point. A sweep has completed only if every point has."""
     counts = Counter(status["state"] for status in statuses)
     state = next((it for it in ("running", "pending", "failed", "cancelled") if counts[it]), "completed")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from rdma_launch.plan import remains_of_plan
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.submission import MARK, Submission
 from rdma_launch.run.sweep import POINT_PREFIX
@@ -108,7 +109,7 @@ def _belongs_to(
     if mark := _mark_of(job):
         return mark == submission.mark
     # A site's wrapper may have handed Slurm a copy of the script, and the jobs of 0.1.0 have no mark.
-    run_dir = Path(submission.run_dir or read_object(folder.plan).get("run_dir") or folder.path)
+    run_dir = Path(submission.run_dir or remains_of_plan(folder.plan).run_dir or folder.path)
     log = str(RunFolder(run_dir).job_log)
     of_an_array = str(RunFolder(Path(file_pattern(str(run_dir.parent)), f"{POINT_PREFIX}%a")).job_log)
     return output_file(str(submission.job_id), cluster, timeout_s) in (log, file_pattern(log), of_an_array)

@@ -48,6 +48,11 @@ def host_names(host_list: str) -> list[str]:
     return slurm(["scontrol", "show", "hostnames", host_list]).split() if "[" in host_list else host_list.split(",")
 
 
+def host_list_of(names: Sequence[str]) -> str:
+    """Return Slurm's own short form of these names, in its order."""
+    return slurm(["scontrol", "show", "hostlistsorted", ",".join(names)]).strip()
+
+
 def own_job_id() -> str | None:
     """In an array, `7_2`: one task shares the array's plain id, with which a requeue would hit them all."""
     array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
@@ -93,6 +98,14 @@ def srun_command(nodes: int, environ: Mapping[str, str]) -> list[str]:
     if several_gpus and environ.get("SLURM_JOB_NUM_NODES") == "1" and (job_id := own_job_id()):
         return with_every_gpu(command, job_id, environ)
     return command
+
+
+def mpi_step(nodes: Sequence[str], mpi: str) -> list[str]:
+    """Return the start of a command that runs an MPI program beside the agents, with one task on each node."""
+    return [
+        *("srun", "--overlap", "--whole", "--cpu-bind=none", "--kill-on-bad-exit=1", f"--mpi={mpi}"),
+        *(f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--ntasks-per-node=1", f"--nodelist={','.join(nodes)}"),
+    ]
 
 
 def failed_nodes(srun_line: str) -> str | None:

@@ -8,7 +8,8 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from rdma_launch.errors import LaunchError, Problem
+from rdma_launch.errors import LaunchError
+from rdma_launch.findings import Finding
 from rdma_launch.slurm.formats import Options, gpus_in_gres
 from rdma_launch.util.secrets import CARRIER_PREFIX, LOGINS, restored
 
@@ -50,11 +51,11 @@ class SlurmError(LaunchError):
         """The controller may have acted, or may still."""
         return not self.unreachable and not self.refused
 
-    def for_a_view(self) -> Problem:
+    def for_a_view(self) -> Finding:
         cause = self.problems[0]
         if self.refused:
             return cause
-        return Problem(
+        return Finding(
             f"Slurm's controller does not answer: {cause.message}", "Try `scontrol ping`, and tell the operator."
         )
 

@@ -222,3 +222,24 @@ def fix_for_refusal(said: str) -> str:
     reason = said.rpartition("submission failed: ")[2]
     fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, reason, re.IGNORECASE))
     return next(fixes, "`render` shows what was asked for.")
+
+
+def requeue(job_id: str) -> None:
+    """Put a running job back into the queue, unless Slurm has done that already."""
+    try:
+        slurm(["scontrol", "requeue", job_id])
+    except SlurmError as error:
+        if "pending" not in str(error):
+            raise
+
+
+def may_requeue(job_id: str) -> bool:
+    """Say whether Slurm requeues this job by itself when it loses one of its nodes."""
+    return slurm(["squeue", "--noheader", f"--jobs={job_id}", "--Format=Requeue"]).strip() == "1"
+
+
+def replace_comment(job_id: str, text: str, replaceable: re.Pattern[str]) -> None:
+    """Set a job's comment if its present one matches. Any other stays as it is: sites bill and route by it."""
+    found = slurm(["squeue", "--noheader", f"--jobs={job_id}", "--format=%k"]).strip()
+    if found != text and replaceable.fullmatch(found):
+        slurm(["scontrol", "update", f"JobId={job_id}", f"Comment={text}"])

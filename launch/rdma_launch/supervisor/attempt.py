@@ -1,4 +1,4 @@
-"""The supervisor: takes one attempt through its phases, each with a deadline, and decides how it ended."""
+"""One attempt of a run: it goes through its phases, each with a deadline, and ends with an outcome."""
 
 from __future__ import annotations
 
@@ -7,196 +7,192 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rdma_launch.channel import Message
+from rdma_launch import causes, protocol
 from rdma_launch.errors import name_some
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import Event, Message
 from rdma_launch.run.folder import OUTPUT_LOG
-from rdma_launch.run.record import NODE_FAILURE, PROGRAM_ERROR, RAY_DIED, RESUME, START_FAILED, now
-from rdma_launch.supervisor import failure
+from rdma_launch.run.record import RESUME, now
 from rdma_launch.supervisor.agents import AgentGroup
 from rdma_launch.supervisor.deadline import NEVER, PAUSED_EXIT_CODE, Clock, Interruption, StopSignal
 from rdma_launch.supervisor.events import EventRecorder
-from rdma_launch.supervisor.failure import Diagnosis
+from rdma_launch.supervisor.failure import Diagnosis, disk_full, ending_of, explained, lost
 from rdma_launch.supervisor.outcome import CANCELLED, COMPLETED, OUT_OF_TIME, PREEMPTED, Ended, Outcome
 from rdma_launch.supervisor.proof import Requirement
 from rdma_launch.supervisor.recorder import RunRecorder
 from rdma_launch.supervisor.startup import Startup
-from rdma_launch.supervisor.watchdog import STALLED, StallWatchdog, StepTimer
+from rdma_launch.supervisor.watchdog import StallWatchdog, StepTimer
 
 _TICK_S = 0.5
+_TICK = Event(protocol.Tick())
 _STACKS_TIMEOUT_S = 120.0
-_WORKERS_DIE = "ray-workers-die"
 _MORE_ROOM = "Ask for more with `cpus_per_node` or `gpus_per_node`"
+_SRUNS_ENDINGS = (protocol.AgentEnded, protocol.StepEnded)
 
 
 class Attempt:
-    def __init__(
-        self, plan: Plan, journal: RunRecorder, clock: Clock, stop: StopSignal, diagnosis: Diagnosis | None = None
-    ) -> None:
-        self._plan, self._journal, self._clock, self._stop = plan, journal, clock, stop
-        self._diagnosis = diagnosis or Diagnosis(plan, journal, stop)
-        self._pace = StepTimer(plan)
-        self.findings = EventRecorder(journal, self._pace, plan)
-        self._crew = crew = AgentGroup(plan, journal, self._take_in)
-        self._requirement = Requirement(plan.rdma, crew.nodes, self.findings.proof, lambda: crew.broadcast("look"))
-        self._interruption = Interruption(plan, journal, crew, clock, stop)
-        self._watchdog = StallWatchdog(plan, self._pace, journal, crew.nodes, crew.broadcast)
+    """Starts the agents, leads them through the start-up and the program, and decides how that ended."""
+
+    def __init__(self, plan: Plan, recorder: RunRecorder, clock: Clock, stop: StopSignal, diagnosis: Diagnosis) -> None:
+        self._plan, self._recorder, self._clock, self._stop, self._diagnosis = plan, recorder, clock, stop, diagnosis
+        self._timer = StepTimer(plan)
+        self.seen = EventRecorder(recorder, self._timer, plan)
+        self._agents = agents = AgentGroup(plan, recorder, self._on_event)
+        self._requirement = Requirement(plan.rdma, agents.workers, self.seen.proof, lambda: agents.ask(protocol.Look()))
+        self._interruption = Interruption(plan, recorder, agents, clock, stop)
+        self._watchdog = StallWatchdog(plan, self._timer, recorder, agents)
         self._next_tick = self._exited_at = 0.0
-        self._last_event: Message = {"kind": "tick"}
-        stop.on_arrival = lambda: crew.events.put({"kind": "signal"})
+        self._last_message = _TICK.message
+        stop.on_arrival = lambda: agents.events.put(Event(protocol.StopSignalled()))
         if stop.received_at:
             stop.on_arrival()
 
     def run(self) -> Outcome:
-        crew = self._crew
-        self._journal.note(head=crew.head)
-        self._journal.say(f"attempt {self._journal.attempt} starts on {name_some(crew.nodes)}")
+        """Make the attempt, and return its outcome once every agent has stopped."""
+        agents, seen = self._agents, self.seen
+        self._recorder.note(head=agents.head)
+        self._recorder.say(f"attempt {self._recorder.attempt} starts on {name_some(agents.workers)}")
         try:
-            self.findings.planned = Startup(self._plan, self._journal, crew, self._wait).run()
-            self._run_program([crew.head] if self._plan.runner == "ray" else crew.nodes)
+            seen.planned = Startup(self._plan, self._recorder, agents, self._wait).run()
+            self._run_program([agents.head] if self._plan.runner == "ray" else agents.workers)
             outcome = COMPLETED
         except Ended as ended:
             outcome = ended.outcome
-        if outcome.cause == STALLED:
-            self._keep_stacks()
-        run_is_over = outcome is CANCELLED or (outcome is COMPLETED and not self.findings.paused)
-        crew.take_down(self._interruption.teardown_deadline, run_is_over)
-        self.findings.write_proof(crew.nodes)
-        configured, planned = crew.heard["configured"], self.findings.planned
-        self._diagnosis.addresses = {
-            node: configured.get(node, {}).get("summary", {}).get("address") for node in crew.nodes
-        }
-        self._diagnosis.transport = vars(self.findings.proof.transport(planned)) if planned else {}
-        self._diagnosis.weight_sync = self.findings.proof.weight_sync.summary()
-        return self.findings.last_step.judge(self._explained(self._in_hindsight(outcome)))
+        if outcome.cause == causes.STALLED:
+            self._recorder.say("the program has stalled: keeping its stacks")
+            kept = agents.ask(protocol.KeepStacks(may_abort=True))
+            agents.wait_for(kept, time.monotonic() + _STACKS_TIMEOUT_S, given_up=lambda: bool(self._stop.received_at))
+        run_is_over = outcome is CANCELLED or (outcome is COMPLETED and not seen.paused)
+        agents.take_down(self._interruption.teardown_deadline, run_is_over)
+        seen.write_proof(agents.workers)
+        self._diagnosis.nodes = agents.workers
+        return seen.last_step.judge(self._explained(self._in_hindsight(outcome)))
 
-    def _take_in(self, event: Message) -> None:
-        self.findings.take_in(event)
-        self._requirement.take_in(event)
+    def _on_event(self, event: Event) -> None:
+        self.seen.on_event(event)
+        self._requirement.on_event(event)
 
     def _run_program(self, nodes: list[str]) -> None:
         for node in nodes:
             # All logs exist before any has text, so that a reader knows whether there are several.
-            self._journal.log(node, OUTPUT_LOG, b"")
+            self._recorder.log(node, OUTPUT_LOG, b"")
         running = set(nodes)
-        for node in self._crew.nodes:
-            self._crew.hub.send(node, "run", here=node in running)
-        self._journal.note(ready_at=now())
-        self._pace.restart()
+        for node in self._agents.workers:
+            self._agents.send(node, protocol.Run((protocol.PROGRAM,) if node in running else ()))
+        self._recorder.note(ready_at=now())
+        self._timer.restart()
         self._interruption.running = True
-        self._wait(["exited"], nodes, NEVER)
+        self._wait([protocol.Exited], nodes, NEVER)
         self._exited_at = time.monotonic()
 
-    def _wait(self, kinds: Sequence[str], nodes: Sequence[str], deadline: float) -> list[str]:
-        missing = set(nodes).difference(*(self._crew.heard[kind] for kind in kinds))
+    def _wait(self, kinds: Sequence[type[Message]], nodes: Sequence[str], deadline: float) -> list[str]:
+        """Judge events until each node has sent one of these kinds. Return those that had not by the deadline."""
+        missing = set(nodes).difference(*map(self._agents.heard, kinds))
         while missing and time.monotonic() < deadline:
-            event = self._last_event = self._crew.next_event(min(deadline, self._next_tick)) or {"kind": "tick"}
-            if outcome := self._tick() if event["kind"] == "tick" else self._judge(event):
+            event = self._agents.next_event(min(deadline, self._next_tick)) or _TICK
+            self._last_message = event.message
+            if outcome := self._tick() if event is _TICK else self._judge(event):
                 raise Ended(outcome)
-            if event["kind"] in kinds:
-                missing.discard(event["node"])
+            if type(event.message) in kinds:
+                missing.discard(event.node)
         return sorted(missing)
 
     def _tick(self) -> Outcome | None:
         late = time.monotonic() - self._next_tick
         if self._interruption.running and late > self._plan.silence_timeout_s:  # Slurm had the job suspended.
-            self._pace.note_suspension(late)
+            self._timer.note_suspension(late)
             self._clock.note_suspension(late)
         self._next_tick = time.monotonic() + _TICK_S
-        disk = self._journal.disk
-        # Only then do writes wait. Otherwise each tick would queue behind every node's log, and leave no turn for news.
+        disk = self._recorder.disk
+        # Only then do writes wait. Otherwise each tick would queue behind every node's log, and starve the events.
         if disk.full_since:
             disk.flush()
         if disk.full_since and time.monotonic() - disk.full_since > self._plan.silence_timeout_s:
-            return failure.disk_full()
-        if self._interruption.running and (stalled := self._watchdog.check(self._crew.hub.last_output)):
+            return disk_full()
+        if self._interruption.running and (stalled := self._watchdog.check(self._agents.server.last_output)):
             return stalled
-        return self._interruption.check(self._pace.time_to_save())
+        return self._interruption.check(self._timer.time_to_save())
 
-    def _judge(self, event: Message) -> Outcome | None:
-        """The outcome, if this event ends the attempt."""
-        kind = event["kind"]
-        self._watchdog.take_in(event)
-        if kind in ("signal", "signalled"):
+    def _judge(self, event: Event) -> Outcome | None:
+        """Return the outcome, if this event ends the attempt."""
+        message = event.message
+        if isinstance(message, (protocol.StopSignalled, protocol.Signalled)):
             return self._interruption.on_signal(event)
-        if kind == "rank" or "weight_sync" in event:
+        if isinstance(message, (protocol.Rank, protocol.WeightSync)):
             return self._requirement.over_tcp()
-        if kind == "news" and "fitted" in event:
-            return self.findings.checkpoints.refusal
-        if kind == "looked":
+        if isinstance(message, protocol.Looked):
             return self._requirement.unproven()
-        if kind == "exited" and event["code"] == PAUSED_EXIT_CODE and self._interruption.outcome:
-            self.findings.paused = True
+        if isinstance(message, protocol.VerlFitted):
+            return self.seen.checkpoints.refusal
+        if isinstance(message, protocol.Unplaced):
+            return self._on_unplaced(message)
+        if isinstance(message, protocol.WorkersDying):
+            return self._on_dying_workers(event.node, message)
+        if isinstance(message, protocol.Exited) and message.code == PAUSED_EXIT_CODE and self._interruption.outcome:
+            self.seen.paused = True
             return None
-        if kind == "unplaced" and self._plan.verl and not self._crew.heard["metrics"]:
-            return Outcome.failed(event["why"], f"{_MORE_ROOM}, or give VERL fewer workers.", cause="ray-too-few-gpus")
-        if kind == "unplaced":
-            # Other programs, and the reward functions of a job that trains, queue on purpose.
-            self._journal.warn(f"{event['why']}. {_MORE_ROOM}.")
-        if kind == "workers-dying":
-            return self._on_dying_workers(event)
-        return failure.ending_of(event, self._crew.nodes)
+        if isinstance(message, protocol.WorkerDied):
+            self._watchdog.on_worker_died()
+        return ending_of(event, self._agents.workers)
 
-    def _on_dying_workers(self, event: Message) -> Outcome | None:
-        reason = f"{event['node']}: {event['why']}"
+    def _on_unplaced(self, message: protocol.Unplaced) -> Outcome | None:
+        if self._plan.verl and not self._agents.heard(protocol.Metrics):
+            fix = f"{_MORE_ROOM}, or give VERL fewer workers."
+            return Outcome.failed(message.why, fix, cause=causes.RAY_TOO_FEW_GPUS)
+        # Other programs, and the reward functions of a job that trains, queue on purpose.
+        self._recorder.warn(f"{message.why}. {_MORE_ROOM}.")
+        return None
+
+    def _on_dying_workers(self, node: str, message: protocol.WorkersDying) -> Outcome | None:
+        reason = f"{node}: {message.why}"
         fix = "Check the `runtime_env` and the node's Python. `logs --ray` has raylet.err, with all that they printed."
-        if self._pace.still_steps(event["for_s"]):  # It can do without them.
-            self._journal.warn(f"{reason}. {fix}")
+        if self._timer.still_steps(message.for_s):  # It can do without them.
+            self._recorder.warn(f"{reason}. {fix}")
             return None
-        return Outcome.failed(reason, fix, cause=_WORKERS_DIE)
-
-    def _keep_stacks(self) -> None:
-        crew, deadline = self._crew, time.monotonic() + _STACKS_TIMEOUT_S
-        self._journal.say("the program has stalled: keeping its stacks")
-        crew.broadcast("stacks", may_abort=True)
-        answers = ("stacks-kept", "lost", "done")
-        missing = set(crew.nodes).difference(*(crew.heard[kind] for kind in answers))
-        while missing and not self._stop.received_at and (event := crew.next_event(deadline)):
-            if event["kind"] in answers:
-                missing.discard(event["node"])
+        return Outcome.failed(reason, fix, cause=causes.RAY_WORKERS_DIE)
 
     def _in_hindsight(self, outcome: Outcome) -> Outcome:
-        """The first news of a failure is often only its symptom."""
-        crew, findings, asked = self._crew, self.findings, self._interruption.outcome
+        """Weigh all events, since the first of a failure is often only its symptom."""
+        agents, paused, asked = self._agents, self.seen.paused, self._interruption.outcome
         if outcome is COMPLETED and (cut_short := self._interruption.behind_a_clean_exit(self._exited_at)):
             return cut_short
-        if outcome is COMPLETED and not findings.paused:
+        if outcome is COMPLETED and not paused:
             if doubt := self._requirement.doubt():
-                self._journal.warn(doubt)
+                self._recorder.warn(doubt)
             return self._requirement.over_tcp() or self._requirement.unproven() or outcome
-        dead = crew.dead_nodes()
-        if self._stop.received_at or (self._could_be_slurms_doing() and not findings.paused and self._stop.arrives()):
+        dead = agents.dead_nodes()
+        if self._stop.received_at or (self._could_be_slurms_doing() and not paused and self._stop.arrives()):
             ended = self._stop.outcome()
-            if ended.cause == NODE_FAILURE and dead:
+            if ended.cause == causes.NODE_FAILURE and dead:
                 return replace(ended, reason=f"Slurm lost {name_some(dead)}", blamed=tuple(dead), fix=RESUME)
             return ended
         if broken := self._requirement.over_tcp():
             return broken
-        if self._journal.disk.is_full():
-            return failure.disk_full(outcome.exit_code or 1)
+        if self._recorder.disk.is_full():
+            return disk_full(outcome.exit_code or 1)
         if dead:
-            lost = [crew.heard["lost"][node]["why"] for node in dead if node in crew.heard["lost"]]
-            return failure.lost(dead, lost[0] if lost else f"it fell silent, and {outcome.reason}", crew.nodes)
-        if asked and (findings.paused or asked is PREEMPTED):
+            whys = (it.why for it in map(agents.heard(protocol.Lost).get, dead) if it)
+            return lost(dead, next(whys, f"it fell silent, and {outcome.reason}"), agents.nodes)
+        if asked and (paused or asked is PREEMPTED):
             return asked
-        if self._last_event["kind"] in ("agent-ended", "step-ended"):
-            ended_unheard = set(crew.step.ended_on).difference(crew.heard["hello"])
-            absent = tuple(node for node in crew.nodes if node in ended_unheard)
-            blamed = absent if len(absent) < len(crew.nodes) else ()
-            return Outcome.failed(f"{outcome.reason}: {crew.step.complaint()}", "See `logs --job`.", blamed=blamed)
+        if isinstance(self._last_message, _SRUNS_ENDINGS):
+            ended_unheard = set(agents.step.ended_on).difference(agents.heard(protocol.Hello))
+            absent = tuple(node for node in agents.nodes if node in ended_unheard)
+            blamed = absent if len(absent) < len(agents.nodes) else ()
+            return Outcome.failed(f"{outcome.reason}: {agents.step.complaint()}", "See `logs --job`.", blamed=blamed)
         return outcome
 
     def _explained(self, outcome: Outcome) -> Outcome:
-        """Where all that we saw is that something ended, or stood still, the logs may say why."""
-        findings = self.findings
-        stuck = outcome is OUT_OF_TIME and self._plan.verl and not (findings.checkpoints.saved or findings.paused)
-        if not stuck and outcome.cause not in (PROGRAM_ERROR, START_FAILED, STALLED, RAY_DIED):
+        """Ask the logs why, where all that we saw is that something ended or stood still."""
+        seen, in_the_program = self.seen, outcome.cause in (causes.PROGRAM_ERROR, causes.STALLED)
+        stuck = outcome is OUT_OF_TIME and self._plan.verl and not (seen.checkpoints.saved or seen.paused)
+        if not (stuck or in_the_program or outcome.cause in (causes.START_FAILED, causes.RAY_DIED)):
             return outcome
-        heard = (findings.rdma_errors, findings.ports) if outcome.cause in (PROGRAM_ERROR, STALLED) else ({}, {})
-        return failure.explained(outcome, self._diagnosis.of_logs(outcome), *heard, self._crew.nodes)
+        errors, ports = (seen.rdma_errors, seen.ports) if in_the_program else ({}, {})
+        return explained(outcome, self._diagnosis.of_logs(outcome), errors, ports, self._agents.workers)
 
     def _could_be_slurms_doing(self) -> bool:
-        event = self._last_event
-        if event["kind"] == "exited":
-            return not 0 < event["code"] < 128 or event["code"] == signal.SIGTERM
-        return event["kind"] in ("failed", "ray-died", "lost", "agent-ended", "step-ended")
+        message = self._last_message
+        if isinstance(message, protocol.Exited):
+            return not 0 < message.code < 128 or message.code == signal.SIGTERM
+        return isinstance(message, (protocol.Failed, protocol.RayDied, protocol.Lost, *_SRUNS_ENDINGS))

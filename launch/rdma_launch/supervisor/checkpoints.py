@@ -7,9 +7,10 @@ import itertools
 import threading
 from pathlib import Path
 
-from rdma_launch.channel import Message
+from rdma_launch.causes import SHARED_CHECKPOINTS
 from rdma_launch.errors import name_some
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import CheckpointSettings, Resumed, Saved
 from rdma_launch.run.checkpoints import (
     attempts_that_saved,
     checkpoints_of,
@@ -24,35 +25,31 @@ from rdma_launch.supervisor.recorder import RunRecorder
 from rdma_launch.util.processes import in_background
 from rdma_launch.verl.checkpoints import NEWER_ONES_KEPT, Checkpoints, step_of
 
-_SHARED = "shared-checkpoints"
 
-
-def prepare_start(plan: Plan, journal: RunRecorder) -> str | None:
+def prepare_start(plan: Plan, recorder: RunRecorder) -> str | None:
     """Set aside what the attempt must not build on. Return the checkpoint that it must load, if the run has one."""
-    folder, record = journal.folder, journal.record
-    if moved := clear_the_way(folder, record, journal.attempt, plan.verl):
-        journal.say(f"moved {name_some(moved)} to {folder.superseded(journal.attempt)}")
-    chosen = (record["going_back"] or {}).get("own_checkpoint")
+    folder, record = recorder.folder, recorder.record
+    if moved := clear_the_way(folder, record, recorder.attempt, plan.verl):
+        recorder.say(f"moved {name_some(moved)} to {folder.superseded(recorder.attempt)}")
+    chosen = going_back["own_checkpoint"] if (going_back := record["going_back"]) else None
     left = set(Checkpoints(folder.checkpoints).steps()) - {chosen}
-    # Were this lost, the next attempt would go back again, past what this one has saved.
-    journal.store(going_back=None, expendable_checkpoints=[it for it in record["expendable_checkpoints"] if it in left])
+    recorder.store_start([it for it in record["expendable_checkpoints"] if it in left])
     if not plan.verl:
         return None
     if newest := newest_checkpoint(folder, record):
         return str(newest)
     saving = attempts_that_saved(record)
     if saving and plan.container and not (inside := checkpoints_of(folder, saving[-1])).path.exists():
-        return str(inside.folder(saving[-1]["checkpoint_step"]))  # Only the container has that folder.
+        return str(inside.folder(saving[-1]["checkpoint_step"] or 0))  # Only the container has that folder.
     return None
 
 
 class CheckpointWatch:
     """Hears of checkpoints from the plug-in. For a trainer that does not load it, it follows VERL's tracker file."""
 
-    def __init__(self, plan: Plan, journal: RunRecorder) -> None:
-        self._plan, self._journal = plan, journal
-        # What the head found in the job's config; see `verl/fit.py`.
-        self._settings: Message = {}
+    def __init__(self, plan: Plan, recorder: RunRecorder) -> None:
+        self._plan, self._recorder = plan, recorder
+        self._settings: CheckpointSettings | None = None
         self._checkpoints: Checkpoints | None = None
         self._is_ours = self._follows_tracker = False
         self._step: int | None = None
@@ -65,27 +62,27 @@ class CheckpointWatch:
         # Set when the attempt must not start.
         self.refusal: Outcome | None = None
 
-    def on_settings(self, settings: Message) -> None:
+    def on_settings(self, settings: CheckpointSettings) -> None:
         """The head has seen the job's config, and the program has not started yet."""
-        journal, self._settings, self._starts_from = self._journal, settings, settings["starts_from"]
-        if not self._starts_from and (logged := last_step(journal.folder)):
-            journal.warn(f"there is no checkpoint, so training starts again, after {logged['step']} step(s)")
-        if not settings["folder"]:
+        recorder, self._settings, self._starts_from = self._recorder, settings, settings.starts_from
+        if not self._starts_from and (logged := last_step(recorder.folder)):
+            recorder.warn(f"there is no checkpoint, so training starts again, after {logged['step']} step(s)")
+        if not settings.folder:
             return
-        self._checkpoints, self._follows_tracker = Checkpoints(Path(settings["folder"])), True
+        self._checkpoints, self._follows_tracker = Checkpoints(Path(settings.folder)), True
         self._step, self._found = self._checkpoints.named(), set(self._checkpoints.steps())
-        theirs = self._note_folder(settings["folder"]) if settings["saves"] else None
-        if theirs and (rival := rival_for(journal.folder, theirs)):
+        theirs = self._note_folder(settings.folder) if settings.saves else None
+        if theirs and (rival := rival_for(recorder.folder, theirs)):
             reason = f"the run {rival.path} keeps its checkpoints in {theirs} too, and each would load the other's"
             fix = "Give each run a `trainer.default_local_dir` of its own, or leave that key to the launcher."
-            self.refusal = Outcome.failed(reason, fix, cause=_SHARED)
+            self.refusal = Outcome.failed(reason, fix, cause=SHARED_CHECKPOINTS)
 
     def look(self, has_stepped: bool) -> None:
         if not self._checkpoints:
             return
         if has_stepped and self._follows_tracker and self._starts_from:
-            self._on_resumed(Path(self._starts_from), None)
-        if self._settings.get("async_save"):
+            self.on_resumed(Resumed(self._starts_from))
+        if self._settings and self._settings.async_save:
             self._name_finished_save(self._checkpoints)
         elif not self._follows_tracker:
             return
@@ -100,14 +97,13 @@ class CheckpointWatch:
             self._step = None
         self._follows_tracker = False
 
-    def on_news(self, news: Message) -> None:
-        if "resumed" in news:
-            self._on_resumed(Path(news["resumed"]), news["line"])
-        elif (news["saved"] or 0) > (self._step or 0):
+    def on_saved(self, event: Saved) -> None:
+        """Take the plug-in's word of a checkpoint."""
+        if event.step and event.step > (self._step or 0):
             if not self._checkpoints:
                 # The head could not work it out, as with `${now:...}`.
-                self._note_folder(news["folder"])
-            self._on_saved(news["saved"], news.get("paused", False))
+                self._note_folder(event.folder)
+            self._on_saved(event.step, event.paused)
 
     def finish(self, completed: bool) -> None:
         if completed:
@@ -128,41 +124,44 @@ class CheckpointWatch:
 
     def _note_folder(self, folder: str) -> str | None:
         """Return it, if it is the user's own."""
-        theirs = users_folder(self._journal.folder, folder)
+        theirs = users_folder(self._recorder.folder, folder)
         self._checkpoints, self._is_ours = Checkpoints(Path(folder)), theirs is None and bool(self._settings)
-        self._journal.record["checkpoint_dir"] = theirs
-        self._journal.note(checkpoint_dir=theirs)
+        self._recorder.record["checkpoint_dir"] = theirs
+        self._recorder.note(checkpoint_dir=theirs)
         return theirs
 
-    def _on_resumed(self, checkpoint: Path, line: str | None) -> None:
-        journal, step, self._starts_from = self._journal, step_of(checkpoint), None
-        whose = f", in {theirs}" if (theirs := users_folder(journal.folder, checkpoint.parent)) else ""
-        journal.say(f"resuming from the checkpoint of step {step}{whose}")
-        journal.note(resumed_step=step)
+    def on_resumed(self, event: Resumed) -> None:
+        """Put on record which checkpoint the trainer has loaded."""
+        checkpoint, line = Path(event.checkpoint), event.line
+        recorder, step, self._starts_from = self._recorder, step_of(checkpoint), None
+        whose = f", in {theirs}" if (theirs := users_folder(recorder.folder, checkpoint.parent)) else ""
+        recorder.say(f"resuming from the checkpoint of step {step}{whose}")
+        recorder.note(resumed_step=step)
         if not self._follows_tracker:
             self._step = step
         if line:
-            journal.metrics(line.encode(), recovered=True)
+            recorder.metrics(line.encode(), recovered=True)
 
     def _on_saved(self, step: int, on_request: bool) -> None:
         self._step, self.saved = step, True
-        if self._is_ours:
-            every = self._settings["users_save_freq"]
+        ours = self._settings if self._is_ours else None
+        if ours:
+            every = ours.users_save_freq
             unasked = every is None or (on_request and (every <= 0 or step % every != 0))
             self._set_expendable(step, unasked and self._plan.retries > 0)
-        self._journal.note(checkpoint_step=step)
-        if self._is_ours and not self._settings["keeps_all"]:
-            expendable = set(self._journal.record["expendable_checkpoints"])
+        self._recorder.note(checkpoint_step=step)
+        if ours and not ours.keeps_all:
+            expendable = set(self._recorder.record["expendable_checkpoints"])
             # Removing a large one takes long, and the supervisor must go on listening.
             self._pruning = [it for it in self._pruning if it.is_alive()]
-            self._pruning.append(in_background(self._prune, step, expendable))
+            self._pruning.append(in_background(self._prune, step, expendable, ours.keep))
 
     def _set_expendable(self, step: int | None, expendable: bool) -> None:
-        others = [it for it in self._journal.record["expendable_checkpoints"] if it != step]
-        self._journal.record["expendable_checkpoints"] = [*others, step] if expendable else others
+        others = [it for it in self._recorder.record["expendable_checkpoints"] if it != step]
+        self._recorder.record["expendable_checkpoints"] = [*others, step] if expendable and step is not None else others
 
-    def _prune(self, newest: int, expendable: set[int]) -> None:
-        checkpoints, keep = Checkpoints(self._journal.folder.checkpoints), self._settings["keep"]
+    def _prune(self, newest: int, expendable: set[int], keep: int | None) -> None:
+        checkpoints = Checkpoints(self._recorder.folder.checkpoints)
         if not keep and not expendable:
             return
         with self._one_at_a_time:

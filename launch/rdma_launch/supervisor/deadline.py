@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rdma_launch.channel import Message
+from rdma_launch.causes import ENDED_BY_SLURM, KILLED
 from rdma_launch.plan import NSYS_PATIENCE_S, Plan
-from rdma_launch.run.record import ENDED_BY_SLURM
+from rdma_launch.protocol import Event, Pause, Signalled
 from rdma_launch.slurm.allocation import time_left
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.supervisor.agents import TEARDOWN_TIMEOUT_S, AgentGroup
@@ -92,16 +92,17 @@ class StopSignal:
 
 
 class Interruption:
-    def __init__(self, plan: Plan, journal: RunRecorder, crew: AgentGroup, clock: Clock, stop: StopSignal) -> None:
-        self._plan, self._journal, self._crew, self._clock, self._stop = plan, journal, crew, clock, stop
+    def __init__(self, plan: Plan, recorder: RunRecorder, agents: AgentGroup, clock: Clock, stop: StopSignal) -> None:
+        self._plan, self._recorder, self._agents, self._clock, self._stop = plan, recorder, agents, clock, stop
         self._give_up_at = NEVER
         self.running = False
         # Set once the program has been asked to save.
         self.outcome: Outcome | None = None
 
-    def on_signal(self, event: Message) -> Outcome | None:
+    def on_signal(self, event: Event) -> Outcome | None:
         """Slurm signals the batch script when it ends a job, and only the steps when it warns of a preemption."""
-        if self.outcome and event["kind"] == "signalled":
+        number = event.message.number if isinstance(event.message, Signalled) else None
+        if self.outcome and number:
             return None
         if self._stop.arrives():
             outcome, self._give_up_at = self._stop.outcome(), (self._stop.received_at or 0) + _SAVE_AFTER_SIGNAL_S
@@ -109,8 +110,8 @@ class Interruption:
             if not self._plan.local:
                 self._clock.ask_slurm()
             if not self._clock.preempted:
-                reason = f"{event['node']}: the agent was told to stop by signal {event['number']}"
-                return Outcome.failed(reason, "", cause="killed", transient=True)
+                reason = f"{event.node}: the agent was told to stop by signal {number}"
+                return Outcome.failed(reason, "", cause=KILLED)
             outcome = PREEMPTED
         if not (self._plan.retries and self.running and outcome.cause == ENDED_BY_SLURM):
             return outcome
@@ -125,8 +126,8 @@ class Interruption:
         self.running = False
         if self._stop.received_at and self._stop.received_at < exited_at + _SIGNAL_LAG_S:
             return self._stop.outcome()
-        if signalled := next(iter(self._crew.heard["signalled"].values()), None):
-            return self.outcome or self.on_signal(signalled)
+        for node, message in self._agents.heard(Signalled).items():
+            return self.outcome or self.on_signal(Event(message, node))
         return None
 
     def check(self, time_to_save_s: float) -> Outcome | None:
@@ -141,20 +142,20 @@ class Interruption:
             and clock.end - now <= min(time_to_save_s, (clock.end - clock.started) / 2) < NEVER
         ):
             self._ask_to_save(ending)
-        if now >= min(self._give_up_at, clock.end - _BEFORE_THE_LIMIT_S * (not self._plan.local)):
+        if now >= min(self._give_up_at, clock.end if self._plan.local else clock.end - _BEFORE_THE_LIMIT_S):
             return self.outcome or ending
         return None
 
     def teardown_deadline(self, started: float) -> float:
         """It moves on while logs still arrive, since those of many nodes take long to write."""
-        usual = started + TEARDOWN_TIMEOUT_S + NSYS_PATIENCE_S * (self._plan.profiler == "nsys")
+        usual = started + TEARDOWN_TIMEOUT_S + (NSYS_PATIENCE_S if self._plan.profiler == "nsys" else 0)
         latest = min(started + _LONGEST_TEARDOWN_S, self._clock.end - _BEFORE_THE_LIMIT_S)
-        for_logs = min(self._crew.hub.last_output + TEARDOWN_TIMEOUT_S, latest)
+        for_logs = min(self._agents.server.last_output + TEARDOWN_TIMEOUT_S, latest)
         return min(max(usual, for_logs), (self._stop.received_at or NEVER) + _DONE_AFTER_SIGNAL_S)
 
     def _ask_to_save(self, outcome: Outcome) -> None:
         if not self.outcome:
             why = "the time limit is near" if outcome is OUT_OF_TIME else outcome.reason
-            self._journal.say(f"{why}: asking the program to save and stop")
-            self._crew.broadcast("pause")
+            self._recorder.say(f"{why}: asking the program to save and stop")
+            self._agents.broadcast(Pause())
         self.outcome = outcome

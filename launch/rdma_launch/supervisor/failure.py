@@ -8,15 +8,29 @@ import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rdma_launch.channel import Message
-from rdma_launch.diagnose.finding import UNKNOWN, Finding
+from rdma_launch import protocol
+from rdma_launch.causes import (
+    BAD_CONFIG,
+    CAUSES,
+    DISK_FULL,
+    ENDED_BY_SLURM,
+    HOST_OOM,
+    KILLED,
+    LINK_DOWN,
+    NODE,
+    NODE_FAILURE,
+    PROGRAM_ERROR,
+    RAY_DIED,
+    UNKNOWN,
+)
+from rdma_launch.diagnose.finding import Finding
 from rdma_launch.diagnose.origin import message_of
-from rdma_launch.diagnose.rule import NODE
 from rdma_launch.diagnose.rules import RULE_OF
 from rdma_launch.diagnose.runs import join, read_attempt
 from rdma_launch.errors import name_some
 from rdma_launch.plan import Plan
-from rdma_launch.run.record import ENDED_BY_SLURM, NODE_FAILURE, PROGRAM_ERROR, RAY_DIED, RESUME, Record
+from rdma_launch.protocol import Event
+from rdma_launch.run.record import RESUME
 from rdma_launch.supervisor.deadline import StopSignal
 from rdma_launch.supervisor.outcome import COMPLETED, Outcome
 from rdma_launch.supervisor.recorder import RunRecorder
@@ -28,30 +42,27 @@ _DIAGNOSIS_TIMEOUT_S = 20.0
 # Of the 30 s from Slurm's signal to its SIGKILL.
 _DONE_AFTER_SIGNAL_S = 25.0
 
-_BAD_CONFIG = "bad-config"
 
-
-def ending_of(event: Message, nodes: Sequence[str]) -> Outcome | None:
-    kind, node = event["kind"], event.get("node", "")
-    if event.get("out_of_memory"):
-        reason = f"{node}: {event['why']} as memory ran out"
-        return Outcome.failed(reason, "Ask for more with `memory`, or offload less.", _FROM_OUTSIDE[0], "host-oom")
-    if kind == "exited" and event["code"]:
-        code = shell_exit_code(event["code"])
-        killed = code in _FROM_OUTSIDE
-        cause = "killed" if killed else PROGRAM_ERROR
-        return Outcome.failed(f"{node}: {event['why']}", "See `logs`.", code, cause, transient=killed)
-    if kind == "ray-died":
-        return Outcome.failed(f"{node}: {event['why']}", "See `logs --ray`.", cause=RAY_DIED, transient=True)
-    if kind == "failed":
-        return Outcome.failed(
-            f"{node}: {event['reason']}", event["fix"], blamed=(node,) * event.get("node_at_fault", 0)
-        )
-    if kind == "lost":
-        return lost([node], event["why"], nodes)
-    if kind in ("agent-ended", "step-ended"):
-        where = f"the agent on {event['nodes']}" if kind == "agent-ended" else "the agents"
-        return Outcome.failed(f"{where} ended early", "See `logs --job`.")
+def ending_of(event: Event, nodes: Sequence[str]) -> Outcome | None:
+    """Return the failure that an event reports, if it reports one."""
+    message, node, _ = event
+    if isinstance(message, (protocol.Exited, protocol.RayDied)) and message.out_of_memory:
+        reason = f"{node}: {message.why} as memory ran out"
+        return Outcome.failed(reason, "Ask for more with `memory`, or offload less.", _FROM_OUTSIDE[0], HOST_OOM)
+    if isinstance(message, protocol.Exited) and message.code:
+        code = shell_exit_code(message.code)
+        cause = KILLED if code in _FROM_OUTSIDE else PROGRAM_ERROR
+        return Outcome.failed(f"{node}: {message.why}", "See `logs`.", code, cause)
+    if isinstance(message, protocol.RayDied):
+        return Outcome.failed(f"{node}: {message.why}", "See `logs --ray`.", cause=RAY_DIED)
+    if isinstance(message, protocol.Failed):
+        return Outcome.failed(f"{node}: {message.fault.message}", message.fault.fix, blamed=message.fault.blamed)
+    if isinstance(message, protocol.Lost):
+        return lost([node], message.why, nodes)
+    if isinstance(message, protocol.AgentEnded):
+        return Outcome.failed(f"the agent on {message.nodes} ended early", "See `logs --job`.")
+    if isinstance(message, protocol.StepEnded):
+        return Outcome.failed("the agents ended early", "See `logs --job`.")
     return None
 
 
@@ -63,56 +74,58 @@ def lost(dead: Sequence[str], why: str, nodes: Sequence[str]) -> Outcome:
 
 
 def disk_full(exit_code: int = 1) -> Outcome:
-    return Outcome.failed("the run folder's disk is full", f"Make room. {RESUME}", exit_code, "disk-full")
+    return Outcome.failed("the run folder's disk is full", f"Make room. {RESUME}", exit_code, DISK_FULL)
 
 
 def results_lost(why: str) -> Outcome:
     reason = f"the program reached its end, but some of its steps or output could not be stored ({why})"
     fix = "Make room on the run folder's disk, or mend it. Then see what `logs` and the checkpoints hold."
-    return Outcome.failed(reason, fix, cause="disk-full")
+    return Outcome.failed(reason, fix, cause=DISK_FULL)
 
 
 def explained(
     outcome: Outcome,
     found: Sequence[Finding],
     errors: Mapping[str, Mapping[str, str]],
-    ports: Mapping[str, Mapping[str, Message]],
+    ports: Mapping[str, Mapping[str, protocol.PortReport]],
     nodes: Sequence[str],
 ) -> Outcome:
     """The outcome by the diagnosis of its logs. `errors` and `ports` are as for `fabric_behind`."""
     fabric = fabric_behind(outcome, errors, ports)
     # Unless an agent reported it in time, an RDMA error follows from our own killing. How Slurm ends a job is known.
-    unheard = {cause for cause, rule in RULE_OF.items() if rule.of_rdma and not fabric} | {ENDED_BY_SLURM}
+    unheard = {name for name, cause in CAUSES.items() if cause.of_rdma and not fabric} | {ENDED_BY_SLURM}
     finding = next((it for it in found if it.fatal and it.cause not in unheard), None)
-    rule = RULE_OF.get(finding.cause if finding else UNKNOWN)
-    if fabric and (not finding or (_ports_down(ports) and (not rule or rule.of_rdma))):
+    cause = CAUSES[finding.cause] if finding and finding.cause != UNKNOWN else None
+    if fabric and (not finding or (_ports_down(ports) and (not cause or cause.of_rdma))):
         return fabric
-    if not finding or not rule:
+    if not finding or not cause:
         return outcome
-    at_fault = [host for host in finding.hosts if host in nodes] if rule.blame == NODE else []
-    if len(at_fault) > 1 and (rule.of_rdma or len(at_fault) == len(nodes)):
+    at_fault = [host for host in finding.hosts if host in nodes] if cause.blame == NODE else []
+    if len(at_fault) > 1 and (cause.of_rdma or len(at_fault) == len(nodes)):
         at_fault = []  # A switch, or the site's set-up.
-    what = f"{name_some(at_fault)}: " * bool(at_fault) + finding.summary.rstrip(".")
-    return _by_rule(outcome, finding.cause, what, finding.evidence[0], at_fault or outcome.blamed * rule.retry)
+    what = finding.summary.rstrip(".")
+    if at_fault:
+        return _with_cause(outcome, finding.cause, f"{name_some(at_fault)}: {what}", finding.evidence[0], at_fault)
+    return _with_cause(outcome, finding.cause, what, finding.evidence[0], outcome.blamed if cause.retry else ())
 
 
 def fabric_behind(
-    outcome: Outcome, errors: Mapping[str, Mapping[str, str]], ports: Mapping[str, Mapping[str, Message]]
+    outcome: Outcome, errors: Mapping[str, Mapping[str, str]], ports: Mapping[str, Mapping[str, protocol.PortReport]]
 ) -> Outcome | None:
     """`errors` has, for each cause, a line from each node that logged it. `ports` are the rails at the end."""
     down = _ports_down(ports)
     # A port that came back, with no transfer failing, did no harm.
-    if not down and not errors.keys() - {"link-down"}:
+    if not down and not errors.keys() - {LINK_DOWN}:
         return None
-    evidence = {**errors, **({"link-down": down} if down else {})}
+    evidence = {**errors, **({LINK_DOWN: down} if down else {})}
     rules = [rule for rule in RULE_OF.values() if rule.cause in evidence]
-    rule = min(rules, key=lambda rule: (rule.weight, rule.blame != NODE))
+    rule = min(rules, key=lambda rule: (rule.weight, CAUSES[rule.cause].blame != NODE))
     node, line = next(iter(evidence[rule.cause].items()))
-    alone = rule.blame == NODE and len(evidence[rule.cause]) == 1
-    return _by_rule(outcome, rule.cause, f"RDMA failed on {node}", line, [node] * alone)
+    alone = CAUSES[rule.cause].blame == NODE and len(evidence[rule.cause]) == 1
+    return _with_cause(outcome, rule.cause, f"RDMA failed on {node}", line, [node] if alone else [])
 
 
-def _ports_down(ports: Mapping[str, Mapping[str, Message]]) -> dict[str, str]:
+def _ports_down(ports: Mapping[str, Mapping[str, protocol.PortReport]]) -> dict[str, str]:
     return {
         node: f"{rail} is {port['state']}"
         for node, rails in ports.items()
@@ -121,20 +134,18 @@ def _ports_down(ports: Mapping[str, Mapping[str, Message]]) -> dict[str, str]:
     }
 
 
-def _by_rule(outcome: Outcome, cause: str, what: str, line: str, blamed: Sequence[str]) -> Outcome:
-    rule, said = RULE_OF[cause], message_of(line).rpartition("NCCL WARN ")[2][:200]
+def _with_cause(outcome: Outcome, cause: str, what: str, line: str, blamed: Sequence[str]) -> Outcome:
+    said = message_of(line).rpartition("NCCL WARN ")[2][:200]
     reason = f"{what} ({said}); {outcome.reason}"
-    failed = Outcome.failed(reason, rule.fix, outcome.exit_code, cause, tuple(blamed), transient=rule.retry)
-    return replace(failed, rdma_error=rule.of_rdma)
+    failed = Outcome.failed(reason, CAUSES[cause].fix, outcome.exit_code, cause, tuple(blamed))
+    return replace(failed, rdma_error=CAUSES[cause].of_rdma)
 
 
 class Diagnosis:
-    def __init__(self, plan: Plan, journal: RunRecorder, stop: StopSignal) -> None:
-        self._plan, self._journal, self._stop = plan, journal, stop
-        # Each node's address, and the transport, as far as the attempt got.
-        self.addresses: dict[str, str | None] = {}
-        self.transport: Record = {}
-        self.weight_sync: list[Record] = []
+    def __init__(self, plan: Plan, recorder: RunRecorder, stop: StopSignal) -> None:
+        self._plan, self._recorder, self._stop = plan, recorder, stop
+        # The attempt's workers, once it has any.
+        self.nodes: list[str] = []
         self._found: list[Finding] | None = None
 
     def of_logs(self, outcome: Outcome) -> list[Finding]:
@@ -143,32 +154,34 @@ class Diagnosis:
             deadline = time.monotonic() + _DIAGNOSIS_TIMEOUT_S
             if self._stop.received_at:
                 deadline = min(deadline, self._stop.received_at + _DONE_AFTER_SIGNAL_S)
-            journal = self._journal
+            recorder = self._recorder
+            addresses = {node: it.get("address") for node, it in self._summaries().items()}
             try:
-                found = read_attempt(journal.folder, journal.attempt, self.addresses, outcome.cause, deadline)
-                self._found = [finding.redacted(journal.secrets.redactor) for finding in found]
+                found = read_attempt(recorder.folder, recorder.attempt, addresses, outcome.cause, deadline)
+                self._found = [finding.redacted(recorder.secrets.redactor) for finding in found]
             except Exception:
                 traceback.print_exc()
         return self._found
 
+    def _summaries(self) -> dict[str, protocol.NodeSummary]:
+        return {node: self._recorder.current["nodes"].get(node, {}) for node in self.nodes}
+
     def put_on_record(self, outcome: Outcome) -> None:
         nothing_to_find = outcome.state == "completed" and self._plan.nodes == 1
-        ending = {**vars(outcome), "ended_at": None, "nodes": self.addresses, "transport": self.transport}
-        ending["weight_sync"] = self.weight_sync
+        ending = self._recorder.current | outcome.as_ending()
+        ending.update({"fix": outcome.fix, "ended_at": None, "nodes": self._summaries()})
         findings = join(ending, [] if nothing_to_find else self.of_logs(outcome), self._plan.rdma)
-        self._journal.note(diagnosis=[finding.to_json() for finding in findings])
+        self._recorder.note(diagnosis=[finding.to_json() for finding in findings])
         # The rest is said with the outcome, or was said when it was seen.
         for finding in findings:
             if finding.fatal and finding.evidence != [outcome.reason]:
                 heading, *rest = finding.lines()
                 for line in (f"diagnosis: {heading}", *rest):
-                    self._journal.say(line)
+                    self._recorder.say(line)
 
 
 class LastStep:
     """Holds the steps of one attempt against the last step, as far as the head node or the plug-in knows that."""
-
-    NEWS = frozenset(("steps", "reached", "refused"))
 
     def __init__(self, attempt: int) -> None:
         self._is_first_attempt = attempt == 1
@@ -176,27 +189,30 @@ class LastStep:
         self._after = 0
         self._last: int | None = None
         self._reached = 0
-        self._refusal: Message | None = None
+        self._refusal: protocol.Refused | None = None
 
-    def expect(self, steps: Message | None) -> None:
+    def expect(self, steps: protocol.Steps | None) -> None:
         """Take the steps from the job's config, or from the trainer, which knows how long an epoch is."""
         if steps:
-            self._after, self._last = steps["after"], steps["last"]
+            self._after, self._last = steps.after, steps.last
 
     def reached(self, step: int) -> None:
         """Take a step that was logged."""
         self._reached = max(self._reached, step)
 
-    def on_news(self, news: Message) -> None:
+    def on_event(self, event: protocol.Steps | protocol.Reached | protocol.Refused) -> None:
         """Take what the plug-in tells. With a refusal, it ends the program before its first step."""
-        self.expect(news.get("steps"))
-        self.reached(news.get("reached", 0))
-        self._refusal = news.get("refused", self._refusal)
+        if isinstance(event, protocol.Steps):
+            self.expect(event)
+        elif isinstance(event, protocol.Reached):
+            self.reached(event.step)
+        else:
+            self._refusal = event
 
     def judge(self, outcome: Outcome) -> Outcome:
         """Return the attempt's outcome, given the one that follows from the program's exit."""
         if self._refusal and (outcome is COMPLETED or outcome.cause == PROGRAM_ERROR):
-            return Outcome.failed(self._refusal["reason"], self._refusal["fix"], cause=_BAD_CONFIG)
+            return Outcome.failed(self._refusal.reason, self._refusal.fix, cause=BAD_CONFIG)
         last, after = self._last, self._after
         if outcome is not COMPLETED or last is None or self._reached >= max(last, after + 1):
             return outcome
@@ -204,7 +220,7 @@ class LastStep:
         if after > last or (after == last > 0 and self._is_first_attempt):
             reason = f"nothing was trained: the checkpoint is of step {after}, and the job ends with step {last}"
             fix = f"Set `trainer.total_training_steps` above {after}: it counts the checkpoint's steps too."
-            return Outcome.failed(reason, fix, cause=_BAD_CONFIG)
+            return Outcome.failed(reason, fix, cause=BAD_CONFIG)
         if after < last:
             reason = f"the trainer exited with code 0 after step {max(after, self._reached)} of {last}"
             fix = f"If its data ran out, raise `trainer.total_epochs`; else see `logs`. {RESUME}"

@@ -70,7 +70,7 @@ class Lease:
 
     def follow_move(self) -> None:
         """The program was given paths under the old name, so that must lead to the folder until the job has ended."""
-        old, news = self._folder.path, None
+        old, text = self._folder.path, None
         with self._lock, contextlib.suppress(OSError):
             if self._released or self._open.is_at(old):
                 return
@@ -81,12 +81,12 @@ class Lease:
                 raise LeaseLost.of(f"the run folder was moved or removed, and another run now has its name, {old}")
             if moved := self._open.locate():
                 _link(old, moved)
-                news = f"the run folder is now {moved.path}. Until the job ends, {old} is a link to it"
+                text = f"the run folder is now {moved.path}. Until the job ends, {old} is a link to it"
             else:
                 self._make_again()
-                news = f"the run folder was removed, or moved out of reach. The rest of the run goes to {old}"
-        if news:
-            self.on_move(news)
+                text = f"the run folder was removed, or moved out of reach. The rest of the run goes to {old}"
+        if text:
+            self.on_move(text)
 
     def release(self) -> None:
         """Let go of the run, for another job to take."""

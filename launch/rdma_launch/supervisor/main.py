@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import subprocess
 import time
@@ -14,13 +13,14 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from rdma_launch.errors import LaunchError, name_some
-from rdma_launch.plan import SHELL_STATE_VARIABLE, Plan
+from rdma_launch.plan import SHELL_STATE_VARIABLE, Plan, read_plan
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.queueing import Unanswered, queue_again
 from rdma_launch.run.record import ENDED, RESUME
 from rdma_launch.run.submission import MARK_VARIABLE
 from rdma_launch.slurm.allocation import in_borrowed_allocation, own_job_id
-from rdma_launch.slurm.commands import SlurmError, slurm
+from rdma_launch.slurm.commands import SlurmError
+from rdma_launch.slurm.queue import may_requeue, requeue
 from rdma_launch.supervisor.attempt import Attempt
 from rdma_launch.supervisor.checkpoints import prepare_start
 from rdma_launch.supervisor.deadline import Clock, StopSignal
@@ -39,7 +39,7 @@ _OF_THIS_ALLOCATION = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVI
 
 def main(arguments: list[str]) -> int:
     folder = RunFolder(Path(arguments[0]))
-    job_id = None if _read_plan(folder).local else own_job_id()
+    job_id = None if read_plan(folder.plan).local else own_job_id()
     try:
         lease = Lease(folder, os.environ.pop(MARK_VARIABLE, None), job_id)
     except LeaseLost as loss:
@@ -48,12 +48,8 @@ def main(arguments: list[str]) -> int:
     adopt_orphans()
     raise_soft_limits()
     # Read again, since the lease may have had to wait for NFS to show what `resume` wrote.
-    plan = _read_plan(folder)
+    plan = read_plan(folder.plan)
     return Supervisor(plan, folder, job_id, lease, StopSignal(folder.job_log, plan.local)).run(arguments[1:])
-
-
-def _read_plan(folder: RunFolder) -> Plan:
-    return Plan(**json.loads(folder.plan.read_bytes()))
 
 
 def _leave(loss: LeaseLost) -> NoReturn:
@@ -72,7 +68,7 @@ class Supervisor:
     def __init__(self, plan: Plan, folder: RunFolder, job_id: str | None, lease: Lease, stop: StopSignal) -> None:
         self._plan, self._folder, self._lease, self._stop = plan, folder, lease, stop
         self._begin(RunRecorder(folder, job_id, plan.nodes))
-        self._handover = Requeuer(plan, folder, self.journal.warn)
+        self._requeuer = Requeuer(plan, folder, self.recorder.warn)
         self._clock = Clock(plan)
         lease.on_move = self._on_move
 
@@ -85,13 +81,13 @@ class Supervisor:
     def conclude(self, outcome: Outcome, saved: bool) -> int | None:
         """Put an attempt's end on record. Return the job's exit code, or None if the next attempt is made here."""
         if outcome is COMPLETED:
-            loss = self.journal.disk.drain(self._plan.silence_timeout_s, lambda: bool(self._stop.received_at))
+            loss = self.recorder.disk.drain(self._plan.silence_timeout_s, lambda: bool(self._stop.received_at))
             outcome = results_lost(loss) if loss else outcome
         self._diagnosis.put_on_record(outcome)
-        following = next_attempt(self._plan, outcome, self.journal.recovery, saved)
-        self.journal.recovery["rdma_errors"] += outcome.rdma_error
+        following = next_attempt(self._plan, outcome, self.recorder.recovery, saved)
+        self.recorder.recovery["rdma_errors"] += outcome.rdma_error
         if following is None:
-            self.journal.finish(outcome)
+            self.recorder.finish(outcome)
             self._lease.release()
             if outcome.state in ENDED and not outcome.interrupted:
                 self._lease.remove_link()
@@ -101,12 +97,12 @@ class Supervisor:
             self._lease.release()
             self._hand_over(outcome, following)
             return outcome.exit_code
-        self._begin(self.journal.of_next_attempt())
+        self._begin(self.recorder.of_next_attempt())
         return None
 
-    def _begin(self, journal: RunRecorder) -> None:
-        self.journal, self._diagnosis = journal, Diagnosis(self._plan, journal, self._stop)
-        journal.disk.before_writing = self._follow_move
+    def _begin(self, recorder: RunRecorder) -> None:
+        self.recorder, self._diagnosis = recorder, Diagnosis(self._plan, recorder, self._stop)
+        recorder.disk.before_writing = self._follow_move
 
     def _follow_move(self) -> None:
         try:
@@ -114,9 +110,9 @@ class Supervisor:
         except LeaseLost as loss:
             _leave(loss)
 
-    def _on_move(self, news: str) -> None:
-        self.journal.say(news)
-        self.journal.note()
+    def _on_move(self, text: str) -> None:
+        self.recorder.say(text)
+        self.recorder.note()
 
     def _script_failed(self, how: str, detail: str) -> Outcome:
         if how == "--no-python":
@@ -129,12 +125,12 @@ class Supervisor:
         """Run one attempt. Return its outcome, and whether it saved a new checkpoint."""
         started = time.time()
         try:
-            plan = replace(self._plan, resume_from=prepare_start(self._plan, self.journal))
-            supervisor = Attempt(plan, self.journal, self._clock, self._stop, self._diagnosis)
-            outcome, findings = supervisor.run(), supervisor.findings
-            findings.checkpoints.finish(outcome is COMPLETED)
-            own_way = not self._plan.verl and (findings.paused or changed_since(self._folder.checkpoints, started))
-            return outcome, findings.checkpoints.saved or own_way
+            plan = replace(self._plan, resume_from=prepare_start(self._plan, self.recorder))
+            attempt = Attempt(plan, self.recorder, self._clock, self._stop, self._diagnosis)
+            outcome, seen = attempt.run(), attempt.seen
+            seen.checkpoints.finish(outcome is COMPLETED)
+            own_way = not self._plan.verl and (seen.paused or changed_since(self._folder.checkpoints, started))
+            return outcome, seen.checkpoints.saved or own_way
         except LaunchError as error:
             return Outcome.failed(error.problems[0].message, error.problems[0].fix), False
         except Exception as error:
@@ -144,36 +140,36 @@ class Supervisor:
             kill_descendants()
 
     def _announce(self, outcome: Outcome, following: NextAttempt) -> None:
-        recovery = self.journal.recovery
+        recovery = self.recorder.recovery
         recovery["used"] += following.spends_a_retry
         recovery["tcp_because"] = following.tcp_because or recovery["tcp_because"]
         avoid = (
             [] if following.how == HERE else [node for node in outcome.blamed if node not in recovery["excluded_nodes"]]
         )
         recovery["excluded_nodes"] += avoid
-        self.journal.finish(
+        self.recorder.finish(
             replace(outcome, state="running" if following.how == HERE else "pending", interrupted=False)
         )
         cost = f"retry {recovery['used']} of {self._plan.retries}" if following.spends_a_retry else "no retry is spent"
         where = "in this allocation" if following.how == HERE else "through the queue"
-        self.journal.say(f"going on {where}{f', without {name_some(avoid)}' if avoid else ''} ({cost})")
+        self.recorder.say(f"going on {where}{f', without {name_some(avoid)}' if avoid else ''} ({cost})")
 
     def _hand_over(self, outcome: Outcome, following: NextAttempt) -> None:
         if self._stop.received_at and self._stop.outcome() is CANCELLED:
-            self.journal.finish(CANCELLED)  # Slurm would requeue even a cancelled job.
+            self.recorder.finish(CANCELLED)  # Slurm would requeue even a cancelled job.
             return
         try:
             if following.how == REQUEUE:
-                self._handover.requeue()
-            elif not (outcome.interrupted and self._handover.slurm_requeues()):
-                job_id = self._handover.resubmit(self.journal.recovery["excluded_nodes"])
-                self.journal.say(f"the run goes on as job {job_id}")
+                self._requeuer.requeue()
+            elif not (outcome.interrupted and self._requeuer.slurm_requeues()):
+                job_id = self._requeuer.resubmit(self.recorder.recovery["excluded_nodes"])
+                self.recorder.say(f"the run goes on as job {job_id}")
         except Unanswered as error:
-            self.journal.warn(error.problems[0].message)  # The record may be the new job's by now.
+            self.recorder.warn(error.problems[0].message)  # The record may be the new job's by now.
         except (LaunchError, OSError) as error:
             said = error.problems[0].message if isinstance(error, LaunchError) else error
             reason = f"{outcome.reason}, and it could not be queued again ({said})"
-            self.journal.finish(replace(outcome, reason=reason, fix=RESUME, interrupted=True))
+            self.recorder.finish(replace(outcome, reason=reason, fix=RESUME, interrupted=True))
 
 
 class Requeuer:
@@ -189,16 +185,11 @@ class Requeuer:
         if in_borrowed_allocation():  # That is the user's, and no batch job.
             self._warn(f"the run goes on as job {self.resubmit([])}")
             return
-        try:
-            _patiently(lambda: slurm(["scontrol", "requeue", self._job_id]))
-        except SlurmError as error:
-            if "pending" not in str(error):  # Slurm has done it already.
-                raise
+        _patiently(lambda: requeue(self._job_id))
 
     def slurm_requeues(self) -> bool:
         """After a node failure that Slurm itself noticed."""
-        asking = ["squeue", "--noheader", f"--jobs={self._job_id}", "--Format=Requeue"]
-        return not in_borrowed_allocation() and slurm(asking).strip() == "1"
+        return not in_borrowed_allocation() and may_requeue(self._job_id)
 
     def resubmit(self, avoid: list[str]) -> str:
         environ = self._submitted_environment()

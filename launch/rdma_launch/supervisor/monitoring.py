@@ -14,7 +14,8 @@ import time
 from typing import Any
 
 from rdma_launch.run.metrics import LONGEST_TEXT, NCCL_TIME, SOCKET, Step
-from rdma_launch.slurm.commands import SlurmError, slurm
+from rdma_launch.slurm.commands import SlurmError
+from rdma_launch.slurm.queue import replace_comment
 from rdma_launch.util.processes import in_background
 
 _SENDING_PAUSE_S = 2.0
@@ -25,12 +26,11 @@ _OURS_TO_SET = re.compile(r"|\(null\)|transport=(rdma|tcp|none|unknown)")
 class MetricsPublisher:
     def __init__(self, job_id: str | None) -> None:
         """Without a job id, it shows nothing."""
-        self._job_id = job_id
         self._shown: dict[str, Any] = {}
         self._new_transport = threading.Event()
         if job_id:
             in_background(self._keep_sending)
-            in_background(self._keep_commenting)
+            in_background(self._keep_commenting, job_id)
 
     def begin_attempt(self, name: str, **shown: Any) -> None:
         """The earlier attempt's figures go, and so does its word on the transport."""
@@ -59,22 +59,16 @@ class MetricsPublisher:
                     time.sleep(_SENDING_PAUSE_S)
             time.sleep(_SENDING_PAUSE_S)
 
-    def _keep_commenting(self) -> None:
+    def _keep_commenting(self, job_id: str) -> None:
         pause_s = _FIRST_PAUSE_S
         while self._new_transport.wait():
             self._new_transport.clear()
             try:
-                self._comment(f"transport={self._shown.get('transport', 'unknown')}")
+                replace_comment(job_id, f"transport={self._shown.get('transport', 'unknown')}", _OURS_TO_SET)
             except SlurmError:
                 self._new_transport.wait(pause_s)
                 self._new_transport.set()
                 pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-
-    def _comment(self, text: str) -> None:
-        """Any other comment stays as it is: sites bill and route by it."""
-        found = slurm(["squeue", "--noheader", f"--jobs={self._job_id}", "--format=%k"]).strip()
-        if found != text and _OURS_TO_SET.fullmatch(found):
-            slurm(["scontrol", "update", f"JobId={self._job_id}", f"Comment={text}"])
 
 
 def figures_of(step: Step) -> dict[str, Any]:

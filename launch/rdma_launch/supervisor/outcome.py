@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from rdma_launch.causes import CAUSES, ENDED_BY_SLURM, NODE_FAILURE, START_FAILED
+from rdma_launch.findings import Finding
 from rdma_launch.plan import Plan
-from rdma_launch.run.record import CANCELLED_EXIT_CODE, ENDED_BY_SLURM, NODE_FAILURE, RESUME, START_FAILED
+from rdma_launch.run.record import CANCELLED_EXIT_CODE, RESUME, AttemptRecord, Recovery, State
 
 HERE, REQUEUE, RESUBMIT = "here", "requeue", "resubmit"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    state: str
+    state: State
     exit_code: int
     reason: str | None = None
     fix: str | None = None
@@ -36,9 +36,20 @@ class Outcome:
         exit_code: int = 1,
         cause: str = START_FAILED,
         blamed: tuple[str, ...] = (),
-        transient: bool = False,
+        transient: bool | None = None,
     ) -> Outcome:
+        """Return a failure. It is transient if a node is blamed, and else as the table of causes says."""
+        transient = CAUSES[cause].retry if transient is None else transient
         return cls("failed", exit_code, reason, fix, cause=cause, blamed=blamed, transient=transient or bool(blamed))
+
+    @classmethod
+    def refused(cls, fault: Finding) -> Outcome:
+        """Return the failure of one of the kit's checks, which would fail again on the same nodes."""
+        return cls.failed(fault.message, fault.fix, cause=fault.id, blamed=fault.blamed, transient=False)
+
+    def as_ending(self) -> AttemptRecord:
+        """Return what an attempt's record says of its end."""
+        return {"exit_code": self.exit_code, "reason": self.reason, "cause": self.cause, "blamed": list(self.blamed)}
 
 
 class Ended(Exception):
@@ -77,7 +88,7 @@ class NextAttempt:
     tcp_because: str | None = None
 
 
-def next_attempt(plan: Plan, outcome: Outcome, recovery: Mapping[str, Any], saved: bool) -> NextAttempt | None:
+def next_attempt(plan: Plan, outcome: Outcome, recovery: Recovery, saved: bool) -> NextAttempt | None:
     """`recovery` is that part of run.json. `saved` says whether the attempt left a new checkpoint."""
     if not plan.retries or outcome.state != "failed":
         return None

@@ -5,11 +5,13 @@ from __future__ import annotations
 import bisect
 import collections
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from rdma_launch.channel import Message
+from rdma_launch.causes import RDMA_UNPROVEN, SOCKET_FALLBACK
 from rdma_launch.errors import name_some
-from rdma_launch.preflight.fault import Fault
+from rdma_launch.findings import Finding
+from rdma_launch.protocol import Event, Looked, Metrics, RankSummary
 from rdma_launch.run.metrics import parse_step
 from rdma_launch.supervisor.outcome import Outcome
 from rdma_launch.supervisor.transport import Transport
@@ -21,8 +23,6 @@ _SOCKET_FIX = (
 )
 
 
-UNPROVEN = "rdma-unproven"
-
 # The first step may end before the nodes' first exchange, as when weights are synced after it.
 _STEPS_WITHOUT_EVIDENCE = 2
 _PREFER = "If the program is not meant to cross nodes over RDMA, as with gloo, write `rdma: prefer`."
@@ -30,7 +30,7 @@ _PREFER = "If the program is not meant to cross nodes over RDMA, as with gloo, w
 
 class Proof:
     def __init__(self) -> None:
-        self._ranks: dict[str, dict[str, Message]] = collections.defaultdict(dict)
+        self._ranks: dict[str, dict[str, RankSummary]] = collections.defaultdict(dict)
         # By the kind of evidence. Kept in order, since every rank's report asks for the verdict again.
         self._nodes_with: dict[str, list[str]] = collections.defaultdict(list)
         # By a queue pair's own number and its peer's, which nodes that are alike all share:
@@ -41,7 +41,7 @@ class Proof:
         self._socket_networks: set[str] = set()
         self.weight_sync = WeightSync()
 
-    def add_rank(self, node: str, name: str, summary: Message) -> None:
+    def add_rank(self, node: str, name: str, summary: RankSummary) -> None:
         self._ranks[node][name] = summary
         self._note(summary["transport"], node)
         if summary["transport"] == "tcp":
@@ -63,13 +63,13 @@ class Proof:
                 self._unmatched[theirs].remove((other_node, other_port))
                 self._connect(other_node, other_port, peer_number)
 
-    def over_sockets(self) -> Fault | None:
+    def over_sockets(self) -> Finding | None:
         nodes = self._nodes_with["tcp"]
         if not nodes:
             return self.weight_sync.over_tcp()
         networks = ", ".join(sorted(self._socket_networks))
         message = f"NCCL on {name_some(nodes)} reaches other nodes over sockets (Using network {networks})"
-        return Fault("socket-fallback", message, _SOCKET_FIX)
+        return Finding(message, _SOCKET_FIX, id=SOCKET_FALLBACK)
 
     def transport(self, planned: Transport) -> Transport:
         if planned.used == "tcp":
@@ -126,20 +126,20 @@ class Proof:
 
 
 class Requirement:
-    """Judges one attempt. `ask_for_evidence` tells every node to look now, and each then answers with `looked`."""
+    """Judges one attempt. `ask_for_evidence` tells every node to look now, and each then answers with `Looked`."""
 
-    def __init__(self, policy: str, nodes: Sequence[str], proof: Proof, ask_for_evidence: Callable[[], None]) -> None:
+    def __init__(self, policy: str, nodes: Sequence[str], proof: Proof, ask_for_evidence: Callable[[], object]) -> None:
         self._required, self._nodes, self._proof, self._ask = policy == "require", nodes, proof, ask_for_evidence
         # By number, since a step may be both logged and printed, and by several nodes.
         self._steps: set[int] = set()
-        self._answers: dict[str, Message] = {}
+        self._answers: dict[str, Looked] = {}
 
-    def take_in(self, event: Message) -> None:
+    def on_event(self, event: Event) -> None:
         """Note a step or a node's answer. The proof must have seen every earlier event."""
-        if event["kind"] == "looked":
-            self._answers[event["node"]] = event
-        elif event["kind"] == "metrics" and self._lacks_evidence() and not self._is_due():
-            if step := parse_step(event["line"].encode("latin-1"), attempt=0):
+        if isinstance(event.message, Looked):
+            self._answers[event.node] = event.message
+        elif isinstance(event.message, Metrics) and self._lacks_evidence() and not self._is_due():
+            if step := parse_step(event.message.line, attempt=0):
                 self._steps.add(step["step"])
             if self._is_due():
                 self._ask()  # The evidence may only be late: logs are polled, and queue pairs sampled.
@@ -147,7 +147,7 @@ class Requirement:
     def over_tcp(self) -> Outcome | None:
         """Return the job's end, if it was seen to use TCP."""
         if self._required and (fault := self._proof.over_sockets()):
-            return Outcome.failed(f"the job requires RDMA, but {fault.message}", fault.fix, cause=fault.cause)
+            return Outcome.refused(replace(fault, message=f"the job requires RDMA, but {fault.message}"))
         return None
 
     def unproven(self) -> Outcome | None:
@@ -155,7 +155,7 @@ class Requirement:
         if len(self._answers) < len(self._nodes) or not self._is_due() or not self._lacks_evidence():
             return None
         reason = f"the job requires RDMA, but showed none by its second step. {self._search()}"
-        return Outcome.failed(reason, self._fix(), cause=UNPROVEN)
+        return Outcome.failed(reason, self._fix(), cause=RDMA_UNPROVEN)
 
     def doubt(self) -> str | None:
         """Return a warning for a job that has trained, and ended before evidence was due."""
@@ -171,24 +171,24 @@ class Requirement:
 
     def _search(self) -> str:
         """Say what was looked for, and what was found in its place."""
-        if hidden := self._nodes_without("sees_nccl"):
+        if hidden := self._nodes_without(lambda it: it.sees_nccl):
             logs = f"NCCL's settings hide its log on {name_some(hidden)}"
         elif networks := self._proof.unknown_networks():
             logs = f"NCCL's logs name a network that this release cannot judge ({', '.join(networks)})"
         else:
             logs = "no NCCL log shows a communicator that spans nodes"
-        if unlisted := self._nodes_without("sees_queue_pairs"):
+        if unlisted := self._nodes_without(lambda it: it.sees_queue_pairs):
             pairs = f"the kernel lists no queue pairs on {name_some(unlisted)}"
         else:
             pairs = "the program owns no queue pair between its nodes"
         return f"Looked for: {logs}; {pairs}; and no weight sync went over RDMA"
 
     def _fix(self) -> str:
-        if self._nodes_without("sees_nccl"):
+        if self._nodes_without(lambda it: it.sees_nccl):
             return (
                 f"Remove NCCL_DEBUG, NCCL_DEBUG_SUBSYS and NCCL_DEBUG_FILE from the job's and site's `env`. {_PREFER}"
             )
         return f"`logs --nccl` shows what NCCL did. The program must not change NCCL_DEBUG itself. {_PREFER}"
 
-    def _nodes_without(self, sight: str) -> list[str]:
-        return sorted(node for node, answer in self._answers.items() if not answer[sight])
+    def _nodes_without(self, sight: Callable[[Looked], bool]) -> list[str]:
+        return sorted(node for node, answer in self._answers.items() if not sight(answer))

@@ -10,9 +10,9 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rdma_launch.channel import Message
+from rdma_launch.protocol import NodeSummary
 from rdma_launch.run.folder import CONSOLE_METRICS, TRAFFIC_LOG, VERL_METRICS, RunFolder
 from rdma_launch.run.metrics import (
     MetricsWriter,
@@ -24,7 +24,7 @@ from rdma_launch.run.metrics import (
     parse_step,
     parse_validation,
 )
-from rdma_launch.run.record import ENDED, Record, close_lost_attempt, now, read_record
+from rdma_launch.run.record import ENDED, AttemptRecord, Record, close_lost_attempt, now, read_record
 from rdma_launch.run.secrets import SecretWatch, redacted_record
 from rdma_launch.slurm.allocation import own_job_id
 from rdma_launch.supervisor.monitoring import MetricsPublisher, figures_of
@@ -32,6 +32,9 @@ from rdma_launch.supervisor.outcome import Outcome
 from rdma_launch.supervisor.transport import Transport
 from rdma_launch.util import strict_json
 from rdma_launch.util.files import append_file, replace_file, write_json
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _SIGNS_OF_TRAINING = {"reward_transport", "resumed_step", "checkpoint_step"}
 
@@ -49,34 +52,34 @@ class RunRecorder:
         job_id: str | None,
         nodes: int,
         record: Record | None = None,
-        display: MetricsPublisher | None = None,
+        publisher: MetricsPublisher | None = None,
     ) -> None:
         self.folder = folder
         self.secrets = SecretWatch(folder)
         self._say_lock = threading.Lock()
         self.record = record or read_record(folder)
         self._nodes = nodes
-        self.recovery: dict[str, Any] = self.record["recovery"]
+        self.recovery = self.record["recovery"]
         if close_lost_attempt(self.record):
             self.recovery["used"] = min(self.recovery["used"] + 1, self.recovery["retries"])
         self.attempt = len(self.record["attempts"]) + 1
-        self._current: dict[str, Any] = {"number": self.attempt, "job_id": job_id, "started_at": now(), "nodes": {}}
-        self.record["attempts"].append(self._current)
-        self.record.update(state="running", job_id=job_id, exit_code=None, interrupted=False)
-        self.record.update(reason=None, fix=None, cause=None, diagnosis=[])
+        self.current: AttemptRecord = {"number": self.attempt, "job_id": job_id, "started_at": now(), "nodes": {}}
+        self.record["attempts"].append(self.current)
+        self.record.update({"state": "running", "job_id": job_id, "exit_code": None, "interrupted": False})
+        self.record.update({"reason": None, "fix": None, "cause": None, "diagnosis": []})
         self._metrics = MetricsWriter()
         self._printed = PrintedSteps()
         self._warned_of_restart = False
         # For each logger: how often its numbering has gone back, and its last step.
         self._reached = dict.fromkeys((VERL_METRICS, CONSOLE_METRICS), (0, -1))
         self.disk = Disk(folder, (1 << 20) + 1024 * nodes * self.attempt, self.warn)
-        self._display = display or MetricsPublisher(job_id if job_id == own_job_id() else None)
+        self._publisher = publisher or MetricsPublisher(job_id if job_id == own_job_id() else None)
         requested = self.record["transport"]["requested"]
-        self._display.begin_attempt(self.record["name"], requested=requested, nodes=nodes, attempt=self.attempt)
+        self._publisher.begin_attempt(self.record["name"], requested=requested, nodes=nodes, attempt=self.attempt)
         self._save()
 
     def of_next_attempt(self) -> RunRecorder:
-        return RunRecorder(self.folder, self.record["job_id"], self._nodes, self.record, self._display)
+        return RunRecorder(self.folder, self.record["job_id"], self._nodes, self.record, self._publisher)
 
     def say(self, text: str) -> None:
         with self._say_lock, contextlib.suppress(OSError):
@@ -121,38 +124,40 @@ class RunRecorder:
         self._reached[source] = (restarts + 1 if step["step"] <= last else restarts, step["step"])
         if self._reached[source] > furthest:
             self.say(describe(step))
-            self._display.progress(**figures_of(step))
+            self._publisher.progress(**figures_of(step))
 
-    def node(self, name: str, **fields: Any) -> None:
-        self._current["nodes"].setdefault(name, {}).update(fields)
+    def node(self, name: str, fields: NodeSummary) -> None:
+        self.current["nodes"].setdefault(name, {}).update(fields)
 
     def transport(self, transport: Transport) -> None:
-        self.record["transport"].update(used=transport.used, reason=transport.reason)
-        self._display.transport(transport.used)
+        self.record["transport"].update({"used": transport.used, "reason": transport.reason})
+        self._publisher.transport(transport.used)
         self.note(transport={"used": transport.used, "reason": transport.reason})
 
-    def note(self, **fields: Any) -> None:
-        self._current.update(fields)
+    def note(self, **fields: Unpack[AttemptRecord]) -> None:
+        self.current.update(fields)
         if not _SIGNS_OF_TRAINING.isdisjoint(fields):
-            self._display.progress()
+            self._publisher.progress()
         self._save()
 
-    def store(self, **fields: Any) -> None:
-        """Change the run's record, and raise OSError unless that has reached the disk."""
-        if any(self.record[name] != value for name, value in fields.items()):
-            self.record.update(fields)
+    def store_start(self, expendable_checkpoints: list[int]) -> None:
+        """Note that the way is clear, and raise OSError unless that has reached the disk.
+
+        Were it lost, the next attempt would go back again, past what this one has saved.
+        """
+        if self.record["going_back"] or self.record["expendable_checkpoints"] != expendable_checkpoints:
+            self.record.update({"going_back": None, "expendable_checkpoints": expendable_checkpoints})
             self._write_record()
 
     def finish(self, outcome: Outcome) -> None:
         """With a state that is no end, the run goes on in another attempt."""
         word = outcome.state if outcome.state in ENDED else f"attempt {self.attempt} ended"
         self.say(word + (f": {outcome.reason}" if outcome.reason else ""))
-        ending = {"exit_code": outcome.exit_code, "reason": outcome.reason, "cause": outcome.cause}
-        self._current.update(ending, blamed=list(outcome.blamed), ended_at=now())
-        self.record.update(ending, state=outcome.state, fix=outcome.fix, interrupted=outcome.interrupted)
-        self.record["diagnosis"] = self._current.get("diagnosis", [])
-        if outcome.state not in ENDED:
-            self.record["exit_code"] = None
+        self.current.update({**outcome.as_ending(), "ended_at": now()})
+        self.record.update({"state": outcome.state, "interrupted": outcome.interrupted, "fix": outcome.fix})
+        self.record.update({"reason": outcome.reason, "cause": outcome.cause})
+        self.record["exit_code"] = outcome.exit_code if outcome.state in ENDED else None
+        self.record["diagnosis"] = self.current.get("diagnosis", [])
         self.disk.write_last(self._write_record)
 
     def _save(self) -> None:
@@ -254,12 +259,12 @@ class Disk:
 
 
 class TrafficLog:
-    def __init__(self, journal: RunRecorder) -> None:
-        self._journal = journal
+    def __init__(self, recorder: RunRecorder) -> None:
+        self._recorder = recorder
         self._lines: list[str] = []
         self._written = time.monotonic()
 
-    def add(self, node: str, report: Message) -> None:
+    def add(self, node: str, report: dict[str, Any]) -> None:
         self._lines.append(strict_json.dumps({"node": node, **report}, separators=(",", ":")) + "\n")
         if time.monotonic() - self._written >= _BATCH_S:
             self.flush()
@@ -267,5 +272,5 @@ class TrafficLog:
     def flush(self) -> None:
         data, self._lines, self._written = "".join(self._lines).encode(), [], time.monotonic()
         if data:
-            path = self._journal.folder.attempt(self._journal.attempt) / TRAFFIC_LOG
-            self._journal.disk.write(lambda: append_file(path, data), len(data))
+            path = self._recorder.folder.attempt(self._recorder.attempt) / TRAFFIC_LOG
+            self._recorder.disk.write(lambda: append_file(path, data), len(data))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rdma_launch.channel import Message
+from rdma_launch.causes import STALLED
 from rdma_launch.errors import name_some
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import Activity, KeepStacks, Measure, StartMeasuring
+from rdma_launch.supervisor.agents import AgentGroup
 from rdma_launch.supervisor.outcome import Outcome
 from rdma_launch.supervisor.recorder import RunRecorder
 
@@ -18,7 +20,6 @@ _LEAST_PATIENCE_S = 3600.0
 _PATIENCE_IN_STEPS = 5
 
 
-STALLED = "stalled"
 WORKING, IN_DOUBT, DEAD = "working", "in doubt", "dead"
 
 _LOOK_EVERY_S = 60.0
@@ -86,24 +87,24 @@ class Assessment:
     evidence: str
 
 
-def assess(nodes: Sequence[str], activity: Mapping[str, Message], lost_worker: bool) -> Assessment:
+def assess(nodes: Sequence[str], activity: Mapping[str, Activity], lost_worker: bool) -> Assessment:
     """Judge a job by each node's report of its activity.
 
     Idleness alone proves nothing, since a program may sleep or wait for a file. A job is dead when it is idle, waits
     for nobody outside, and has lost a part of itself.
     """
     for node, report in activity.items():
-        if report["work"]:
-            return Assessment(WORKING, f"on {node}, {report['work']}")
+        if report.work:
+            return Assessment(WORKING, f"on {node}, {report.work}")
     if silent := [node for node in nodes if node not in activity]:
         return Assessment(IN_DOUBT, f"{name_some(silent)} did not say what the job is doing there")
-    inside = {address for report in activity.values() for address in report["addresses"]}
+    inside = {address for report in activity.values() for address in report.addresses}
     for node, report in activity.items():
-        if outside := [peer for peer in report["peers"] if peer not in inside]:
+        if outside := [peer for peer in report.peers if peer not in inside]:
             return Assessment(IN_DOUBT, f"no process is working, but {node} may be waiting for {name_some(outside)}")
     for node, report in activity.items():
-        if report["stopped"]:
-            return Assessment(DEAD, f"no process is working, and on {node}, {report['stopped'][0]} is stopped")
+        if report.stopped:
+            return Assessment(DEAD, f"no process is working, and on {node}, {report.stopped[0]} is stopped")
     if lost_worker:
         return Assessment(DEAD, "no process is working, and one of Ray's workers has died")
     return Assessment(IN_DOUBT, "no process is working, but none has failed")
@@ -112,59 +113,58 @@ def assess(nodes: Sequence[str], activity: Mapping[str, Message], lost_worker: b
 class StallWatchdog:
     """With `timeouts.stall`, the timer alone ends a job. Without it, the timer only starts the agents looking."""
 
-    def __init__(
-        self, plan: Plan, pace: StepTimer, journal: RunRecorder, nodes: Sequence[str], broadcast: Callable[..., None]
-    ) -> None:
-        self._plan, self._pace, self._journal, self._nodes, self._broadcast = plan, pace, journal, nodes, broadcast
+    def __init__(self, plan: Plan, timer: StepTimer, recorder: RunRecorder, agents: AgentGroup) -> None:
+        self._plan, self._timer, self._recorder, self._agents = plan, timer, recorder, agents
         self._worker_died_at: float | None = None
         self._begin_afresh()
 
     def _begin_afresh(self) -> None:
-        self._waiting_since = self._pace.progressed_at
+        self._waiting_since = self._timer.progressed_at
         self._next_look, self._looks, self._found_dead = 0.0, 0, 0
-        self._activity: dict[str, Message] = {}
+        self._activity: dict[str, Activity] = {}
         self._told: set[str] = set()
 
-    def take_in(self, event: Message) -> None:
-        if event["kind"] == "worker-died":
-            self._worker_died_at = time.monotonic()
-        elif event["kind"] == "activity":
-            self._activity[event["node"]] = event["report"]
+    def on_worker_died(self) -> None:
+        """Note that Ray has lost a worker, for which the program may wait for ever."""
+        self._worker_died_at = time.monotonic()
 
     def check(self, last_output: float) -> Outcome | None:
         """Return the outcome if the attempt must end. It is called at every tick."""
-        if self._pace.progressed_at != self._waiting_since:
+        if self._timer.progressed_at != self._waiting_since:
             if self._told:
-                self._journal.say("the program makes progress again")
-                self._journal.note(late=None)
+                self._recorder.say("the program makes progress again")
+                self._recorder.note(late=None)
             self._begin_afresh()
-        if (patience_s := self._pace.overdue(last_output)) is None:
+        if (patience_s := self._timer.overdue(last_output)) is None:
             return None
         if self._plan.stall_timeout_s:
             fix = f"{_SEE_STACKS} If it is only slow, raise `timeouts.stall`."
-            return Outcome.failed(f"no progress for {patience_s:g} s", fix, cause=STALLED, transient=True)
+            return Outcome.failed(f"no progress for {patience_s:g} s", fix, cause=STALLED)
         if time.monotonic() < self._next_look:
             return None
         # The first look only starts the count, so the first reports are in by the third.
         outcome = self._judge() if self._looks >= 2 else None
-        self._activity, self._next_look = {}, time.monotonic() + _LOOK_EVERY_S
-        self._broadcast("measure", first=not self._looks)
+        self._next_look = time.monotonic() + _LOOK_EVERY_S
+        if self._looks:
+            self._activity = self._agents.ask(Measure())
+        else:
+            self._agents.broadcast(StartMeasuring())
         self._looks += 1
         return outcome
 
     def _judge(self) -> Outcome | None:
-        lost_worker = self._worker_died_at is not None and self._pace.may_hold_up(self._worker_died_at)
-        found = assess(self._nodes, self._activity, lost_worker)
+        lost_worker = self._worker_died_at is not None and self._timer.may_hold_up(self._worker_died_at)
+        found = assess(self._agents.workers, self._activity, lost_worker)
         late = f"no progress for {(time.monotonic() - self._waiting_since) / 60:.0f} min"
         self._found_dead = self._found_dead + 1 if found.state == DEAD else 0
         if self._found_dead >= _LOOKS_UNTIL_DEAD:
-            return Outcome.failed(f"{late}: {found.evidence}", _SEE_STACKS, cause=STALLED, transient=True)
+            return Outcome.failed(f"{late}: {found.evidence}", _SEE_STACKS, cause=STALLED)
         text = f"{late}; {found.evidence}"
-        self._journal.note(late=text)
+        self._recorder.note(late=text)
         if found.state not in self._told:
             self._told.add(found.state)
             # Also of a job that seems to work: a rank that waits in a collective keeps its CPU and its GPU busy.
-            self._broadcast("stacks", may_abort=False)
+            self._agents.ask(KeepStacks(may_abort=False))
             following = "It is ended if that lasts" if found.state == DEAD else "It is left running"
-            self._journal.warn(f"{text}. {following}. {_SEE_STACKS}")
+            self._recorder.warn(f"{text}. {following}. {_SEE_STACKS}")
         return None

@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from rdma_launch.channel import Message
+from rdma_launch.causes import SOCKET_FALLBACK
 from rdma_launch.errors import name_some
+from rdma_launch.findings import Finding
 from rdma_launch.guard.sync_hooks import MOONCAKE, NIXL
-from rdma_launch.preflight.fault import Fault
+from rdma_launch.protocol import SyncReport
 
 # For each reason why a library may be on TCP: what to say of it, and the fix.
 _FORCED = ("MC_FORCE_TCP is set", "Remove MC_FORCE_TCP from the shell, the site file or the job's `env`.")
@@ -36,7 +37,7 @@ class WeightSync:
     def __init__(self) -> None:
         self._libraries: dict[str, _Library] = {}
 
-    def add(self, node: str, report: Message) -> None:
+    def add(self, node: str, report: SyncReport) -> None:
         name = report["library"]
         library = self._libraries.setdefault(name, _Library(name))
         if "unfit" in report:
@@ -46,7 +47,7 @@ class WeightSync:
         else:
             library.add_engine(node, report)
 
-    def over_tcp(self) -> Fault | None:
+    def over_tcp(self) -> Finding | None:
         return next(filter(None, (library.over_tcp() for library in self._libraries.values())), None)
 
     def over_rdma(self) -> bool:
@@ -67,20 +68,20 @@ class _Library:
         self._name = name
         self.unfit: str | None = None
         # By the engine's name, which need not be unique in the job, and then by node.
-        self._engines: dict[str, dict[str, Message]] = collections.defaultdict(dict)
+        self._engines: dict[str, dict[str, SyncReport]] = collections.defaultdict(dict)
         # Transfers by the name of a peer that has not reported. It may never: it may be outside the job.
-        self._waiting: dict[str, list[tuple[str, Message]]] = collections.defaultdict(list)
+        self._waiting: dict[str, list[tuple[str, SyncReport]]] = collections.defaultdict(list)
         self._tcp: dict[str, tuple[str, str]] = {}
         self._rdma: set[str] = set()
         self._cards: set[str] = set()
         self._undecided = self._within_a_node = False
 
-    def add_engine(self, node: str, engine: Message) -> None:
+    def add_engine(self, node: str, engine: SyncReport) -> None:
         self._engines[engine["engine"]][node] = engine
         for transfer in self._waiting.pop(engine["engine"], []):
             self.add_transfer(*transfer)
 
-    def add_transfer(self, node: str, transfer: Message) -> None:
+    def add_transfer(self, node: str, transfer: SyncReport) -> None:
         own, peers = self._engines[transfer["engine"]].get(node), self._engines[transfer["peer"]]
         if not own or not peers:
             self._waiting[transfer["peer"]].append((node, transfer))
@@ -91,12 +92,12 @@ class _Library:
         else:
             self._judge(transfer, {node: own, **peers})
 
-    def over_tcp(self) -> Fault | None:
+    def over_tcp(self) -> Finding | None:
         if not self._tcp:
             return None
         why, fix = self._tcp[min(self._tcp)]
         message = f"{self._name} on {name_some(sorted(self._tcp))} reaches other nodes over TCP: {why}"
-        return Fault("socket-fallback", message, fix)
+        return Finding(message, fix, id=SOCKET_FALLBACK)
 
     def used_rdma(self) -> bool:
         return bool(self._rdma)
@@ -121,7 +122,7 @@ class _Library:
             reason = f"{name} has started, and no transfer between the job's nodes was seen"
         return {"library": name, "used": used, "reason": reason, "fix": fault.fix if fault else None}
 
-    def _judge(self, transfer: Message, ends: dict[str, Message]) -> None:
+    def _judge(self, transfer: SyncReport, ends: dict[str, SyncReport]) -> None:
         """Weigh one transfer. `ends` holds the engine that began it, and then its peer, each by its node."""
         own, peer = ends.values()
         if self._name == MOONCAKE:
@@ -143,7 +144,7 @@ class _Library:
         else:
             self._undecided = True
 
-    def _why_tcp(self, engine: Message) -> tuple[str, str]:
+    def _why_tcp(self, engine: SyncReport) -> tuple[str, str]:
         if engine.get("forced"):
             return _FORCED
         return _PASSED_OVER if engine["cards"] else _NO_CARD[self._name]

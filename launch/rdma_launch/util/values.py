@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..errors import InputError, Problem
+from ..errors import InputError
+from ..findings import Finding
 
 
 @dataclass(frozen=True)
@@ -12,8 +13,8 @@ class Place:
     file: str
     line: int | None = None
 
-    def problem(self, message: str, fix: str, severity: str = "error") -> Problem:
-        return Problem(message, fix, self.file, self.line, severity)
+    def problem(self, message: str, fix: str, severity: str = "error") -> Finding:
+        return Finding(message, fix, self.file, self.line, severity)
 
     def error(self, message: str, fix: str) -> InputError:
         return InputError(self.problem(message, fix))

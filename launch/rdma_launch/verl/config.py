@@ -11,12 +11,14 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.kit import answer, orders
+from rdma_launch.causes import BAD_CONFIG, UNKNOWN_CONFIG_KEY
+from rdma_launch.findings import Finding
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import CheckPython, PythonChecked, Steps, answer, next_order
 from rdma_launch.verl.checkpoints import step_of
 from rdma_launch.verl.fit import (
     EPOCHS_KEY,
@@ -30,39 +32,39 @@ from rdma_launch.verl.fit import (
     value_in_overrides,
 )
 from rdma_launch.verl.program import ProgramConfig, Refused, flatten, source_for
-from rdma_launch.verl.rules import KeyProblem, ignored_by_sft, ignored_keys, size_problems
+from rdma_launch.verl.rules import ignored_by_sft, ignored_keys, size_problems
 from rdma_launch.verl.source import Source
 from rdma_launch.verl.stack import Stack
 from rdma_launch.verl.versions import has_legacy_workers
 
-_UNKNOWN_KEY = "unknown-config-key"
 _FREE_FORM = re.compile(r"kwargs|override|env_vars|ray_init")
 _MEANT_AS_FALSE = ("false", "no", "n", "off", "0", "none")
 _MEGATRON_CONFIG = "ppo_megatron_trainer"
 
 
 def main() -> None:
+    """Answer one `CheckPython`."""
     gc.disable()  # Hydra makes many small objects, and this process is short-lived.
-    order = next(orders())
-    plan = Plan(**order["plan"]) if order.get("plan") else None
-    source = source_for(plan.verl_program) if plan else Source([os.getcwd()])
-    lacking = [module for module in order["modules"] if not source.find(module)]
-    absent = [name for name in order.get("programs", ()) if not shutil.which(name)]
-    absent += [name for name in order.get("libraries", ()) if not _loads(name)]
-    found: dict[str, Any] = {"problems": [], "unchecked": None}
-    if plan and "verl" not in lacking:
-        try:
-            found.update(_Check(plan, source).run())
-        except Refused as refusal:
-            found.update(problems=[asdict(refusal.problem)], **_fitted_blindly(plan, source))
-        except Exception as error:  # Another VERL or Hydra may be laid out otherwise, and still train.
-            kind = "" if type(error) is LookupError else f"{type(error).__name__}: "
-            found.update(unchecked=kind + _first_line(error), **_fitted_blindly(plan, source))
-    answer("checked", lacking=lacking, absent=absent, **found)
+    order = next_order(CheckPython)
+    source = source_for(order.plan.verl_program) if order.plan else Source([os.getcwd()])
+    lacking = tuple(module for module in order.modules if not source.find(module))
+    absent = [name for name in order.programs if not shutil.which(name)]
+    absent += [name for name in order.libraries if not _loads(name)]
+    found = _check_verl(order.plan, source) if order.plan and "verl" not in lacking else PythonChecked()
+    answer(replace(found, lacking=lacking, absent=tuple(absent)))
 
 
-def _fitted_blindly(plan: Plan, source: Source) -> dict[str, Any]:
-    return fit_checkpoints(plan, fit_blindly(plan, source), functools.partial(value_in_overrides, plan))
+def _check_verl(plan: Plan, source: Source) -> PythonChecked:
+    try:
+        return _Check(plan, source).run()
+    except Refused as refusal:
+        found = PythonChecked(findings=(refusal.problem,))
+    except Exception as error:  # Another VERL or Hydra may be laid out otherwise, and still train.
+        kind = "" if type(error) is LookupError else f"{type(error).__name__}: "
+        found = PythonChecked(unchecked=kind + _first_line(error))
+    value = functools.partial(value_in_overrides, plan)
+    overrides, checkpoints = fit_checkpoints(plan, fit_blindly(plan, source), value)
+    return replace(found, overrides=overrides, checkpoints=checkpoints)
 
 
 def _loads(library: str) -> bool:
@@ -78,7 +80,7 @@ class _Check:
         from omegaconf import OmegaConf
 
         self._plan, self._source, self._sft = plan, source, plan.runner == "torchrun"
-        self._problems: list[KeyProblem] = []
+        self._problems: list[Finding] = []
         self._program = program = ProgramConfig(plan.verl_program, source, plan.verl_overrides)
         self._groups = {key: text for key, text in plan.verl_overrides.items() if program.is_group(key)}
         self._config = self._compose()
@@ -88,7 +90,7 @@ class _Check:
         self._chosen = chosen_in(self._defaults, verls_own, program.keys_written())
         self._overrides = {**fit_overrides(plan, source, self._defaults, self._chosen), **program.added}
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> PythonChecked:
         self._apply_overrides()
         self._resolve_given()
         self._overrides.update(enough_epochs(self._plan, self._chosen, self._value))
@@ -100,21 +102,19 @@ class _Check:
             self._problems += ignored_by_sft(self._plan.verl_given)
         stack = Stack(self._plan, self._source, self._value, self._overrides, on_v1)
         self._problems += [*stack.problems(), *stack.changes_that_cannot_apply(self._program.is_verls_ppo)]
-        fitted = fit_checkpoints(self._plan, self._overrides, self._value)
-        self._overrides = fitted["overrides"]
-        steps = self._steps(fitted["checkpoints"]["starts_from"])
-        if steps and steps["after"] >= steps["last"]:
+        self._overrides, checkpoints = fit_checkpoints(self._plan, self._overrides, self._value)
+        steps = self._steps(checkpoints.starts_from)
+        if steps and steps.after >= steps.last:
             # The older loops look at the step only after they have trained it, and VERL 0.5 loads no plug-in.
             self._overrides[EPOCHS_KEY] = f"{EPOCHS_KEY}=0"
-        without = stack.goes_without()
-        return {
-            "problems": list(map(asdict, self._problems)),
-            "on_v1": on_v1,
-            "steps": steps,
-            "without": without and asdict(without),
-            "overrides": self._overrides,
-            "checkpoints": fitted["checkpoints"],
-        }
+        return PythonChecked(
+            findings=tuple(self._problems),
+            without=stack.goes_without(),
+            overrides=self._overrides,
+            checkpoints=checkpoints,
+            on_v1=on_v1,
+            steps=steps,
+        )
 
     def _value(self, key: str) -> Any:
         from omegaconf import OmegaConf
@@ -123,12 +123,12 @@ class _Check:
         with contextlib.suppress(OmegaConfBaseException):
             return OmegaConf.select(self._config, key)
 
-    def _steps(self, checkpoint: str | None) -> dict[str, int] | None:
+    def _steps(self, checkpoint: str | None) -> Steps | None:
         """Only VERL's own programs are sure to end with `total_training_steps`. For the others, the plug-in tells."""
         last, is_verls = self._value(STEPS_KEY), self._program.is_verls_ppo or self._plan.verl_program.is_stock
         if not is_verls or not isinstance(last, int) or self._value("trainer.val_only"):
             return None
-        return {"after": step_of(Path(checkpoint or "")) or 0, "last": last}
+        return Steps(after=step_of(Path(checkpoint or "")) or 0, last=int(last))
 
     def _compose(self) -> Any:
         from hydra.errors import HydraException
@@ -143,7 +143,7 @@ class _Check:
             choices = sorted(choice for key in groups for choice in program.choices(key))
             message = f"VERL cannot take {' '.join(groups.values())}: {_first_line(error)}"
             fix = self._older_way(" ".join(groups.values())) or f"Use one of: {', '.join(choices)}."
-            self._problems.append(KeyProblem(list(groups), message, fix))
+            self._problems.append(Finding(message, fix, keys=tuple(groups), id=BAD_CONFIG))
             return config
 
     def _older_way(self, text: str) -> str | None:
@@ -181,7 +181,7 @@ class _Check:
                 OmegaConf.select(self._config, key)
             except InterpolationKeyError as error:
                 fix = "Write \\${ for plain text."
-                self._problems.append(KeyProblem([key], f"`{key}`: {_first_line(error)}", fix))
+                self._problems.append(Finding(f"`{key}`: {_first_line(error)}", fix, keys=(key,), id=BAD_CONFIG))
             except OmegaConfBaseException:
                 pass  # Such as ${now:...}, which only a running Hydra resolves.
 
@@ -209,26 +209,38 @@ class _Check:
         self._problems += problems
 
 
-def _refused(key: str, text: str, defaults: Mapping[str, Any], error: Exception) -> KeyProblem:
+def _refused(key: str, text: str, defaults: Mapping[str, Any], error: Exception) -> Finding:
     if key not in defaults:
         near = _nearest(key, defaults)
         fix = f"Did you mean `{near}`?" if near else "Remove it. If your own code reads it, write `+` before it."
-        return KeyProblem([key], f"VERL has no key `{key}`", fix, cause=_UNKNOWN_KEY)
+        return Finding(f"VERL has no key `{key}`", fix, keys=(key,), id=UNKNOWN_CONFIG_KEY)
     if text.startswith("+"):
-        return KeyProblem([key], f"`+` adds a key, and VERL already has `{key}`", "Drop the `+`.", cause=_UNKNOWN_KEY)
-    return KeyProblem([key], f"`{key}`: {_first_line(error)}", "Give it the shape that it has in VERL's config.")
+        return Finding(
+            f"`+` adds a key, and VERL already has `{key}`", "Drop the `+`.", keys=(key,), id=UNKNOWN_CONFIG_KEY
+        )
+    return Finding(
+        f"`{key}`: {_first_line(error)}",
+        "Give it the shape that it has in VERL's config.",
+        keys=(key,),
+        id=BAD_CONFIG,
+    )
 
 
-def _suspect(key: str, given: Any, defaults: Mapping[str, Any], package: Path | None) -> Iterator[KeyProblem]:
+def _suspect(key: str, given: Any, defaults: Mapping[str, Any], package: Path | None) -> Iterator[Finding]:
     """What Hydra takes without a word."""
     if key in defaults:
         if isinstance(defaults[key], (int, float)) and isinstance(given, str) and "${" not in given:
             kind = "true or false" if isinstance(defaults[key], bool) else "a number"
             if isinstance(defaults[key], bool) and given.lower() in _MEANT_AS_FALSE:
-                yield KeyProblem([key], f"`{key}` is text here, which VERL takes for true", "Write false, unquoted.")
+                yield Finding(
+                    f"`{key}` is text here, which VERL takes for true",
+                    "Write false, unquoted.",
+                    keys=(key,),
+                    id=BAD_CONFIG,
+                )
             else:
                 message = f"`{key}` is text here, and {kind} in VERL"
-                yield KeyProblem([key], message, "Write it without quotes.", "warning")
+                yield Finding(message, "Write it without quotes.", keys=(key,), severity="warning", id=BAD_CONFIG)
         return
     if not package:
         return
@@ -238,7 +250,7 @@ def _suspect(key: str, given: Any, defaults: Mapping[str, Any], package: Path | 
     if defaults.get(parent) and not _FREE_FORM.search(parent) and parts[known].encode() not in _words(package):
         near = _nearest(key, defaults)
         fix = f"Did you mean `{near}`, with no `+`?" if near else "Remove it, unless your own code reads it."
-        yield KeyProblem([key], f"`+` hides that VERL never reads `{key}`", fix, "warning")
+        yield Finding(f"`+` hides that VERL never reads `{key}`", fix, keys=(key,), severity="warning", id=BAD_CONFIG)
 
 
 def _nearest(key: str, defaults: Mapping[str, Any]) -> str | None:

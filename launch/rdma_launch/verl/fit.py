@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import CheckpointSettings
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints, checkpoint_to_load, step_of
 from rdma_launch.verl.rules import Lookup
 from rdma_launch.verl.source import Source
@@ -139,7 +140,9 @@ def _without_the_plug_in(plan: Plan, overrides: Mapping[str, str]) -> dict[str, 
     return {**kept, **{key: text for key, text in plan.verl_wrapped.items() if key == _CALLBACK_KEY}}
 
 
-def fit_checkpoints(plan: Plan, overrides: Mapping[str, str], value: Callable[[str], Any]) -> dict[str, Any]:
+def fit_checkpoints(
+    plan: Plan, overrides: Mapping[str, str], value: Callable[[str], Any]
+) -> tuple[dict[str, str], CheckpointSettings]:
     """Return the overrides to run with, and the settings that the supervisor needs. `value` reads the config."""
     sft = plan.runner == "torchrun"
     folder = os.path.abspath(stated) if isinstance(stated := value(FOLDER_KEY), str) else None
@@ -153,17 +156,17 @@ def fit_checkpoints(plan: Plan, overrides: Mapping[str, str], value: Callable[[s
     keep, every = value(keep_key), value(_SAVE_KEY)
     is_ours = _SAVE_KEY in overrides and _SAVE_KEY not in plan.verl_given
     never = isinstance(every, int) and every <= 0 and not plan.retries
-    settings = {
-        "folder": folder,
-        "starts_from": starts_from and str(starts_from),
-        "saves": not (never or value("trainer.val_only") is True),
+    settings = CheckpointSettings(
+        folder=folder,
+        starts_from=str(starts_from) if starts_from else None,
+        saves=not (never or value("trainer.val_only") is True),
         # Anything but a number, such as SFT's `after_each_epoch`, may ask for any step.
-        "users_save_freq": None if is_ours else every if isinstance(every, int) else 1,
-        "async_save": value("actor_rollout_ref.actor.checkpoint.async_save") is True,
-        "keep": keep if isinstance(keep, int) and keep > 0 else None,
-        "keeps_all": keep_key in plan.verl_given and not (isinstance(keep, int) and keep > 0),
-    }
-    return {"overrides": {**overrides, **added}, "checkpoints": settings}
+        users_save_freq=None if is_ours else int(every) if isinstance(every, int) else 1,
+        async_save=value("actor_rollout_ref.actor.checkpoint.async_save") is True,
+        keep=int(keep) if isinstance(keep, int) and keep > 0 else None,
+        keeps_all=keep_key in plan.verl_given and not (isinstance(keep, int) and keep > 0),
+    )
+    return {**overrides, **added}, settings
 
 
 def value_in_overrides(plan: Plan, key: str) -> Any:

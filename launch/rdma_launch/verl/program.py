@@ -11,9 +11,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from rdma_launch.causes import BAD_CONFIG
 from rdma_launch.errors import suggest
+from rdma_launch.findings import Finding
 from rdma_launch.plan import Program
-from rdma_launch.verl.rules import KeyProblem
 from rdma_launch.verl.source import Source, text_of
 
 _SEARCH_PATH = "hydra.searchpath"
@@ -25,7 +26,7 @@ class Refused(Exception):
     """The program would not start."""
 
     def __init__(self, job_key: str, message: str, fix: str) -> None:
-        self.problem = KeyProblem([job_key], message, fix)
+        self.problem = Finding(message, fix, keys=(job_key,), id=BAD_CONFIG)
 
 
 def source_for(program: Program) -> Source:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from rdma_launch.errors import Problem
+from rdma_launch.causes import BAD_CONFIG, BATCH_NOT_DIVISIBLE
+from rdma_launch.findings import Finding
+from rdma_launch.findings import Finding as Problem
 
 _ACTOR, _ROLLOUT, _REFERENCE = (f"actor_rollout_ref.{role}" for role in ("actor", "rollout", "ref"))
 _BATCH, _SAMPLES = "data.train_batch_size", f"{_ROLLOUT}.n"
 _LENGTHS = ["data.max_response_length", "data.max_prompt_length"]
-_NOT_DIVISIBLE = "batch-not-divisible"
+_NOT_DIVISIBLE = BATCH_NOT_DIVISIBLE
 _MOVED_UNDER_REWARD = ("custom_reward_function", "reward_model", "sandbox_fusion")
 _IGNORED = {
     "actor_rollout_ref.nccl_timeout": "Remove it. `timeouts.stall` ends a job that hangs.",
@@ -34,37 +35,25 @@ _POOLS = {
 Lookup = Callable[[str], Any]
 
 
-@dataclass(frozen=True)
-class KeyProblem:
-    # The first of these that the job gives is the place to show.
-    keys: list[str]
-    message: str
-    fix: str
-    severity: str = "error"
-    cause: str = "bad-config"
-    # A package or a program is missing, which another host may have.
-    of_this_host: bool = False
-
-
 def pools_turned_on(value: Lookup) -> list[str]:
     """Return the sections whose `nnodes` and `n_gpus_per_node` are GPUs beside the trainer's."""
     return [key for key, switch in _POOLS.items() if not switch or str(value(switch[0])).lower() == switch[1]]
 
 
-def ignored_keys(given: Sequence[str], legacy_reward: bool, on_v1: bool) -> Iterator[KeyProblem]:
+def ignored_keys(given: Sequence[str], legacy_reward: bool, on_v1: bool) -> Iterator[Finding]:
     for key in given:
         if key.partition(".")[0] in _MOVED_UNDER_REWARD and not legacy_reward:
-            yield KeyProblem([key], f"VERL ignores `{key}`, and would train without it", _moved(key))
+            yield Finding(f"VERL ignores `{key}`, and would train without it", _moved(key), keys=(key,), id=BAD_CONFIG)
         elif key in _IGNORED and on_v1:
-            yield KeyProblem([key], f"VERL ignores `{key}`", _IGNORED[key], "warning")
+            yield Finding(f"VERL ignores `{key}`", _IGNORED[key], keys=(key,), severity="warning", id=BAD_CONFIG)
 
 
-def ignored_by_sft(given: Sequence[str]) -> Iterator[KeyProblem]:
+def ignored_by_sft(given: Sequence[str]) -> Iterator[Finding]:
     if "trainer.seed" in given:
         fix = (
             "Remove it: the data has the same order in every run. `engine.seed` with `full_determinism` seeds the rest."
         )
-        yield KeyProblem(["trainer.seed"], "VERL ignores `trainer.seed`", fix, "warning")
+        yield Finding("VERL ignores `trainer.seed`", fix, keys=("trainer.seed",), severity="warning", id=BAD_CONFIG)
 
 
 def _moved(key: str) -> str:
@@ -76,7 +65,7 @@ def _moved(key: str) -> str:
     return f"Write `reward.{renamed.get(key, key)}`."
 
 
-def size_problems(value: Lookup) -> Iterator[KeyProblem]:
+def size_problems(value: Lookup) -> Iterator[Finding]:
     yield from _Sizes(value).problems()
 
 
@@ -86,7 +75,7 @@ class _Sizes:
         self._gpus = self._count("trainer.nnodes") * self._count("trainer.n_gpus_per_node")
         self._samples = self._count(_SAMPLES)
 
-    def problems(self) -> Iterator[KeyProblem]:
+    def problems(self) -> Iterator[Finding]:
         value = self._value
         has_critic = (
             value("algorithm.adv_estimator") == "gae" if value("critic.enable") is None else value("critic.enable")
@@ -100,7 +89,7 @@ class _Sizes:
             keys = [f"{_ROLLOUT}.{it}_parallel_size" for it in ("tensor_model", "data", "pipeline_model")]
             yield from self._fits_gpus(keys, "a rollout replica")
 
-    def _training(self, role: str) -> Iterator[KeyProblem]:
+    def _training(self, role: str) -> Iterator[Finding]:
         mini_key, micro_key = f"{role}.ppo_mini_batch_size", f"{role}.ppo_micro_batch_size_per_gpu"
         dynamic, ranks = self._value(f"{role}.use_dynamic_bsz"), self._data_ranks(role)
         batch, mini = self._count(_BATCH), self._count(mini_key)
@@ -113,7 +102,15 @@ class _Sizes:
             return
         if batch < mini:
             message = f"`{_BATCH}` is {batch}, less than `{mini_key}`, {mini}"
-            yield KeyProblem([mini_key, _BATCH], message, f"Set `{mini_key}` to {batch} or less.", cause=_NOT_DIVISIBLE)
+            yield Finding(
+                message,
+                f"Set `{mini_key}` to {batch} or less.",
+                keys=(
+                    mini_key,
+                    _BATCH,
+                ),
+                id=_NOT_DIVISIBLE,
+            )
         yield from self._one_micro_batch(micro_key, role)
         micro = self._count(micro_key)
         if role == _ACTOR:
@@ -123,7 +120,7 @@ class _Sizes:
         if ranks and mini * self._samples % ranks == 0:
             yield from self._splits(micro_key, mini * self._samples // ranks, "mini batch")
 
-    def _log_probabilities(self, role: str) -> Iterator[KeyProblem]:
+    def _log_probabilities(self, role: str) -> Iterator[Finding]:
         micro_key = f"{role}.log_prob_micro_batch_size_per_gpu"
         if self._value(f"{role}.log_prob_use_dynamic_bsz"):
             key = f"{role}.log_prob_max_token_len_per_gpu"
@@ -137,40 +134,64 @@ class _Sizes:
         if role == _ROLLOUT and ranks and whole and samples % ranks == 0:
             yield from self._splits(micro_key, samples // ranks, "batch")
 
-    def _fits_gpus(self, keys: list[str], what: str) -> Iterator[KeyProblem]:
+    def _fits_gpus(self, keys: list[str], what: str) -> Iterator[Finding]:
         size = math.prod(map(self._count, keys))
         if self._gpus % size:
             named = " x ".join(f"`{key}`" for key in keys if self._count(key) > 1)
             message = f"{what} takes {size} GPUs ({named}), and the job's {self._gpus} are not divisible by that"
-            yield KeyProblem(keys, message, f"Choose a size that divides {self._gpus}.", cause=_NOT_DIVISIBLE)
+            yield Finding(message, f"Choose a size that divides {self._gpus}.", keys=tuple(keys), id=_NOT_DIVISIBLE)
 
-    def _divides(self, key: str, divisor: int, what: str) -> Iterator[KeyProblem]:
+    def _divides(self, key: str, divisor: int, what: str) -> Iterator[Finding]:
         size = self._count(key)
         if size * self._samples % divisor:
             unit = divisor // math.gcd(divisor, self._samples)
             message = f"`{key}` x `{_SAMPLES}` is {size * self._samples}, not divisible by the {divisor} {what}"
             fix = f"Make it a multiple of {unit}, such as {(size // unit + 1) * unit}."
-            yield KeyProblem([key, _SAMPLES], message, fix, cause=_NOT_DIVISIBLE)
+            yield Finding(
+                message,
+                fix,
+                keys=(
+                    key,
+                    _SAMPLES,
+                ),
+                id=_NOT_DIVISIBLE,
+            )
 
-    def _splits(self, micro_key: str, share: int, whole: str) -> Iterator[KeyProblem]:
+    def _splits(self, micro_key: str, share: int, whole: str) -> Iterator[Finding]:
         micro = self._count(micro_key)
         if share % micro:
             message = f"each rank's share of the {whole}, {share}, is not divisible by `{micro_key}`, {micro}"
-            yield KeyProblem([micro_key], message, f"Set it to {math.gcd(share, micro)}.", cause=_NOT_DIVISIBLE)
+            yield Finding(message, f"Set it to {math.gcd(share, micro)}.", keys=(micro_key,), id=_NOT_DIVISIBLE)
 
-    def _one_micro_batch(self, key: str, role: str) -> Iterator[KeyProblem]:
+    def _one_micro_batch(self, key: str, role: str) -> Iterator[Finding]:
         older, dynamic = key.removesuffix("_per_gpu"), f"{role}.use_dynamic_bsz"
         if self._value(key) is None:
-            yield KeyProblem([older, dynamic], f"`{key}` is not set", f"Set it, or set `{dynamic}: true`.")
+            yield Finding(
+                f"`{key}` is not set",
+                f"Set it, or set `{dynamic}: true`.",
+                keys=(
+                    older,
+                    dynamic,
+                ),
+                id=BAD_CONFIG,
+            )
         elif self._value(older) is not None:
-            yield KeyProblem([older], f"both `{older}` and `{key}` are set", f"Remove `{older}`.")
+            yield Finding(f"both `{older}` and `{key}` are set", f"Remove `{older}`.", keys=(older,), id=BAD_CONFIG)
 
-    def _holds_a_sequence(self, key: str) -> Iterator[KeyProblem]:
+    def _holds_a_sequence(self, key: str) -> Iterator[Finding]:
         longest = sum(map(self._count, _LENGTHS))
         shards = math.prod(self._count(it) for it in self._model_parallel_keys(_ACTOR) if "model_parallel" not in it)
         if isinstance(self._value(key), int) and self._count(key) * shards < longest:
             message = f"`{key}` is {self._count(key)}, but a prompt and its response can have {longest} tokens"
-            yield KeyProblem([key, *_LENGTHS], message, f"Set it to {-(-longest // shards)} or more.")
+            yield Finding(
+                message,
+                f"Set it to {-(-longest // shards)} or more.",
+                keys=(
+                    key,
+                    *_LENGTHS,
+                ),
+                id=BAD_CONFIG,
+            )
 
     def _model_parallel_keys(self, role: str) -> list[str]:
         if self._value(f"{role}.strategy") == "megatron":

@@ -11,10 +11,12 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from rdma_launch.causes import BAD_CONFIG
+from rdma_launch.findings import Finding
 from rdma_launch.plan import Plan
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints
 from rdma_launch.verl.fit import LOGGER_KEY, ROLLOUT_KEY
-from rdma_launch.verl.rules import KeyProblem, Lookup, pools_turned_on
+from rdma_launch.verl.rules import Lookup, pools_turned_on
 from rdma_launch.verl.source import Source
 from rdma_launch.verl.versions import (
     FAST_REWARDS,
@@ -32,6 +34,8 @@ from rdma_launch.verl.versions import (
     cpu_feature,
 )
 
+# The subject of a missing package or program, which another host may have.
+_THIS_HOST = (os.uname().nodename,)
 _WORKERS_PYTHON = "ray_kwargs.ray_init.runtime_env.py_executable"
 _OWN_ROLLOUT = "transformers"
 _BEYOND_THE_OWN_ROLLOUT = ("quantization", "enable_rollout_routing_replay")
@@ -46,7 +50,7 @@ class Stack:
     def __init__(self, plan: Plan, source: Source, value: Lookup, overrides: Mapping[str, str], on_v1: bool) -> None:
         self._plan, self._source, self._value, self._overrides, self._on_v1 = plan, source, value, overrides, on_v1
 
-    def problems(self) -> Iterator[KeyProblem]:
+    def problems(self) -> Iterator[Finding]:
         yield from self._loggers()
         yield from self._required_features()
         if self._plan.runner == "ray":
@@ -55,7 +59,7 @@ class Stack:
             yield from self._own_rollout() if self._value(ROLLOUT_KEY) == _OWN_ROLLOUT else ()
         yield from self._saving()
 
-    def goes_without(self) -> KeyProblem | None:
+    def goes_without(self) -> Finding | None:
         """Return one warning that names each feature which this job would have used, and cannot."""
         plan, wanted = self._plan, [FILE_LOGGER]
         if plan.runner == "torchrun":
@@ -73,9 +77,18 @@ class Stack:
             return None
         listed = "; ".join(f"{' and '.join(names)} ({obstacle})" for obstacle, names in by_obstacle.items())
         fix = "It trains all the same, with its steps recorded; see docs/programs.md."
-        return KeyProblem(["entry", "verl"], f"the job goes without {listed}", fix, "warning")
+        return Finding(
+            f"the job goes without {listed}",
+            fix,
+            keys=(
+                "entry",
+                "verl",
+            ),
+            severity="warning",
+            id=BAD_CONFIG,
+        )
 
-    def changes_that_cannot_apply(self, is_verls_ppo: bool) -> Iterator[KeyProblem]:
+    def changes_that_cannot_apply(self, is_verls_ppo: bool) -> Iterator[Finding]:
         """Refuse what a `resume` has changed, where the plug-in cannot keep the checkpoint from overriding it."""
         for key in self._plan.verl_changed:
             obstacle = None
@@ -86,7 +99,9 @@ class Stack:
                 obstacle = self._obstacle(loop) if is_verls_ppo else "this program may load its data in its own way"
             if obstacle:
                 message = f"`{key}` cannot change, since the checkpoint would override it: {obstacle}"
-                yield KeyProblem([key], message, "Set it as it was, or export the model for a new run.")
+                yield Finding(
+                    message, "Set it as it was, or export the model for a new run.", keys=(key,), id=BAD_CONFIG
+                )
 
     def _obstacle_to_the_optimizer(self, role: str | None) -> str | None:
         strategy = self._value(f"{role or 'engine.'}strategy") or self._value("model.strategy")
@@ -112,38 +127,76 @@ class Stack:
     def _reward_transport(self) -> str:
         return self._plan.verl_overrides.get("rdma_launch.reward_transport", "").partition("=")[2].strip("'")
 
-    def _required_features(self) -> Iterator[KeyProblem]:
+    def _required_features(self) -> Iterator[Finding]:
         plan = self._plan
         if plan.verl_on_cpu and (obstacle := self._obstacle(cpu_feature(self._source))):
-            yield KeyProblem(["gpus_per_node"], f"the job cannot train on the CPU: {obstacle}", "Set `gpus_per_node`.")
+            yield Finding(
+                f"the job cannot train on the CPU: {obstacle}",
+                "Set `gpus_per_node`.",
+                keys=("gpus_per_node",),
+                id=BAD_CONFIG,
+            )
         elif self._value(ROLLOUT_KEY) == _OWN_ROLLOUT and (obstacle := self._obstacle(TRANSFORMERS_ROLLOUT)):
-            yield KeyProblem([ROLLOUT_KEY], f"the `{_OWN_ROLLOUT}` rollout cannot be used: {obstacle}", "Use `vllm`.")
+            yield Finding(
+                f"the `{_OWN_ROLLOUT}` rollout cannot be used: {obstacle}",
+                "Use `vllm`.",
+                keys=(ROLLOUT_KEY,),
+                id=BAD_CONFIG,
+            )
         transport = self._reward_transport()
         if transport in ("ucx", "tcp", "collective") and (obstacle := self._obstacle(FAST_REWARDS)):
             message = f"`reward_transport: {transport}` cannot be used: {obstacle}"
-            yield KeyProblem(["reward_transport"], message, "Write `auto`.")
+            yield Finding(message, "Write `auto`.", keys=("reward_transport",), id=BAD_CONFIG)
         for key in ("global_profiler.tool", "profiler.tool"):
             if key in plan.verl_overrides and key not in self._overrides:
                 message = f"`profile` needs `{key}`, which this VERL's config lacks"
-                yield KeyProblem(["profile"], message, "Remove `profile`, and use this VERL's own keys for that.")
+                yield Finding(
+                    message,
+                    "Remove `profile`, and use this VERL's own keys for that.",
+                    keys=("profile",),
+                    id=BAD_CONFIG,
+                )
 
-    def _own_rollout(self) -> Iterator[KeyProblem]:
+    def _own_rollout(self) -> Iterator[Finding]:
         for name in _BEYOND_THE_OWN_ROLLOUT:
             if self._value(key := f"actor_rollout_ref.rollout.{name}"):
-                yield KeyProblem([key], f"the `{_OWN_ROLLOUT}` rollout has no `{name}`", "Remove it, or use `vllm`.")
+                yield Finding(
+                    f"the `{_OWN_ROLLOUT}` rollout has no `{name}`",
+                    "Remove it, or use `vllm`.",
+                    keys=(key,),
+                    id=BAD_CONFIG,
+                )
 
-    def _saving(self) -> Iterator[KeyProblem]:
+    def _saving(self) -> Iterator[Finding]:
         plan, every = self._plan, self._value("trainer.save_freq")
         if plan.retries and "trainer.save_freq" not in self._overrides and isinstance(every, int) and every <= 0:
             message = f"the config's `trainer.save_freq` is {every}, so a retry after a fault starts from the beginning"
-            yield KeyProblem(["config", "entry"], message, "Remove it from the config.", "warning")
+            yield Finding(
+                message,
+                "Remove it from the config.",
+                keys=(
+                    "config",
+                    "entry",
+                ),
+                severity="warning",
+                id=BAD_CONFIG,
+            )
         role = "actor_rollout_ref.actor." if plan.runner == "ray" else None
         if self._starts_from_a_checkpoint() and (obstacle := self._obstacle_to_the_optimizer(role)):
             message = f"the job goes on at its checkpoint's rate and optimizer settings, whatever it says: {obstacle}"
             fix = f"To train with its own, set `{role or ''}checkpoint.load_contents: [model]`."
-            yield KeyProblem([PATH_KEY, FOLDER_KEY], message, fix, "warning")
+            yield Finding(
+                message,
+                fix,
+                keys=(
+                    PATH_KEY,
+                    FOLDER_KEY,
+                ),
+                severity="warning",
+                id=BAD_CONFIG,
+            )
 
-    def _loggers(self) -> Iterator[KeyProblem]:
+    def _loggers(self) -> Iterator[Finding]:
         listed = re.search(r"\bsupported_backend\s*=\s*(\[.*?\])", self._source.text("verl.utils.tracking"), re.DOTALL)
         with contextlib.suppress(SyntaxError, ValueError, TypeError):
             known = ast.literal_eval(listed[1]) if listed else []
@@ -152,9 +205,11 @@ class Stack:
             for name in self._value(LOGGER_KEY) if known and LOGGER_KEY in self._overrides else ():
                 if name not in (*known, "tracking"):
                     fix = f"Use any of: {', '.join(known)}."
-                    yield KeyProblem([LOGGER_KEY], f"this VERL has no logger `{name}`", fix, severity)
+                    yield Finding(
+                        f"this VERL has no logger `{name}`", fix, keys=(LOGGER_KEY,), severity=severity, id=BAD_CONFIG
+                    )
 
-    def _workers_python(self) -> Iterator[KeyProblem]:
+    def _workers_python(self) -> Iterator[Finding]:
         """Ray gives the text to bash, and retries for ever when that fails."""
         words = []
         with contextlib.suppress(ValueError):
@@ -162,31 +217,38 @@ class Stack:
         if words and not re.search(r"[$`]", words[0]) and not shutil.which(os.path.expanduser(words[0])):
             message = f"`py_executable` starts each worker with {words[0]}, which is not on the job's PATH"
             fix = f"Remove `{_WORKERS_PYTHON}`, and set `python` to the environment: for uv, .venv/bin/python."
-            yield KeyProblem([_WORKERS_PYTHON], message, fix, of_this_host=True)
+            yield Finding(message, fix, keys=(_WORKERS_PYTHON,), nodes=_THIS_HOST, id=BAD_CONFIG)
         else:
             message = "with `py_executable`, workers start without preloading, and their packages are not checked"
             fix = "See that they get the same Ray as the job's `python`. Or remove the key, and set `python`."
-            yield KeyProblem([_WORKERS_PYTHON], message, fix, "warning")
+            yield Finding(message, fix, keys=(_WORKERS_PYTHON,), severity="warning", id=BAD_CONFIG)
 
-    def _packages(self) -> Iterator[KeyProblem]:
+    def _packages(self) -> Iterator[Finding]:
         value = self._value
         if self._on_v1 and not self._source.find("transfer_queue"):
             message = "VERL's v1 trainer needs transfer_queue, and the job's Python lacks it"
-            yield KeyProblem(["python"], message, "Install TransferQueue with pip.", of_this_host=True)
+            yield Finding(message, "Install TransferQueue with pip.", keys=("python",), nodes=_THIS_HOST, id=BAD_CONFIG)
         servers = [ROLLOUT_KEY, *(["reward.reward_model.rollout.name"] if value("reward.reward_model.enable") else [])]
         if not (keys := [key for key in servers if value(key) == "vllm"]):
             return
         cpu_fix = f"`make setup-vllm` builds one: set `python` to it. Or use the `{_OWN_ROLLOUT}` rollout."
         if not self._source.find("vllm"):
             fix = cpu_fix if self._plan.verl_on_cpu else "Install it, or set `python` to an environment that has it."
-            yield KeyProblem(
-                [*keys, "python"], "the rollout is vllm, which the job's Python lacks", fix, of_this_host=True
+            yield Finding(
+                "the rollout is vllm, which the job's Python lacks",
+                fix,
+                keys=(
+                    *keys,
+                    "python",
+                ),
+                nodes=_THIS_HOST,
+                id=BAD_CONFIG,
             )
         elif self._plan.verl_on_cpu and not _vllm_runs_on_the_cpu():
             message = "the job runs on the CPU, and its Python has no vLLM that can"
-            yield KeyProblem(keys, message, cpu_fix, of_this_host=True)
+            yield Finding(message, cpu_fix, keys=tuple(keys), nodes=_THIS_HOST, id=BAD_CONFIG)
 
-    def _hidden_from_the_launcher(self) -> Iterator[KeyProblem]:
+    def _hidden_from_the_launcher(self) -> Iterator[Finding]:
         """What only the program's config says, and the launcher must know before the job starts."""
         plan, value = self._plan, self._value
         gpus = {key: _gpus_of(key, value) for key in ("trainer", *pools_turned_on(value))}
@@ -195,13 +257,37 @@ class Stack:
             key = hidden[0]
             message = f"the config gives `{key}` {gpus[key]} GPUs of its own, and the job has no room for them"
             fix = f"Give `{key}.nnodes` and `{key}.n_gpus_per_node` under `verl`: the trainer then gets what is left."
-            yield KeyProblem(["config", "entry"], message, fix)
+            yield Finding(
+                message,
+                fix,
+                keys=(
+                    "config",
+                    "entry",
+                ),
+                id=BAD_CONFIG,
+            )
         if ROLLOUT_KEY not in self._overrides and plan.verl_on_cpu and value(ROLLOUT_KEY) in ("sglang", "trtllm"):
             message = f"the config's rollout, {value(ROLLOUT_KEY)}, needs GPUs, and this job runs on the CPU"
-            yield KeyProblem(["config", "entry"], message, f"Set `gpus_per_node`, or `{ROLLOUT_KEY}`.")
+            yield Finding(
+                message,
+                f"Set `gpus_per_node`, or `{ROLLOUT_KEY}`.",
+                keys=(
+                    "config",
+                    "entry",
+                ),
+                id=BAD_CONFIG,
+            )
         if plan.container and FOLDER_KEY not in self._overrides and value(FOLDER_KEY):
             message = f"the config sets `{FOLDER_KEY}`, and a folder that is not mounted ends with the container"
-            yield KeyProblem(["config", "entry"], message, "Repeat the key under `verl`, so that it is mounted.")
+            yield Finding(
+                message,
+                "Repeat the key under `verl`, so that it is mounted.",
+                keys=(
+                    "config",
+                    "entry",
+                ),
+                id=BAD_CONFIG,
+            )
 
 
 def _gpus_of(pool: str, value: Lookup) -> int:

@@ -8,6 +8,5 @@ ROLLOUT_NAME = "transformers"
 SAVE_ON_REQUEST_MODULE = "rdma_launch.verl_plugin.save_on_request"
 RESUMING_MODULE = "rdma_launch.verl_plugin.resuming"
 ENTRY_CLASS = "rdma_launch.verl_plugin.entry.Entry"
-# A file that appears when the program should save and stop, and one in which the plug-in tells the agent what it did.
+# A file that appears when the program should save and stop.
 STOP_VARIABLE = "RDMA_LAUNCH_STOP_FILE"
-EVENTS_VARIABLE = "RDMA_LAUNCH_EVENTS_FILE"

@@ -11,8 +11,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from rdma_launch.protocol import Refused, Remark, emit
 from rdma_launch.verl_plugin import private
-from rdma_launch.verl_plugin.news import tell
 
 Group = dict[str, Any]
 # Megatron's optimizers wrap others, so their parameters do not name these.
@@ -96,10 +96,10 @@ def _restore_megatron(manager: Any, of_the_job: list[Group]) -> None:
 def _report(of_the_job: Group, loaded: Group, now: Group) -> None:
     if applied := _differing(now, loaded, [name for name in now if name not in ("params", "initial_lr")]):
         listed = ", ".join(f"{name} {now[name]} for {loaded[name]}" for name in applied)
-        tell(remark=f"the optimizer has the job's settings in place of the checkpoint's: {listed}")
+        emit(Remark(f"the optimizer has the job's settings in place of the checkpoint's: {listed}"))
     if "amsgrad" in _differing(of_the_job, loaded, _OF_THE_STATE):
         message = f"the job has `amsgrad` {of_the_job['amsgrad']}, and the checkpoint's optimizer has not"
-        tell(refused={"reason": message, "fix": "Set it as the checkpoint has it."})
+        emit(Refused(message, "Set it as the checkpoint has it."))
         raise ValueError(message)
 
 

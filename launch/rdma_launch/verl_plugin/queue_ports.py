@@ -7,8 +7,8 @@ import socket
 
 from rdma_launch.errors import name_some
 from rdma_launch.guard import SWITCH_VARIABLE
+from rdma_launch.protocol import Remark, emit
 from rdma_launch.verl_plugin import private
-from rdma_launch.verl_plugin.news import tell
 
 _RISK = "whoever can reach its ports can run code as you"
 # ZMTP 3's signature and major version. The answer has the server's mechanism in these bytes.
@@ -19,13 +19,18 @@ _PATIENCE_S = 30
 
 def check_queue_ports() -> None:
     if os.environ.get(SWITCH_VARIABLE) == "off":
-        tell(warning=f"{SWITCH_VARIABLE} is off, so TransferQueue takes any caller: {_RISK}")
+        emit(Remark(f"{SWITCH_VARIABLE} is off, so TransferQueue takes any caller: {_RISK}", warning=True))
         return
     try:
         backend, addresses = private.transfer_queue_servers()
         unguarded = [f"{host}:{port}" for host, port in addresses if mechanism_of(host, port) not in _GUARDED]
     except Exception as error:
-        tell(warning=f"cannot tell whether this TransferQueue asks for the job's key ({error!r}). If not, {_RISK}")
+        emit(
+            Remark(
+                f"cannot tell whether this TransferQueue asks for the job's key ({error!r}). If not, {_RISK}",
+                warning=True,
+            )
+        )
         return
     if unguarded:
         raise RuntimeError(
@@ -33,7 +38,9 @@ def check_queue_ports() -> None:
             f"Leave the start of PYTHONPATH as the kit sets it. To run anyway, set {SWITCH_VARIABLE} to `off`."
         )
     if backend != "SimpleStorage":
-        tell(warning=f"TransferQueue's {backend} has ports of its own, which do not ask for the job's key")
+        emit(
+            Remark(f"TransferQueue's {backend} has ports of its own, which do not ask for the job's key", warning=True)
+        )
 
 
 def mechanism_of(host: str, port: int) -> str:

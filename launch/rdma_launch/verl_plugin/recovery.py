@@ -11,12 +11,12 @@ from typing import Any
 from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
 from verl.utils.import_utils import load_class_from_fqn
 
+from rdma_launch.protocol import Remark, Resumed, Saved, emit
 from rdma_launch.util import strict_json
 from rdma_launch.util.files import read
 from rdma_launch.verl.checkpoints import Checkpoints, checkpoint_to_load
 from rdma_launch.verl.versions import SAVE_AND_STOP
 from rdma_launch.verl_plugin import STOP_VARIABLE, private
-from rdma_launch.verl_plugin.news import tell
 
 _STEP_METRICS = "step-metrics.json"
 
@@ -44,13 +44,13 @@ class Recovery(CheckpointCallback):
         if self._inner:
             self._inner.on_save(trainer=trainer, global_step=global_step, checkpoint_dir=checkpoint_dir, **more)
         # With asynchronous saving, the newest whole one is still an earlier step.
-        tell(saved=self._checkpoints.newest(), folder=os.path.abspath(self._checkpoints.path), paused=self._pausing)
+        emit(Saved(self._checkpoints.newest(), os.path.abspath(self._checkpoints.path), self._pausing))
 
     def _tell_of_resuming(self, settings: Any) -> None:
         folder = os.path.abspath(self._checkpoints.path)
         mode, path = settings.get("resume_mode"), settings.get("resume_from_path")  # A fork may have neither.
         if checkpoint := checkpoint_to_load(mode, path, folder, sft=False):
-            tell(resumed=str(checkpoint), line=read(checkpoint / _STEP_METRICS))
+            emit(Resumed(str(checkpoint), read(checkpoint / _STEP_METRICS)))
 
     def _wrap_step(self) -> None:
         from verl.trainer.ppo.v1.trainer_base import PPOTrainer
@@ -78,4 +78,4 @@ class Recovery(CheckpointCallback):
                 self._step_metrics = private.metrics_of_step(trainer, batch, metrics, timing)
             except Exception as error:
                 self._knows_metrics = False
-                tell(warning=f"this VERL's checkpoints will lack their step's metrics: {error!r}")
+                emit(Remark(f"this VERL's checkpoints will lack their step's metrics: {error!r}", warning=True))

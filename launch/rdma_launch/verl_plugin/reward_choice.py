@@ -6,11 +6,11 @@ import importlib
 import os
 from typing import Any
 
+from rdma_launch.protocol import RewardsChosen, emit
 from rdma_launch.reward.link import Inbox
 from rdma_launch.reward.roster import RewardError
 from rdma_launch.verl.versions import FAST_REWARDS
 from rdma_launch.verl_plugin import private
-from rdma_launch.verl_plugin.news import tell
 
 
 def set_up_rewards(config: Any) -> None:
@@ -19,7 +19,7 @@ def set_up_rewards(config: Any) -> None:
     if obstacle and requested not in ("auto", "stock"):
         raise RewardError(f"`reward_transport: {requested}` cannot be used: {obstacle}. Write `auto`.")
     if obstacle:
-        tell(rewards={"used": "stock", "reason": obstacle, "warning": requested == "auto"})
+        emit(RewardsChosen("stock", obstacle, warning=requested == "auto"))
         return
     from rdma_launch.verl_plugin.reward_trainer import TrainerRewards
 

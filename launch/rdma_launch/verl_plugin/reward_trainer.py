@@ -14,11 +14,11 @@ from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
 from rdma_launch.errors import name_some
+from rdma_launch.protocol import RewardsChosen, emit
 from rdma_launch.reward.link import Inbox, over_tcp
 from rdma_launch.reward.roster import RewardError
 from rdma_launch.run.metrics import REWARD_FIGURES
 from rdma_launch.verl_plugin import private
-from rdma_launch.verl_plugin.news import tell
 from rdma_launch.verl_plugin.reward_ledger import Ledger
 from rdma_launch.verl_plugin.reward_messages import SENT_BY, Received
 from rdma_launch.verl_plugin.reward_workers import TIMEOUT_S, AgentWorker, Scorer
@@ -57,7 +57,7 @@ class TrainerRewards:
             return batch
 
         ReplayBuffer.sample, PPOTrainer.step = timed_sample, step
-        tell(rewards={"used": self._inbox.transport, "reason": self._reason})
+        emit(RewardsChosen(self._inbox.transport, self._reason))
         self._ledger.start()
 
     def _report_routes(self) -> None:
@@ -80,7 +80,7 @@ class TrainerRewards:
             if self._named and inbox.transport == "ucx":
                 raise RewardError(f"{troubles[-1]}. Install a UCX that drives these cards, or write `auto`.")
         reason, routes = "; ".join([self._reason, *troubles]), sorted(set(inbox.routes.values()))
-        tell(rewards={"used": inbox.transport, "reason": reason, "routes": routes, "warning": bool(troubles)})
+        emit(RewardsChosen(inbox.transport, reason, bool(troubles), routes))
 
     def _sleep(self, buffer: Any, partition: str) -> None:
         running = buffer.pending_keys[partition] | buffer.running_keys[partition]

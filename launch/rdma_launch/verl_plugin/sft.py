@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from rdma_launch.protocol import Resumed, Saved, emit
 from rdma_launch.verl.checkpoints import checkpoint_to_load
 from rdma_launch.verl.versions import SFT_SAVE_AND_STOP
 from rdma_launch.verl_plugin import STOP_VARIABLE, private
-from rdma_launch.verl_plugin.news import tell
 
 
 def main() -> None:
@@ -35,7 +35,7 @@ def _save_on_request(trainer: Any) -> None:
     settings = trainer.config.trainer
     folder = os.path.abspath(settings.default_local_dir)
     if first_rank and trainer.resume_global_step:
-        tell(resumed=str(checkpoint_to_load(settings.resume_mode, settings.resume_from_path, folder, True)), line=None)
+        emit(Resumed(str(checkpoint_to_load(settings.resume_mode, settings.resume_from_path, folder, True))))
 
     def train_and_look(**batch: Any) -> Any:
         output = train_batch(**batch)
@@ -50,7 +50,7 @@ def _save_on_request(trainer: Any) -> None:
     def save_and_tell(step: int) -> None:
         save_checkpoint(step=step)
         if first_rank:
-            tell(saved=step, folder=folder, paused=not trainer.total_training_steps and step < last_step)
+            emit(Saved(int(step), folder, paused=not trainer.total_training_steps and step < last_step))
 
     trainer.training_client.train_batch, trainer.ckpt_handler.save_checkpoint = train_and_look, save_and_tell
 

@@ -10,8 +10,8 @@ import functools
 import inspect
 from typing import Any
 
+from rdma_launch.protocol import Reached, Refused, Remark, Steps, emit
 from rdma_launch.verl_plugin import private
-from rdma_launch.verl_plugin.news import tell
 
 # Our own entry in a data loader's state.
 _DATA = "rdma_launch.data"
@@ -73,7 +73,7 @@ class Loop:
         last = self._trainer.total_training_steps
         if (state := private.state_to_resume(self._loader)) and (why := self._unfit(state)):
             private.forget_state_to_resume(self._loader)
-            self._tell(remark=f"the data starts from its beginning, since {why}")
+            self._emit(Remark(f"the data starts from its beginning, since {why}"))
         if step >= last and self._counts_epochs:
             self._settings.total_epochs = 0  # The older loops look at the step only after they have trained it.
         elif step:
@@ -81,7 +81,7 @@ class Loop:
         # A loop of the program's own may take several batches a step, and so rightly end with its epochs.
         knows_its_end = self._is_verls or self._settings.get("total_training_steps") is not None or step >= last
         if self._trains and knows_its_end:
-            self._tell(steps={"after": step, "last": last})
+            self._emit(Steps(int(step), int(last)))
 
     def _fit_epochs(self, step: int) -> None:
         """A loop that counts only steps needs nothing."""
@@ -95,7 +95,7 @@ class Loop:
                 f"but `trainer.total_epochs`, {epochs}, would end the run at step {epochs * steps_per_epoch}"
             )
             fix = f"Remove one of the two, or set `trainer.total_epochs` to {-(-last // steps_per_epoch)}."
-            tell(refused={"reason": reason, "fix": fix})
+            emit(Refused(reason, fix))
             raise ValueError(reason)
 
     def _note_the_data(self) -> dict[str, Any] | None:
@@ -118,9 +118,9 @@ class Loop:
             return "the checkpoint has another `data.seed` or `data.shuffle`"
         return None
 
-    def _tell(self, **news: Any) -> None:
+    def _emit(self, event: Remark | Steps) -> None:
         if self._speaks:
-            tell(**news)
+            emit(event)
 
 
 class EpochLoop(Loop):
@@ -166,7 +166,7 @@ def _save_where_the_loop_ends(trainer: Any) -> None:
             result = fit(*arguments, **options)
         if newest["logged"] > newest["on_disk"] and trainer.config.trainer.save_freq > 0:
             private.save_as_step(trainer, newest["logged"])
-        tell(reached=newest["logged"])  # Ray can lose the last lines that an actor prints.
+        emit(Reached(int(newest["logged"])))  # Ray can lose the last lines that an actor prints.
         return result
 
     trainer.fit = fit_and_save

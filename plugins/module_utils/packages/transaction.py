@@ -8,7 +8,8 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from ..rdma_launch.errors import LaunchError, Problem, name_some
+from ..rdma_launch.errors import LaunchError, name_some
+from ..rdma_launch.findings import Finding
 from ..rdma_launch.host.system import Result
 from .sources import Request
 
@@ -77,13 +78,13 @@ def harmless(request: Request, installed: Mapping[str, str], simulate: Callable[
     raise LaunchError(*problems)
 
 
-def side_effects(transaction: Transaction, request: Request, installed: Mapping[str, str]) -> Iterator[Problem]:
+def side_effects(transaction: Transaction, request: Request, installed: Mapping[str, str]) -> Iterator[Finding]:
     removed = transaction.removes & set(installed)
     changed = (transaction.installs & set(installed)) - set(request.packages) | removed
 
-    def problem(verb: str, names: list[str], fix: str) -> Problem:
+    def problem(verb: str, names: list[str], fix: str) -> Finding:
         asked = name_some(list(request.packages), 3) or "what an earlier install left undone"
-        return Problem(f"installing {asked} would {verb} ({name_some(sorted(names), 12)}), so it was not done", fix)
+        return Finding(f"installing {asked} would {verb} ({name_some(sorted(names), 12)}), so it was not done", fix)
 
     kernel = [name for name in transaction.installs | removed if _KERNEL.fullmatch(name)]
     if kernel and not _asks_for_a_kernel(request):

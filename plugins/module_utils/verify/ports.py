@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..rdma_launch.fabric.facts import EFA, INFINIBAND, ROCE, Finding, Gpu, Port
+from ..rdma_launch.fabric.facts import EFA, INFINIBAND, ROCE, Gpu, Port
+from ..rdma_launch.findings import Finding
 from ..rdma_launch.host.policy import Policy, interface_of
 from ..rdma_launch.host.system import attempt
 from ..rdma_launch.util.files import read, read_count
@@ -24,10 +25,10 @@ def tool_findings(rails: list[Port], policy: Policy, root: Path = Path("/")) -> 
         wanted = _rdma_mtu(port, policy, root)
         if port.name not in mtus:
             message = f"{port.name}: ibv_devinfo cannot open it. {result.stderr.strip()[-200:]}".strip()
-            yield Finding("rdma-userspace-missing", "error", message, "Install the card's provider; run site.yml.")
+            yield Finding(message, "Install the card's provider; run site.yml.", id="rdma-userspace-missing")
         elif port.active and port.kind != EFA and mtus[port.name] < wanted:
             fix = "Raise the subnet manager's MTU." if port.kind == INFINIBAND else "Run site.yml to set `roce_mtu`."
-            yield Finding("mtu-low", "error", f"{port.name}: RDMA's MTU is {mtus[port.name]}, expected {wanted}.", fix)
+            yield Finding(f"{port.name}: RDMA's MTU is {mtus[port.name]}, expected {wanted}.", fix, id="mtu-low")
     if policy.fabric == EFA:
         return
     for tool, parse in [("ibstat", ibstat_states), ("ibstatus", ibstatus_states)]:
@@ -41,10 +42,7 @@ def tool_findings(rails: list[Port], policy: Policy, root: Path = Path("/")) -> 
                     else f"does not show it: {result.stderr.strip()[-200:]}"
                 )
                 yield Finding(
-                    "tools-disagree",
-                    "error",
-                    f"{port.name}: is active, but {tool} {said}",
-                    "See dmesg: the link may flap.",
+                    f"{port.name}: is active, but {tool} {said}", "See dmesg: the link may flap.", id="tools-disagree"
                 )
 
 
@@ -59,12 +57,14 @@ def _rdma_mtu(port: Port, policy: Policy, root: Path) -> int:
 def efa_findings(root: Path) -> Iterator[Finding]:
     if (result := attempt(["fi_info", "-p", "efa"], _TOOL_TIMEOUT_S, efa_path())).code:
         message = f"libfabric finds no EFA provider: {result.ending[-200:]}"
-        yield Finding("rdma-userspace-missing", "error", message, "Install libfabric with AWS's EFA installer.")
+        yield Finding(message, "Install libfabric with AWS's EFA installer.", id="rdma-userspace-missing")
     if not any(
         next(root.glob(f"{folder}/{depth}libnccl-net*.so"), None) for folder in _LIBRARY_FOLDERS for depth in ("", "*/")
     ):
         message = "NCCL's plug-in for EFA is not on this host, so NCCL uses TCP unless the job brings it."
-        yield Finding("efa-plugin-missing", "warning", message, "Install aws-ofi-nccl, with AWS's EFA installer.")
+        yield Finding(
+            message, "Install aws-ofi-nccl, with AWS's EFA installer.", id="efa-plugin-missing", severity="warning"
+        )
 
 
 def efa_path() -> dict[str, str]:
@@ -80,11 +80,13 @@ def pcie_findings(rails: list[Port], gpus: list[Gpu], root: Path) -> Iterator[Fi
         # A virtual function shows 0, or 255 for unknown.
         if width and widest and width < widest <= 32:
             fix = "Reseat the card, and check the slot's width."
-            yield Finding("pcie-narrow", "error", f"{name}: its PCIe link is x{width}, not x{widest}.", fix)
+            yield Finding(f"{name}: its PCIe link is x{width}, not x{widest}.", fix, id="pcie-narrow")
         # An idle GPU slows its link on purpose.
         elif speed and fastest and speed != fastest and "GT/s" in speed and not name.startswith("GPU"):
             fix = "Check the slot's generation, and the BIOS."
-            yield Finding("pcie-slow", "warning", f"{name}: its PCIe link runs at {speed}, not {fastest}.", fix)
+            yield Finding(
+                f"{name}: its PCIe link runs at {speed}, not {fastest}.", fix, id="pcie-slow", severity="warning"
+            )
 
 
 def acs_findings(rails: list[Port], gpus: list[Gpu], root: Path) -> Iterator[Finding]:
@@ -99,7 +101,9 @@ def acs_findings(rails: list[Port], gpus: list[Gpu], root: Path) -> Iterator[Fin
         return
     result = attempt(["lspci", "-D", "-vvv"], _TOOL_TIMEOUT_S)
     if result.code:
-        yield Finding("acs-unknown", "warning", f"ACS cannot be read: {result.ending[-200:]}", "Install pciutils.")
+        yield Finding(
+            f"ACS cannot be read: {result.ending[-200:]}", "Install pciutils.", id="acs-unknown", severity="warning"
+        )
     elif bridges := sorted(between & bridges_with_acs(result.stdout)):
         fix = f"Turn ACS off in the BIOS. Until the next boot: setpci -s {bridges[0]} ECAP_ACS+0x6.w=0000"
-        yield Finding("pcie-acs-iommu", "error", f"ACS is on between GPU and NIC, at {', '.join(bridges)}.", fix)
+        yield Finding(f"ACS is on between GPU and NIC, at {', '.join(bridges)}.", fix, id="pcie-acs-iommu")

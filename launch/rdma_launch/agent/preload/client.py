@@ -12,9 +12,9 @@ from pathlib import Path
 from rdma_launch.agent.children import Children
 from rdma_launch.agent.preload import NOTICE, SERVING, VERLS_LIBRARIES, VERLS_OTHER_LIBRARIES, VLLM
 from rdma_launch.agent.scratch import Scratch
-from rdma_launch.channel import Channel
 from rdma_launch.kit import helper_command
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import Link, Notice
 from rdma_launch.run.folder import PRELOAD_LOG
 from rdma_launch.util.processes import describe_exit
 
@@ -34,10 +34,8 @@ def libraries_for(plan: Plan) -> list[tuple[str, ...]]:
 class Preloading:
     """Starts the server, and passes on its log and its warnings."""
 
-    def __init__(
-        self, plan: Plan, scratch: Scratch, env: Mapping[str, str], children: Children, channel: Channel
-    ) -> None:
-        self._channel = channel
+    def __init__(self, plan: Plan, scratch: Scratch, env: Mapping[str, str], children: Children, link: Link) -> None:
+        self._link = link
         self._unfinished = b""
         self._told: set[str] = set()
         # After an unfit module, another process takes over from the one that we started.
@@ -62,7 +60,7 @@ class Preloading:
             self._tell(f"the preloading process {describe_exit(code)}, so processes start without it")
 
     def _on_output(self, data: bytes) -> None:
-        self._channel.send_log(PRELOAD_LOG, data)
+        self._link.send_log(PRELOAD_LOG, data)
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
         for line in lines:
             if text := line.decode(errors="replace").partition(NOTICE)[2]:
@@ -73,4 +71,4 @@ class Preloading:
     def _tell(self, text: str) -> None:
         if text not in self._told:
             self._told.add(text)
-            self._channel.send("notice", text=text)
+            self._link.send(Notice(text))

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from rdma_launch import protocol
 from rdma_launch.agent.children import Child, Children
 from rdma_launch.agent.environment import bytecode_variables
 from rdma_launch.agent.preload import NOTICE
@@ -21,10 +22,10 @@ from rdma_launch.agent.ray.placement import STUCK
 from rdma_launch.agent.ray.start import REGISTERED
 from rdma_launch.agent.resources import MIB, NODE_SERVICES, Grant, PortBlock
 from rdma_launch.agent.scratch import Scratch
-from rdma_launch.channel import Channel
 from rdma_launch.errors import LaunchError
-from rdma_launch.kit import encode_order, helper_command
+from rdma_launch.kit import helper_command
 from rdma_launch.plan import Plan
+from rdma_launch.protocol import Link
 from rdma_launch.run.folder import RAY_START_LOG
 from rdma_launch.util.files import LineFollower, entries, replace_file, tail
 from rdma_launch.util.processes import descendants, describe_exit
@@ -135,9 +136,9 @@ def log_tails(scratch: Scratch) -> Iterator[tuple[str, bytes]]:
 
 
 class RayProcesses:
-    def __init__(self, node: RayNode, env: Mapping[str, str], children: Children, channel: Channel) -> None:
+    def __init__(self, node: RayNode, env: Mapping[str, str], children: Children, link: Link) -> None:
         """Ray is imported at once, and then waits for `release`."""
-        self._node, self._env, self._children, self._channel = node, env, children, channel
+        self._node, self._env, self._children, self._link = node, env, children, link
         self._registered = False
         self._start = children.start(node.start_command(), env, self._on_output)
         self._daemons: dict[int, str] = {}
@@ -150,7 +151,7 @@ class RayProcesses:
         """Every worker inherits this environment, which the preflight may have changed."""
         changes = {name: env.get(name) for name in {*env, *self._env} if env.get(name) != self._env.get(name)}
         self._env = env
-        self._start.write(encode_order("go", env=changes))
+        self._start.write(protocol.encode(protocol.Release(changes)))
         self._start.close_input()
 
     def on_exit(self, pid: int, code: int, memory_ran_out: bool) -> None:
@@ -160,18 +161,18 @@ class RayProcesses:
             self._daemons = {p.pid: p.name for p in descendants(os.getpid()) if p.name in VITAL_PROCESSES}
             # The program may be running by now: `ray start` lingers after the node has registered.
             if "raylet" in self._daemons.values():
-                self._channel.send("ready")
+                self._link.send(protocol.Ready())
             else:
-                self._channel.send("ray-died", why="Ray's raylet ended as soon as it had started")
+                self._link.send(protocol.RayDied("Ray's raylet ended as soon as it had started"))
         elif pid in self._daemons:
             why = f"Ray's {self._daemons[pid]} {describe_exit(code)}"
-            self._channel.send("ray-died", why=why, out_of_memory=memory_ran_out and code == -signal.SIGKILL)
+            self._link.send(protocol.RayDied(why, out_of_memory=memory_ran_out and code == -signal.SIGKILL))
         elif self._placement_check and pid == self._placement_check.process.pid and code == STUCK:
-            self._channel.send("unplaced", why=self._placement_check.last_line())
+            self._link.send(protocol.Unplaced(self._placement_check.last_line()))
 
     def check_workers(self) -> None:
         if why := self._deaths.check():
-            self._channel.send("workers-dying", why=why, for_s=self._deaths.dying_for_s)
+            self._link.send(protocol.WorkersDying(why, for_s=self._deaths.dying_for_s))
 
     def watch_placement(self) -> None:
         self._next_placement_check = time.monotonic() + self._placement_wait_s
@@ -187,12 +188,12 @@ class RayProcesses:
         self.watch_placement()
 
     def _on_output(self, data: bytes) -> None:
-        self._channel.send_log(RAY_START_LOG, data)
+        self._link.send_log(RAY_START_LOG, data)
         for text in re.findall(f"{NOTICE}(.*)", data.decode(errors="replace")):
-            self._channel.send("notice", text=text)
+            self._link.send(protocol.Notice(text))
         if REGISTERED in data:
             self._registered = True
-            self._channel.send("ready")
+            self._link.send(protocol.Ready())
 
 
 class WorkerDeaths:

@@ -7,6 +7,8 @@ import sys
 import time
 from collections.abc import Iterable, Mapping
 
+from rdma_launch.agent.ray.private import actors_without_a_process
+
 STUCK = 3
 
 
@@ -38,8 +40,7 @@ def _waiting_actors() -> set[str]:
 
     if ray.available_resources().get("CPU", 0) >= 1:
         return set()
-    actors = ray._private.state.actors()
-    return {key for key, actor in actors.items() if actor["State"] == "PENDING_CREATION" and not actor["Pid"]}
+    return actors_without_a_process()
 
 
 def _describe(bundles: Iterable[Mapping[str, float]]) -> str:

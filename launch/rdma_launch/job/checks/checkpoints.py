@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from rdma_launch.errors import Problem, name_some
+from rdma_launch.errors import name_some
+from rdma_launch.findings import Finding
 from rdma_launch.job.checkpoint_folder import first_checkpoint, saves, stated_folder
 from rdma_launch.job.entry import stated_keys
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.verl import text_of
+from rdma_launch.protocol import CheckpointSettings
 from rdma_launch.run.checkpoints import live_runs_using
 from rdma_launch.site_file import Site
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints, step_of
@@ -20,8 +21,8 @@ _ANOTHER_FOLDER = f"give another `{FOLDER_KEY}`, or leave that key to the launch
 
 
 def checkpoint_problems(
-    loaded: LoadedJob, site: Site, composed: Mapping[str, Any] | None, is_new: bool, in_a_sweep: bool
-) -> Iterator[Problem]:
+    loaded: LoadedJob, site: Site, composed: CheckpointSettings | None, is_new: bool, in_a_sweep: bool
+) -> Iterator[Finding]:
     """`composed` has the settings as the job's own Python read them, where it could be asked."""
     if loaded.job.verl is None:
         return
@@ -32,8 +33,8 @@ def checkpoint_problems(
     folder, start = stated_folder(loaded, site), first_checkpoint(loaded, site)
     if in_a_sweep and folder != stated_folder(loaded, site, name="another"):
         return  # Each point gets a name of its own later.
-    if composed and composed["folder"] and not composed["folder"].startswith("/run-folder/"):
-        folder, start = os.path.realpath(composed["folder"]), composed["starts_from"] and Path(composed["starts_from"])
+    if composed and composed.folder and not composed.folder.startswith("/run-folder/"):
+        folder, start = os.path.realpath(composed.folder), composed.starts_from and Path(composed.starts_from)
     if not folder:
         return
     place = keys[FOLDER_KEY].value.place if FOLDER_KEY in keys else loaded.place("verl")
@@ -48,7 +49,7 @@ def checkpoint_problems(
         message = f"this new run will go on from the checkpoint of step {step_of(start)} in {folder}"
         yield place.problem(message, f"To start afresh, {_ANOTHER_FOLDER}.", "warning")
     if saves(loaded) and (later := later_checkpoints(Path(folder), start)):
-        asked = composed["users_save_freq"] is not None if composed else "trainer.save_freq" in keys
+        asked = composed.users_save_freq is not None if composed else "trainer.save_freq" in keys
         message = f"this run may write over {name_some(later)} in {folder}"
         yield place.problem(message, f"Move them away, or {_ANOTHER_FOLDER}.", "warning" if asked else "error")
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rdma_launch.errors import Problem, suggest
+from rdma_launch.errors import suggest
+from rdma_launch.findings import Finding
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.formats import gpus_in_gres, parse_memory, parse_time
@@ -20,13 +21,13 @@ from rdma_launch.util.files import mount_of, read, read_mounts, unescape
 _partitions = functools.cache(read_partitions)
 
 
-def cluster_problems(loaded: LoadedJob) -> Iterator[Problem]:
+def cluster_problems(loaded: LoadedJob) -> Iterator[Finding]:
     job = loaded.job
     try:
         partitions = _partitions(job.sbatch.get("clusters"))
     except SlurmError as error:
         message = f"the partition, GPUs and time limit were not checked ({error.problems[0].message})"
-        yield Problem(message, "Check on a login node, or with --local for this machine.", severity="warning")
+        yield Finding(message, "Check on a login node, or with --local for this machine.", severity="warning")
         return
     named = job.partition or os.environ.get("SBATCH_PARTITION")
     wanted = named.split(",") if named else [name for name, it in partitions.items() if it.default]
@@ -50,7 +51,7 @@ def cluster_problems(loaded: LoadedJob) -> Iterator[Problem]:
         yield replace(problem, fix=problem.fix + instead, severity=severity)
 
 
-def _misfits(loaded: LoadedJob, partition: Partition) -> Iterator[Problem]:
+def _misfits(loaded: LoadedJob, partition: Partition) -> Iterator[Finding]:
     job, where = loaded.job, f"partition `{partition.name}`"
     # A QOS can lift a partition's limits.
     limit_severity = "warning" if job.qos else "error"
@@ -100,7 +101,7 @@ def _gpu_types(key: str, partition: Partition) -> str:
     return f", or check `gpu_type` (it has {', '.join(types)})" if key == "gpus_per_node" and types else ""
 
 
-def run_folder_problems(loaded: LoadedJob, run_dir: Path) -> Iterator[Problem]:
+def run_folder_problems(loaded: LoadedJob, run_dir: Path) -> Iterator[Finding]:
     """Only a file system's kind can be known from here, so these are warnings."""
     mounts, exports = read_mounts(), _exports()
     folders = {"run folder": (run_dir, "Give --run-dir"), "job's folder": (loaded.folder, "Keep the job in")}
@@ -108,7 +109,7 @@ def run_folder_problems(loaded: LoadedJob, run_dir: Path) -> Iterator[Problem]:
         path = Path(os.path.realpath(folder))
         if kind := unshared_kind(path, mounts, exports):
             message = f"the nodes may not see the {what}: {path} is on this host's own {kind}"
-            yield Problem(message, f"{advice} a folder on a shared file system.", severity="warning")
+            yield Finding(message, f"{advice} a folder on a shared file system.", severity="warning")
             return
 
 

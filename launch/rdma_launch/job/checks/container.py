@@ -23,7 +23,8 @@ from rdma_launch.container import (
     with_borrowed_verbs,
     without_the_hosts,
 )
-from rdma_launch.errors import LaunchError, Problem
+from rdma_launch.errors import LaunchError
+from rdma_launch.findings import Finding
 from rdma_launch.job.interpreter import container_plan
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.plan import ContainerPlan
@@ -33,7 +34,7 @@ KIT_INSIDE = Path("/.rdma-launch/kit")
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
 
 
-def container_problems(loaded: LoadedJob, local: bool) -> Iterator[Problem]:
+def container_problems(loaded: LoadedJob, local: bool) -> Iterator[Finding]:
     container = container_plan(loaded)
     if not container:
         return

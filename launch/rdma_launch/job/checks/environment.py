@@ -6,27 +6,27 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import rdma_launch
 from rdma_launch.agent.program import NO_NSYS, NO_NSYS_FIX
+from rdma_launch.causes import UNKNOWN_CONFIG_KEY
 from rdma_launch.container import NO_VERL_FIX, VERBS, verbs_fix
-from rdma_launch.errors import Problem
+from rdma_launch.findings import Finding
 from rdma_launch.job.checks.container import KIT_INSIDE, entry_here, why_closed
 from rdma_launch.job.entry import program_of
 from rdma_launch.job.interpreter import RUNNER_MODULES, container_plan, job_python
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.job.verl import profiler_of
-from rdma_launch.kit import answer_in, encode_order, helper_command
+from rdma_launch.kit import helper_command
 from rdma_launch.plan import ContainerPlan
+from rdma_launch.protocol import CheckPython, PythonChecked, ask_helper
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.util.values import Place
 
-Answer = dict[str, Any]
 _TIMEOUT_S = 30
 _HELPER = "rdma_launch.verl.config"
 _CHANGES_PACKAGES = r"\bpip|\buv\b|PYTHONPATH"
@@ -43,19 +43,25 @@ class _OutOfReach(Exception):
         self.message, self.fix, self.severity = message, fix, severity
 
 
+class Answer(NamedTuple):
+    """What the job's Python said, and why it could not be asked, if that was so."""
+
+    found: PythonChecked
+    out_of_reach: _OutOfReach | None = None
+
+
 def look_at_environment(loaded: LoadedJob, target: Target) -> Answer:
     """Ask the job's Python what it has, and what it makes of the job's keys."""
     container = container_plan(loaded)
-    unasked: Answer = {"problems": [], "absent": []}
     if closed := container and why_closed(container, target.local):
-        return {**unasked, "unchecked": closed}
+        return Answer(PythonChecked(unchecked=closed))
     try:
-        return _ask(loaded, target, container)
+        return Answer(_ask(loaded, target, container))
     except _OutOfReach as error:
-        return {**unasked, "unchecked": error.message, "out_of_reach": error}
+        return Answer(PythonChecked(unchecked=error.message), error)
 
 
-def environment_problems(loaded: LoadedJob, target: Target, answer: Answer, sizes: bool) -> Iterator[Problem]:
+def environment_problems(loaded: LoadedJob, target: Target, answer: Answer, sizes: bool) -> Iterator[Finding]:
     job, container = loaded.job, container_plan(loaded)
     guides = {key: fix for key in loaded.verl for pattern, fix in _FROM_GUIDES.items() if re.fullmatch(pattern, key)}
     for key, fix in guides.items():
@@ -63,29 +69,29 @@ def environment_problems(loaded: LoadedJob, target: Target, answer: Answer, size
     changes = _CHANGES_PACKAGES if job.python or container else _CHANGES_PYTHON
     certain = not any(re.search(changes, line) for line in job.setup)
     # On a cluster the nodes may have what this host lacks, and `setup` may provide it anywhere.
-    if (error := answer.get("out_of_reach")) and (not job.setup or (container and certain and error.severity)):
+    if (error := answer.out_of_reach) and (not job.setup or (container and certain and error.severity)):
         place = loaded.place("container" if container and not job.python else "python")
         yield place.problem(error.message, error.fix, error.severity or ("error" if target.local else "warning"))
-    yield from _absences(loaded, answer["absent"], target.local)
-    if job.verl is not None and (answer["unchecked"] or not certain):
-        why = answer["unchecked"] or "`setup` may change the environment"
+    yield from _absences(loaded, answer.found.absent, target.local)
+    if job.verl is not None and (answer.found.unchecked or not certain):
+        why = answer.found.unchecked or "`setup` may change the environment"
         message = f"VERL's keys cannot be checked here ({why}), so they are checked when the job starts"
         how = "check on a host that can run the image" if container else "set `python` to the job's environment"
         yield loaded.place("verl").problem(message, f"To check them now, {how}.", "warning")
-    if answer["unchecked"] and job.verl is not None and not job.setup:
+    if answer.found.unchecked and job.verl is not None and not job.setup:
         yield from _program_files(loaded)
     # What this host's VERL lacks says nothing where `setup` may bring another.
-    without = [answer["without"]] if certain and answer.get("without") else []
-    for found in (*answer["problems"], *without):
-        if guides.keys() & set(found["keys"]) or not (sizes or found["cause"] == "unknown-config-key"):
+    without = [answer.found.without] if certain and answer.found.without else []
+    for found in (*answer.found.findings, *without):
+        if guides.keys() & set(found.keys) or not (sizes or found.id == UNKNOWN_CONFIG_KEY):
             continue
         # On a cluster the nodes may have what this host lacks, but an image is the same on each.
-        may_differ = found["of_this_host"] and not (target.local or container)
-        severity = found["severity"] if certain and job.preflight and not may_differ else "warning"
-        yield _place_of(loaded, found["keys"]).problem(found["message"], found["fix"], severity)
+        may_differ = found.nodes and not (target.local or container)
+        severity = found.severity if certain and job.preflight and not may_differ else "warning"
+        yield _place_of(loaded, found.keys).problem(found.message, found.fix, severity)
 
 
-def _program_files(loaded: LoadedJob) -> Iterator[Problem]:
+def _program_files(loaded: LoadedJob) -> Iterator[Finding]:
     """Only a warning, since the nodes or the image may have what this host lacks."""
     program = program_of(loaded)
     for key, path in {"entry": program.file, "config": program.config_file}.items():
@@ -95,7 +101,7 @@ def _program_files(loaded: LoadedJob) -> Iterator[Problem]:
             )
 
 
-def _place_of(loaded: LoadedJob, keys: list[str]) -> Place:
+def _place_of(loaded: LoadedJob, keys: Sequence[str]) -> Place:
     """The keys are VERL's or the job file's own."""
     for key in keys:
         if key in loaded.verl:
@@ -105,7 +111,7 @@ def _place_of(loaded: LoadedJob, keys: list[str]) -> Place:
     return loaded.place("verl")
 
 
-def _absences(loaded: LoadedJob, absent: list[str], local: bool) -> Iterator[Problem]:
+def _absences(loaded: LoadedJob, absent: Sequence[str], local: bool) -> Iterator[Finding]:
     job = loaded.job
     if "nsys" in absent and (job.container or not job.setup):
         severity = "error" if local or job.container else "warning"
@@ -115,20 +121,18 @@ def _absences(loaded: LoadedJob, absent: list[str], local: bool) -> Iterator[Pro
         yield loaded.place("container").problem(message, verbs_fix(job.container.host_verbs), "warning")
 
 
-def _order(loaded: LoadedJob, target: Target) -> dict[str, Any]:
+def _order(loaded: LoadedJob, target: Target) -> CheckPython:
     job = loaded.job
     plan = resolve(loaded, RunFolder(Path("/run-folder")), target).plan if job.verl is not None else None
     nsys = (plan.profiler if plan else profiler_of(loaded, None)) == "nsys"
-    of_verl = ["verl", *["nvtx"] * nsys] if plan else []
-    return {
-        "modules": [*RUNNER_MODULES[job.runner], *of_verl],
-        "programs": ["nsys"] * nsys,
-        "libraries": [VERBS] if job.container and job.nodes > 1 and job.rdma != "off" else [],
-        "plan": plan and asdict(plan),
-    }
+    modules = [*RUNNER_MODULES[job.runner]]
+    if plan:
+        modules += ["verl", "nvtx"] if nsys else ["verl"]
+    needs_verbs = job.container and job.nodes > 1 and job.rdma != "off"
+    return CheckPython(modules, plan, ("nsys",) if nsys else (), (VERBS,) if needs_verbs else ())
 
 
-def _ask(loaded: LoadedJob, target: Target, container: ContainerPlan | None) -> dict[str, Any]:
+def _ask(loaded: LoadedJob, target: Target, container: ContainerPlan | None) -> PythonChecked:
     order, stated = _order(loaded, target), {**target.site.env, **loaded.job.env}
     env: Mapping[str, str] = {**os.environ, **stated}
     if container:
@@ -139,29 +143,24 @@ def _ask(loaded: LoadedJob, target: Target, container: ContainerPlan | None) -> 
         python = job_python(loaded, target.site).path
         if not shutil.which(python):
             raise _OutOfReach(f"there is no Python at {python}", "Set `python` to an environment's bin/python.")
-        if not order["modules"] + order["programs"]:
-            return {"unchecked": None, "problems": [], "absent": []}
+        if not (order.modules or order.programs):
+            return PythonChecked()
         command = helper_command(python, Path(rdma_launch.__file__).parents[1], _HELPER)
     try:
-        asking = encode_order("check", **order)
-        done = subprocess.run(
-            command, input=asking, env=env, cwd=loaded.folder, capture_output=True, timeout=_TIMEOUT_S
-        )
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        answer, said = ask_helper(command, order, PythonChecked, env=env, cwd=loaded.folder, timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         raise _OutOfReach(
             f"{python} gave no answer in {_TIMEOUT_S} s", "Try again.", "warning" if container else None
         ) from None
     except OSError as error:
         raise _OutOfReach(f"{python} does not run: {error.strerror}", "Set `python` to one that does.") from None
-    answer = next(filter(None, map(answer_in, done.stdout.splitlines())), None)
     if answer is None:
         raise _OutOfReach(f"{python} does not run: {said}", "Set `python` to one that does, 3.9 or later.")
-    if answer["lacking"]:
+    if answer.lacking:
         fix = "Set `python` to an environment that has them, or install this package's `verl` extra."
-        fix = "Install it with pip: VERL needs it for nsys." if answer["lacking"] == ["nvtx"] else fix
-        if container and "verl" in answer["lacking"] and "ray" not in answer["lacking"]:
+        fix = "Install it with pip: VERL needs it for nsys." if answer.lacking == ("nvtx",) else fix
+        if container and "verl" in answer.lacking and "ray" not in answer.lacking:
             fix = NO_VERL_FIX
         # An image is the same on every node.
-        raise _OutOfReach(f"{python} lacks {', '.join(answer['lacking'])}", fix, "error" if container else None)
+        raise _OutOfReach(f"{python} lacks {', '.join(answer.lacking)}", fix, "error" if container else None)
     return answer

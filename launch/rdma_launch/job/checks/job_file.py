@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from rdma_launch.errors import Problem
 from rdma_launch.fabric.gpus import read_gpus
+from rdma_launch.findings import Finding
 from rdma_launch.job.checks.container import container_problems
 from rdma_launch.job.checks.program import program_problems
 from rdma_launch.job.checks.verl_on_ray import verl_on_ray_problems
@@ -24,7 +24,7 @@ from rdma_launch.verl_plugin import ROLLOUT_NAME
 _EXEC_OF_A_COMMAND = re.compile(r"""(?:.*(?:;|&&))?\s*exec\s+(?![0-9]*[<>]|&>|\{\w+\}[<>])[^\n&|()'"]*""")
 
 
-def job_file_problems(loaded: LoadedJob, target: Target) -> Iterator[Problem]:
+def job_file_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
     yield from _likely_slips(loaded)
     yield from _setup_syntax(loaded)
     yield from _setup_that_never_ends(loaded)
@@ -40,7 +40,7 @@ def job_file_problems(loaded: LoadedJob, target: Target) -> Iterator[Problem]:
         yield from _this_machine(loaded)
 
 
-def _likely_slips(loaded: LoadedJob) -> Iterator[Problem]:
+def _likely_slips(loaded: LoadedJob) -> Iterator[Finding]:
     job = loaded.job
     if job.time and re.fullmatch(r"[0-9]+:[0-9]+", job.time):
         message = f"Slurm reads `time: {job.time}` as minutes and seconds"
@@ -54,7 +54,7 @@ def _likely_slips(loaded: LoadedJob) -> Iterator[Problem]:
         yield loaded.place("memory").problem(message, f"For GiB, write {job.memory}G.", "warning")
 
 
-def _setup_syntax(loaded: LoadedJob) -> Iterator[Problem]:
+def _setup_syntax(loaded: LoadedJob) -> Iterator[Finding]:
     bash = shutil.which("bash")
     for index, line in enumerate(loaded.job.setup if bash else []):
         parsed = subprocess.run([str(bash), "-n", "-O", "extglob"], input=line.encode(), capture_output=True)
@@ -64,7 +64,7 @@ def _setup_syntax(loaded: LoadedJob) -> Iterator[Problem]:
             yield loaded.place("setup", index).problem(f"bash cannot read this `setup` entry: {said}", fix)
 
 
-def _setup_that_never_ends(loaded: LoadedJob) -> Iterator[Problem]:
+def _setup_that_never_ends(loaded: LoadedJob) -> Iterator[Finding]:
     for index, line in enumerate(loaded.job.setup):
         # A script that starts itself again is harmless, and one with a condition may be.
         if _EXEC_OF_A_COMMAND.fullmatch(line.strip()) and not re.search(r"\$0|\[|\btest\b", line):
@@ -73,7 +73,7 @@ def _setup_that_never_ends(loaded: LoadedJob) -> Iterator[Problem]:
             yield loaded.place("setup", index).problem(message, fix)
 
 
-def _verl_against_job(loaded: LoadedJob) -> Iterator[Problem]:
+def _verl_against_job(loaded: LoadedJob) -> Iterator[Finding]:
     job, verl = loaded.job, loaded.verl
     limits = {"trainer.nnodes": ("nodes", job.nodes)}
     if not on_cpu(loaded):
@@ -88,7 +88,7 @@ def _verl_against_job(loaded: LoadedJob) -> Iterator[Problem]:
         yield verl[ROLLOUT_KEY].value.place.problem(f"{rollout} needs GPUs, and this job runs on the CPU", fix)
 
 
-def _verl_against_retries(loaded: LoadedJob) -> Iterator[Problem]:
+def _verl_against_retries(loaded: LoadedJob) -> Iterator[Finding]:
     verl = loaded.verl
     if not loaded.job.retries:
         return
@@ -97,7 +97,7 @@ def _verl_against_retries(loaded: LoadedJob) -> Iterator[Problem]:
         yield verl["trainer.save_freq"].value.place.problem(message, "Remove `trainer.save_freq`.", "warning")
 
 
-def _verl_files(loaded: LoadedJob, severity: str) -> Iterator[Problem]:
+def _verl_files(loaded: LoadedJob, severity: str) -> Iterator[Finding]:
     if loaded.job.setup:
         return  # It may stage or build them.
     for key, path, place in named_files(loaded.verl):
@@ -106,7 +106,7 @@ def _verl_files(loaded: LoadedJob, severity: str) -> Iterator[Problem]:
             yield place.problem(missing.message, missing.fix, severity)
 
 
-def _this_machine(loaded: LoadedJob) -> Iterator[Problem]:
+def _this_machine(loaded: LoadedJob) -> Iterator[Finding]:
     job = loaded.job
     if job.nodes > 1:
         yield loaded.place("nodes").problem(f"--local has one node, not {job.nodes}", "Add --set nodes=1.")

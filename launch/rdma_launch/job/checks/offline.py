@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from rdma_launch.errors import Problem
+from rdma_launch.findings import Finding
 from rdma_launch.job.hub import OFFLINE_VARIABLES, hub_cache, hub_models, job_variables, snapshot
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.staged import data_urls
@@ -16,7 +16,7 @@ _FIX = "Run `rdma-launch fetch` on this job, from a host that is online."
 _MAY_STAGE = r"HF_|HUGGING|CACHE|download|\bsource\b|(^|[\s;&])\.\s|\b(module|ml|cp|rsync|python3?|bash)\b|\.(py|sh)\b"
 
 
-def offline_problems(loaded: LoadedJob, site: Site) -> Iterator[Problem]:
+def offline_problems(loaded: LoadedJob, site: Site) -> Iterator[Finding]:
     job, variables = loaded.job, job_variables(loaded, site)
     setup = "\n".join(job.setup)
     switches = (

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rdma_launch.agent.environment import NO_KEY_FIX, OFFLINE_FOR_NO_KEY, wandb_would_prompt
-from rdma_launch.errors import Problem
+from rdma_launch.findings import Finding
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.planned_secrets import withhold
 from rdma_launch.job.resolve import Target
@@ -18,7 +18,7 @@ from rdma_launch.util.secrets import LOGINS, MARK
 from rdma_launch.util.values import Place
 
 
-def program_problems(loaded: LoadedJob, target: Target) -> Iterator[Problem]:
+def program_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
     job = loaded.job
     verl = verl_launch(loaded, RunFolder(Path("/run-folder"))) if job.verl is not None else None
     start = (job.command or [""])[:3]
@@ -36,7 +36,7 @@ def program_problems(loaded: LoadedJob, target: Target) -> Iterator[Problem]:
         yield loaded.verl["trainer.logger"].value.place.problem(OFFLINE_FOR_NO_KEY, NO_KEY_FIX, "warning")
 
 
-def sweep_problems(loaded: LoadedJob, target: Target, runs: int) -> Iterator[Problem]:
+def sweep_problems(loaded: LoadedJob, target: Target, runs: int) -> Iterator[Finding]:
     name = "WANDB_RUN_ID"
     place = loaded.place("env", name) if name in loaded.job.env else Place("the shell's environment")
     given = {**os.environ, **target.site.env, **loaded.job.env}.get(name)
@@ -45,7 +45,7 @@ def sweep_problems(loaded: LoadedJob, target: Target, runs: int) -> Iterator[Pro
         yield place.problem("with this WANDB_RUN_ID, all points of the sweep would log to one W&B run", fix)
 
 
-def _profile(loaded: LoadedJob, verl: VerlLaunch | None) -> Iterator[Problem]:
+def _profile(loaded: LoadedJob, verl: VerlLaunch | None) -> Iterator[Finding]:
     profile, place = loaded.job.profile, loaded.place
     if not profile:
         return
@@ -64,7 +64,7 @@ def _profile(loaded: LoadedJob, verl: VerlLaunch | None) -> Iterator[Problem]:
         yield place("profile", "steps").problem(message, "Lower `profile.steps`.")
 
 
-def _secrets(loaded: LoadedJob, target: Target) -> Iterator[Problem]:
+def _secrets(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
     place = loaded.place
     for name in LOGINS:
         if loaded.job.env.get(name) == NOT_STORED:

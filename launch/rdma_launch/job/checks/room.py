@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from rdma_launch.errors import Problem
+from rdma_launch.findings import Finding
 from rdma_launch.job.hub import HubModel, hub_cache, job_variables, snapshot, weight_files
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.verl import ONLY_THE_LAST_STEP, count_of, text_of, verl_launch
@@ -24,7 +24,7 @@ _LEAST_BYTES_A_PARAMETER = 2
 _FOLDER_KEY = "trainer.default_local_dir"
 
 
-def room_problems(loaded: LoadedJob, site: Site, run_dir: Path, runs: int) -> Iterator[Problem]:
+def room_problems(loaded: LoadedJob, site: Site, run_dir: Path, runs: int) -> Iterator[Finding]:
     """`runs` is how many such runs share the disk."""
     if loaded.job.verl is None:
         return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from rdma_launch.errors import Problem
+from rdma_launch.findings import Finding
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.verl import job_pools, on_cpu
 from rdma_launch.util.values import Place
@@ -15,13 +15,13 @@ _FOR_A_NEW_CLUSTER = ("num_cpus", "num_gpus", "resources", "labels", "object_sto
 _THE_KIT_ADDS_TO = ("PYTHONPATH", "VERL_USE_EXTERNAL_MODULES")
 
 
-def verl_on_ray_problems(loaded: LoadedJob) -> Iterator[Problem]:
+def verl_on_ray_problems(loaded: LoadedJob) -> Iterator[Finding]:
     if loaded.job.runner == "ray":
         yield from _ray_init(loaded)
         yield from _pools(loaded)
 
 
-def _ray_init(loaded: LoadedJob) -> Iterator[Problem]:
+def _ray_init(loaded: LoadedJob) -> Iterator[Finding]:
     for key, override in loaded.verl.items():
         if not (found := _RAY_INIT.match(key)) or override.value.null:
             continue
@@ -36,7 +36,7 @@ def _ray_init(loaded: LoadedJob) -> Iterator[Problem]:
             yield place.problem(message, f"Set `env.{variable}`.", "warning")
 
 
-def _pools(loaded: LoadedJob) -> Iterator[Problem]:
+def _pools(loaded: LoadedJob) -> Iterator[Finding]:
     job, (trainer, *others) = loaded.job, job_pools(loaded)
     if on_cpu(loaded) or not others:
         return

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rdma_launch.channel import Message
+from rdma_launch.channel import Frame
 from rdma_launch.reward.bench.ways import SAMPLES, way_of
 from rdma_launch.reward.link import over_tcp
 from rdma_launch.reward.roster import RewardError, SenderRegistry
@@ -140,11 +140,11 @@ class Leader:
         for index in range(senders):
             self._roster.tell(index, kind, **fields)
 
-    def _answers(self, senders: int) -> list[Message]:
+    def _answers(self, senders: int) -> list[Frame]:
         return self._answers_of(range(senders))
 
-    def _answers_of(self, indices: Sequence[int]) -> list[Message]:
-        answers: dict[int, Message] = {}
+    def _answers_of(self, indices: Sequence[int]) -> list[Frame]:
+        answers: dict[int, Frame] = {}
         deadline = time.monotonic() + _ANSWER_TIMEOUT_S
         while len(answers) < len(indices):
             if time.monotonic() > deadline:

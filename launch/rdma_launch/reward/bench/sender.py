@@ -6,7 +6,7 @@ import os
 import time
 from typing import Any
 
-from rdma_launch.channel import ChannelLost, Message
+from rdma_launch.channel import ChannelLost, Frame
 from rdma_launch.reward.bench.ways import scores_of, way_of
 from rdma_launch.reward.roster import Address, Member, RewardError
 from rdma_launch.run.submission import boot_id
@@ -48,7 +48,7 @@ def _join(leader: Address) -> Member:
             time.sleep(0.2)  # The first node may still be importing.
 
 
-def _send(sending: Any, order: Message) -> dict[str, Any]:
+def _send(sending: Any, order: Frame) -> dict[str, Any]:
     ready, cpu_s = [], 0.0
     for number, step in enumerate(range(*order["steps"])):
         scores = scores_of(step, order["first"], order["end"], order["tokens"])

@@ -1,0 +1,752 @@
+"""Every message between the supervisor, its agents, their helper processes and the plug-in in VERL.
+
+An attempt goes like this. An order goes down to the agents, and what follows it comes back from each.
+
+                Hello, Offer
+    Start       Checked; on the head, VerlFitted before it; with an RDMA exchange, Opened
+    Connect     Connected
+    Exchange    Exchanged
+    Settle      Probe, Configured; Ready from the head, and without Ray from all
+    Join        Ready
+    Run         reports, events of the plug-in and answers to requests, until Exited or another ending
+    Stop        Stopping, the last logs, Done
+
+One codec serves three ways: the authenticated `Link`, a helper's standard input and output, and the file in which the
+job's processes leave events for their agent. All ends run the same copy of the kit, so messages may change freely.
+The TypedDicts and the payloads that say so reach the run folder, and keep their keys.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar, cast
+
+from rdma_launch.channel import Channel, ChannelLost, Frame
+from rdma_launch.findings import Finding
+from rdma_launch.plan import Plan, Role
+from rdma_launch.util import strict_json
+from rdma_launch.util.files import append_file
+
+# Names the file in which the job's processes leave events for their agent.
+EVENTS_VARIABLE = "RDMA_LAUNCH_EVENTS_FILE"
+# The name of the job's own program among an agent's processes.
+PROGRAM = "program"
+
+# Marks a helper's answers, so that a library's chatter does no harm.
+_ANSWER_MARK = b"rdma-launch-answer "
+_LOG_PART_BYTES = 1 << 20
+_KINDS: dict[str, type[Message]] = {}
+
+
+class Message:
+    """The base of all messages. Each is a frozen dataclass, and travels as JSON with its class's name as `kind`."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _KINDS[cls.__name__] = cls
+
+
+AnyMessage = TypeVar("AnyMessage", bound=Message)
+
+
+class Request(Message, Generic[AnyMessage]):
+    """An order that each agent answers with one message of the given type, under the request's number."""
+
+
+# Payloads
+
+
+class Endpoint(TypedDict):
+    """What a peer needs in order to write into one end of an RDMA link."""
+
+    gid: str
+    lid: int
+    mtu: int
+    number: int
+    key: int
+    address: int
+
+
+class LinkReport(TypedDict):
+    """What one end of an RDMA link saw of the exchange."""
+
+    error: str | None
+    received: Literal["all", "small", "nothing"]
+    # The node's own firewall stops what it sends.
+    held_back: bool
+    gid_flaw: str | None
+
+
+class NodeSummary(TypedDict, total=False):
+    """A node's share in an attempt, as run.json has it."""
+
+    address: str
+    interface: str | None
+    fabric: str
+    rails: list[str]
+    cpus: int
+    memory_bytes: int
+    # The first and the last of its block.
+    ports: list[int]
+    temp_dir: str
+    proof: dict[str, Any]
+
+
+class RankSummary(TypedDict, total=False):
+    """What one process's NCCL log says. `transport` is its way to other nodes: rdma, tcp, unknown or none."""
+
+    rank: int | None
+    nodes: int | None
+    networks: list[str]
+    transport: str
+    hcas: list[str]
+    gpudirect: bool | None
+    nvlink_between_nodes: bool
+
+
+class PortReport(TypedDict):
+    """A rail's state at the end, and how far its counters moved while the program ran."""
+
+    state: str
+    counters: dict[str, int]
+
+
+class SyncReport(TypedDict, total=False):
+    """What a hook in Mooncake or NIXL saw: an engine's start, with `peer` a transfer, or with `unfit` its own fault."""
+
+    library: str
+    engine: str
+    cards: list[str]
+    ports: list[int]
+    transport: str | None
+    forced: bool
+    nvlink: bool
+    peer: str
+    done: bool
+    size: int
+    # For each TCP connection: its own port, its peer's, and the bytes that it moved meanwhile.
+    tcp: list[list[int]]
+    unfit: str
+
+
+@dataclass(frozen=True)
+class Route:
+    """How NCCL would send from a port."""
+
+    device: str
+    port: int
+    gid_index: int = 0
+    traffic_class: int = 0
+    service_level: int = 0
+    pkey_index: int = 0
+    # Why the GID cannot cross a router, where the port has another that can.
+    gid_flaw: str | None = None
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    """What the job's config says about checkpoints."""
+
+    folder: str | None
+    starts_from: str | None
+    saves: bool
+    # None where the kit chose when to save.
+    users_save_freq: int | None
+    async_save: bool
+    keep: int | None
+    keeps_all: bool
+
+
+# From the supervisor to an agent
+
+
+@dataclass(frozen=True)
+class Start(Message):
+    """Gives a node its place in the job. A worker begins its checks, and any other node stands by."""
+
+    role: Role
+    rank: int
+    head_address: str
+    gcs_port: int = 0
+    rendezvous_port: int = 0
+    exchange: bool = False
+    # All of the job's hosts, for a node that must exempt them from a proxy.
+    hosts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Connect(Message):
+    """Names the peer of each link, by rail and side. The agent passes it on to its exchange helper."""
+
+    peers: dict[str, dict[str, Endpoint]]
+
+
+@dataclass(frozen=True)
+class Exchange(Message):
+    """Starts the RDMA writes, now that all ends are connected. The agent passes it on too."""
+
+
+@dataclass(frozen=True)
+class Settle(Message):
+    """Makes the transport final, and lets the head start Ray."""
+
+    tcp_because: str | None
+
+
+@dataclass(frozen=True)
+class Join(Message):
+    """Lets the other nodes join Ray, now that its head is registered."""
+
+
+@dataclass(frozen=True)
+class Run(Message):
+    """Starts the watch on the node's network, and the processes with these names."""
+
+    processes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Pause(Message):
+    """Asks the program to save and stop."""
+
+
+@dataclass(frozen=True)
+class StartMeasuring(Message):
+    """Begins the count of the processes' work, so that earlier work is in no `Activity`."""
+
+
+@dataclass(frozen=True)
+class Stop(Message):
+    """Ends all processes. The node keeps its compiled kernels unless the run is over."""
+
+    run_is_over: bool = False
+
+
+# Requests, each after its answer
+
+
+@dataclass(frozen=True)
+class Looked(Message):
+    """Says that all evidence so far is sent, and which kinds the node can see. It also comes unasked at the end."""
+
+    sees_nccl: bool
+    sees_queue_pairs: bool
+
+
+@dataclass(frozen=True)
+class Look(Request[Looked]):
+    """Asks for evidence of RDMA now, without waiting for the next poll."""
+
+
+@dataclass(frozen=True)
+class Activity(Message):
+    """Says what works on the node, what is stopped, and to whom the job is connected from which addresses."""
+
+    work: str | None
+    stopped: list[str]
+    addresses: list[str]
+    peers: list[str]
+
+
+@dataclass(frozen=True)
+class Measure(Request[Activity]):
+    """Asks what the processes have done since the last count. Nothing is signalled or traced."""
+
+
+@dataclass(frozen=True)
+class StacksKept(Message):
+    """Says that the stacks have been sent, as a log."""
+
+
+@dataclass(frozen=True)
+class KeepStacks(Request[StacksKept]):
+    """Asks where each process stands. Only a job that is over may have its processes aborted for that."""
+
+    may_abort: bool
+
+
+# From an agent, as it starts
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    """Names the node, and the head's address that answered it."""
+
+    node: str
+    reached: str
+
+
+@dataclass(frozen=True)
+class Offer(Message):
+    """Holds what the supervisor needs of a node in order to take one decision for all."""
+
+    address: str
+    fabric: str
+    # The ports that NCCL will use, with their rates in Gb/s; and how many the node has, and how many of them work.
+    rails: dict[str, float | None]
+    ports: int
+    usable_ports: int
+    findings: tuple[Finding, ...] = ()
+    # The settings that would keep NCCL off RDMA.
+    switched_to_tcp: str | None = None
+    setting_faults: tuple[Finding, ...] = ()
+    site_rdma_off: bool = False
+    has_proxy: bool = False
+    gcs_port: int = 0
+    rendezvous_port: int = 0
+
+
+@dataclass(frozen=True)
+class Opened(Message):
+    """Gives the node's end of each link, by rail and side."""
+
+    endpoints: dict[str, dict[str, Endpoint]]
+
+
+@dataclass(frozen=True)
+class Connected(Message):
+    """Says that each end has tried to connect."""
+
+
+@dataclass(frozen=True)
+class Exchanged(Message):
+    """Says what arrived at each end, by rail and side."""
+
+    reports: dict[str, dict[str, LinkReport]]
+
+
+@dataclass(frozen=True)
+class ExchangeFailed(Message):
+    """Takes the place of any of the last three."""
+
+    fault: Finding
+
+
+@dataclass(frozen=True)
+class Probe(Message):
+    """Holds the node's fabric.json, for the run folder."""
+
+    report: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Configured(Message):
+    """Says that the node's environment is final, and which of the site's and the user's variables it replaces."""
+
+    summary: NodeSummary
+    replaced: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Ready(Message):
+    """Says that the node is registered with Ray, or needs none."""
+
+
+@dataclass(frozen=True)
+class Checked(Message):
+    """Holds the findings of all of the node's checks, or of one helper's."""
+
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Steps(Message):
+    """Names the step of the checkpoint that the trainer loads, and its last step. The plug-in also sends it."""
+
+    after: int
+    last: int
+
+
+@dataclass(frozen=True)
+class VerlFitted(Message):
+    """Says what the head found in the job's VERL. `changed` has the overrides that differ from the plan's."""
+
+    changed: dict[str, str | None]
+    checkpoints: CheckpointSettings | None
+    on_v1: bool | None
+    steps: Steps | None
+
+
+# From an agent, while the program runs
+
+
+@dataclass(frozen=True)
+class Log(Message):
+    """Adds to one of the node's logs."""
+
+    name: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Metrics(Message):
+    """Holds a line of VERL's `file` logger, or one of its console logger in that form."""
+
+    line: bytes
+    printed: bool = False
+
+
+@dataclass(frozen=True)
+class Notice(Message):
+    """Holds a warning, which the job's log shows once however many nodes send it."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Rank(Message):
+    """Says what the NCCL log with this name shows so far."""
+
+    name: str
+    summary: RankSummary
+
+
+@dataclass(frozen=True)
+class QueuePairs(Message):
+    """Lists the program's new queue pairs that leave the node: each one's port, its number and its peer's."""
+
+    pairs: list[tuple[str, int, int]]
+
+
+@dataclass(frozen=True)
+class Traffic(Message):
+    """Holds a line of traffic.jsonl, for the run folder."""
+
+    report: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RdmaError(Message):
+    """Gives the first line of NCCL's that shows this cause."""
+
+    cause: str
+    line: str
+
+
+@dataclass(frozen=True)
+class WorkerDied(Message):
+    """Says that Ray has printed the death of one of its workers."""
+
+
+# From the job's processes, through the events file and the agent
+
+
+class PlugInEvent(Message):
+    """The base of what only the job's processes may send."""
+
+
+@dataclass(frozen=True)
+class RewardsChosen(PlugInEvent):
+    """Says which way the rewards take, and why. With `warning`, it is not the way that the job would want."""
+
+    used: str
+    reason: str
+    warning: bool = False
+    routes: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Resumed(PlugInEvent):
+    """Names the checkpoint that the trainer loads, with the metrics of its step where it holds them."""
+
+    checkpoint: str
+    line: str | None = None
+
+
+@dataclass(frozen=True)
+class Saved(PlugInEvent):
+    """Names the newest whole checkpoint. With `paused`, the trainer saved on request, and stops."""
+
+    step: int | None
+    folder: str
+    paused: bool = False
+
+
+@dataclass(frozen=True)
+class Reached(PlugInEvent):
+    """Names the last step that was logged, whose printed line Ray may have lost."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Refused(PlugInEvent):
+    """Says why the plug-in ends the program before its first step."""
+
+    reason: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Remark(PlugInEvent):
+    """Holds a line for the job's log."""
+
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class WeightSync(PlugInEvent):
+    """Holds a hook's report. The hooks run where the kit cannot be imported, so they write this one themselves."""
+
+    report: SyncReport
+
+
+# From an agent: what may end an attempt
+
+
+@dataclass(frozen=True)
+class Exited(Message):
+    """Says that the process with this name has ended. A negative code is a signal's."""
+
+    name: str
+    code: int
+    why: str
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    """Says why the agent itself cannot go on."""
+
+    fault: Finding
+
+
+@dataclass(frozen=True)
+class RayDied(Message):
+    """Says that one of Ray's vital daemons has ended."""
+
+    why: str
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class WorkersDying(Message):
+    """Says that Ray's workers have kept dying as they start."""
+
+    why: str
+    for_s: float
+
+
+@dataclass(frozen=True)
+class Unplaced(Message):
+    """Says that the program waits for more than Ray has."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class Signalled(Message):
+    """Says that the agent got a signal to stop, as Slurm sends before a preemption."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Stopping(Message):
+    """Gives the rails' states before the agent kills anything. Later RDMA errors follow from that killing."""
+
+    ports: dict[str, PortReport]
+
+
+@dataclass(frozen=True)
+class Done(Message):
+    """Ends an agent's messages, and names the processes that would not die."""
+
+    survivors: list[str]
+
+
+# Between an agent, or `check`, and a helper process
+
+
+@dataclass(frozen=True)
+class Open(Message):
+    """Has the exchange helper open each rail with the first of these libraries that loads."""
+
+    libraries: list[str]
+    routes: dict[str, Route]
+    for_nccl: bool
+    timeout_s: float
+    # How to get libibverbs, where the usual advice does not fit.
+    install: str | None = None
+
+
+@dataclass(frozen=True)
+class CheckGpus(Message):
+    """Asks whether CUDA sees so many GPUs. The answer is `Checked`."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class CheckPython(Message):
+    """Asks whether the job's Python has all these, and with a plan, whether that fits its VERL."""
+
+    modules: list[str]
+    plan: Plan | None
+    programs: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PythonChecked(Message):
+    """Answers `CheckPython` with the modules that are `lacking`, and the programs and libraries that are `absent`."""
+
+    lacking: tuple[str, ...] = ()
+    absent: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    # Why VERL's keys could not be checked.
+    unchecked: str | None = None
+    # The kit's features that this VERL goes without.
+    without: Finding | None = None
+    overrides: dict[str, str] | None = None
+    checkpoints: CheckpointSettings | None = None
+    on_v1: bool | None = None
+    steps: Steps | None = None
+
+
+@dataclass(frozen=True)
+class Claimed(Message):
+    """Says of each card whether the job's libmlx5 takes it for its own."""
+
+    devices: dict[str, bool]
+
+
+@dataclass(frozen=True)
+class Release(Message):
+    """Lets `ray start` go on, with these changes to its environment."""
+
+    env: dict[str, str | None]
+
+
+# Never sent: the event loops put these into their own queues
+
+
+@dataclass(frozen=True)
+class Tick(Message):
+    """Wakes the loop to look around."""
+
+
+@dataclass(frozen=True)
+class StopSignalled(Message):
+    """Says that the supervisor itself got a signal to stop."""
+
+
+@dataclass(frozen=True)
+class Lost(Message):
+    """Says that the other end closed the link, or fell silent."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class AgentEnded(Message):
+    """Says that srun saw the agents on this host list fail."""
+
+    nodes: str
+
+
+@dataclass(frozen=True)
+class StepEnded(Message):
+    """Says that srun has ended."""
+
+
+class Event(NamedTuple):
+    """A message in a loop's queue, with the node that it is from and the number of the request that it belongs to."""
+
+    message: Message
+    node: str = ""
+    request: int = 0
+
+
+# The codec, and its three ways
+
+
+def encode(message: Message, request: int = 0) -> bytes:
+    """Return the message as JSON on one line."""
+    frame = {"kind": type(message).__name__, "request": request, **vars(message)}
+    return json.dumps(frame, default=lambda it: it.decode("latin-1") if isinstance(it, bytes) else vars(it)).encode()
+
+
+def decode(frame: Frame) -> Message:
+    """Return the message in a JSON object. Raise ValueError for an unknown kind, or a field of the wrong type."""
+    if not isinstance(frame, dict) or not dataclasses.is_dataclass(kind := _KINDS.get(str(frame.get("kind")))):
+        raise ValueError("this is no message of the kit's")
+    return strict_json.decode(cast("type[Message]", kind), frame)
+
+
+class Link:
+    """Carries messages between the supervisor and one agent."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+
+    def send(self, message: Message, request: int = 0) -> None:
+        """Send a message, which may be a request or the answer to one. A broken link is for `receive` to report."""
+        self.channel.send_json(encode(message, request))
+
+    def send_log(self, name: str, data: bytes) -> None:
+        """Send any amount of a log."""
+        for start in range(0, len(data), _LOG_PART_BYTES):
+            self.send(Log(name, data[start : start + _LOG_PART_BYTES]))
+
+    def receive(self, node: str = "") -> Event:
+        """Wait for the next message from this node. The last is `Lost`."""
+        try:
+            frame = self.channel.receive()
+            return Event(decode(frame), node, frame["request"])
+        except (ChannelLost, ValueError) as error:
+            self.channel.hang_up()
+            return Event(Lost(str(error)), node)
+
+
+def next_order(*kinds: type[AnyMessage]) -> AnyMessage:
+    """In a helper, wait for an order of one of these kinds. The helper ends when its caller has."""
+    if not (line := sys.stdin.buffer.readline()):
+        sys.exit()
+    if not isinstance(order := decode(json.loads(line)), kinds):
+        raise ValueError(f"{type(order).__name__} came out of turn")
+    return order
+
+
+def answer(message: Message) -> None:
+    """In a helper, answer the caller."""
+    sys.stdout.buffer.write(b"\n" + _ANSWER_MARK + encode(message) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def answers_in(output: bytes) -> Iterator[Message]:
+    """Pick the answers out of whole lines of a helper's output."""
+    for line in output.splitlines():
+        if line.startswith(_ANSWER_MARK):
+            yield decode(json.loads(line[len(_ANSWER_MARK) :]))
+
+
+def ask_helper(
+    command: list[str], order: Message | None, kind: type[AnyMessage], **options: Any
+) -> tuple[AnyMessage | None, str]:
+    """Run a helper to its end, with `subprocess.run`'s options. Return its answer, and its last line of errors."""
+    done = subprocess.run(command, input=encode(order) if order else b"", capture_output=True, **options)
+    found = next((it for it in answers_in(done.stdout) if isinstance(it, kind)), None)
+    return found, done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def emit(event: PlugInEvent | Steps) -> None:
+    """In one of the job's processes, leave an event for the agent."""
+    append_file(Path(os.environ[EVENTS_VARIABLE]), encode(event) + b"\n")
+
+
+def read_event(line: bytes) -> Message:
+    """Return the event in a line of the events file. Whatever else a program wrote there becomes a notice."""
+    with contextlib.suppress(ValueError):
+        if isinstance(event := decode(json.loads(line)), (PlugInEvent, Steps)):
+            return event
+    return Notice(f"a line in ${EVENTS_VARIABLE} is no event of the kit's, and is passed over")
