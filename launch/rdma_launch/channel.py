@@ -32,14 +32,18 @@ class ChannelLost(Exception):
 
 
 def derive(secret: bytes, purpose: bytes) -> bytes:
+    """Return a key for one purpose, which gives away nothing of the secret."""
     return hmac.digest(secret, purpose, "sha256")
 
 
 def heartbeat_interval(silence_timeout_s: float) -> float:
+    """Return the pause between heartbeats that fits this time-out."""
     return min(2.0, silence_timeout_s / 5)
 
 
 class Channel:
+    """Carries signed JSON objects over a connection, once both ends have proved the secret."""
+
     def __init__(self, connection: socket.socket, secret: bytes, listening: bool, silence_timeout_s: float) -> None:
         self.connection = connection
         self._send_lock = threading.Lock()
@@ -72,6 +76,7 @@ class Channel:
         self.send("heartbeat")
 
     def receive(self) -> Frame:
+        """Wait for the next object, or raise ChannelLost."""
         try:
             while True:
                 (size,) = struct.unpack("!I", self._read(4))
@@ -90,7 +95,7 @@ class Channel:
             raise
 
     def hang_up(self) -> None:
-        """Also frees every thread that is blocked in `send`."""
+        """End the connection, which also frees every thread that is blocked in `send`."""
         with contextlib.suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
 
@@ -106,6 +111,7 @@ class Channel:
             raise ChannelLost("the other end does not hold this job's secret")
 
     def limit_silence(self, seconds: float) -> None:
+        """Make `receive` give up after so long with nothing. With 0, it never does."""
         # Not settimeout(): a send may rightly block for longer, while the run folder's disk stalls.
         self._silence_s = seconds
         timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))

@@ -19,6 +19,7 @@ class LaunchError(Exception):
 
     @classmethod
     def of(cls, message: str, fix: str = "", file: str | None = None, line: int | None = None) -> LaunchError:
+        """Return the error with this one finding."""
         return cls(Finding(message, fix, file, line))
 
 
@@ -29,17 +30,19 @@ class InputError(LaunchError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The nearest choice, or all of them when none is near."""
+    """Name the nearest choice, or all of them when none is near."""
     options = list(choices)
     near = difflib.get_close_matches(word.lower(), options, n=1)
     return f"Did you mean `{near[0]}`?" if near else f"Use one of: {', '.join(options)}."
 
 
 def name_some(names: Sequence[str], most: int = 5) -> str:
+    """List the first few names, and count the rest."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
 def refuse_newer_format(found: int, known: int, file: str) -> None:
+    """Raise InputError for a file that a later release has written in another format."""
     if found > known:
         raise InputError.of(f"format {found} is from a newer release", "Upgrade rdma-launch.", file)

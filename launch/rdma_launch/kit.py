@@ -33,6 +33,7 @@ _RESULT_MARK = "rdma-launch-result "
 
 
 def build_kit() -> bytes:
+    """Return the zip file of all that runs on nodes. Python runs it as the supervisor."""
     package = Path(__file__).parent
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -56,11 +57,12 @@ def helper_command(python: str, kit: Path, module: str, bare: bool = False) -> l
 
 
 def print_result(result: object) -> None:
+    """Hand back the result of one of the kit's own programs, as one marked line of JSON in its output."""
     print(_RESULT_MARK + strict_json.dumps(result))
 
 
 def result_in(output: str) -> Any:
-    """The last one. None where there is none, or only a part of it has arrived."""
+    """Return the last result in a program's output, or None if there is none, or only a part has arrived."""
     _, mark, rest = output.rpartition(_RESULT_MARK)
     try:
         return json.loads(rest.partition("\n")[0]) if mark else None

@@ -38,7 +38,7 @@ Role = Literal["worker", "service", "spare"]
 
 @dataclass(frozen=True)
 class Program:
-    """The Hydra program of a `verl` job: a module or a file, with the config that replaces its own."""
+    """Names the Hydra program of a `verl` job: a module or a file, with the config that replaces its own."""
 
     module: str | None = None
     file: str | None = None
@@ -68,6 +68,8 @@ class Program:
 
 @dataclass(frozen=True)
 class ContainerPlan:
+    """Describes the job's container, with its paths made whole."""
+
     image: str
     runtime: str | None
     python: str
@@ -80,6 +82,8 @@ class ContainerPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """Describes a job completely, in values that JSON can hold."""
+
     name: str
     run_dir: str
     workdir: str
@@ -152,10 +156,15 @@ class Plan:
         return os.path.join(self.run_dir, CHECKPOINTS)
 
     @property
+    def is_sft(self) -> bool:
+        return self.verl and self.runner == "torchrun"
+
+    @property
     def uses_gpus(self) -> bool:
         return self.gpus_per_node > 0 and not self.verl_on_cpu
 
     def site_of_this_node(self) -> Site:
+        """Return the site's policy as it holds here, with the user's own choice of cards."""
         own = Path("/") / SITE_PATH
         site = load_site(own) if not self.site_chosen and os.path.exists(own) else Site(**self.site)
         return replace(site, hcas=self.hcas) if self.hcas else site
@@ -163,7 +172,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class AgentConfig:
-    """What an agent is told on its standard input, where neither `ps` nor `scontrol` can see it."""
+    """Holds what an agent is told on its standard input, where neither `ps` nor `scontrol` can see it."""
 
     plan: Plan
     attempt: int

@@ -39,18 +39,22 @@ _OPEN = ("01", "02")
 
 
 class _Usage(NamedTuple):
+    """Holds what a process has used since its start, and its state."""
+
     cpu_s: float
     io_bytes: int
     state: str
 
 
 class _End(NamedTuple):
+    """Names one end of a TCP connection."""
+
     address: str
     port: int
 
 
 class ActivityMeter:
-    """Each report covers the time since the one before. It only reads: no process is signalled or traced."""
+    """Measures the processes' work between two reports. It only reads: no process is signalled or traced."""
 
     def __init__(self, has_gpus: bool) -> None:
         self._has_gpus = has_gpus
@@ -104,7 +108,7 @@ def _is_daemon(process: Process) -> bool:
 
 
 def _usage(process: Process) -> _Usage:
-    """The times include those of its children that have ended, such as a compiler's."""
+    """Read a process's usage, with that of its children that have ended, such as a compiler's."""
     fields = (read(Path(f"/proc/{process.pid}/stat")) or "").rpartition(")")[2].split()
     moved = re.findall(r"^[rw]char: ([0-9]+)", read(Path(f"/proc/{process.pid}/io")) or "", re.MULTILINE)
     return _Usage(sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK"), sum(map(int, moved)), "".join(fields[:1]))

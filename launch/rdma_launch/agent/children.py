@@ -23,7 +23,7 @@ _KEPT_OUTPUT_BYTES = 1 << 16
 
 
 class ProcessSpec(NamedTuple):
-    """How to start one of the agent's named processes, and where its output goes."""
+    """Says how to start one of the agent's named processes, and where its output goes."""
 
     command: Sequence[str]
     env: Mapping[str, str]
@@ -32,37 +32,45 @@ class ProcessSpec(NamedTuple):
 
 @dataclass
 class Child:
+    """Holds a process that the agent has started, with the end of its output."""
+
     process: subprocess.Popen[bytes]
     recent_output: bytes = b""
     exit_code: int | None = None
     reader: threading.Thread = field(init=False)
 
     def last_lines(self) -> list[str]:
+        """Return the end of the output, after a moment's wait for the rest of it."""
         self.reader.join(0.5)
         return self.recent_output.decode(errors="replace").strip().splitlines()
 
     def last_line(self) -> str:
+        """Return the last that the process printed, for a message."""
         return (self.last_lines() or ["it printed nothing"])[-1].strip()
 
     def write(self, data: bytes) -> None:
-        """A process that has ended is for its exit code to report."""
+        """Write to its input. A process that has ended is for its exit code to report."""
         if self.process.stdin:
             with contextlib.suppress(OSError):
                 self.process.stdin.write(data)
                 self.process.stdin.flush()
 
     def close_input(self) -> None:
+        """Close its input, which some helpers take for the signal to begin."""
         if self.process.stdin:
             with contextlib.suppress(OSError):
                 self.process.stdin.close()
 
 
 class Children:
+    """Starts and reaps the agent's processes, each in a session of its own."""
+
     def __init__(self, workdir: str) -> None:
         self._workdir = workdir
         self._started: dict[int, Child] = {}
 
     def start(self, command: Sequence[str], env: Mapping[str, str], on_output: Callable[[bytes], None]) -> Child:
+        """Start a process. A thread hands its output to `on_output`."""
         process = subprocess.Popen(
             command,
             env=env,
@@ -77,7 +85,7 @@ class Children:
         return child
 
     def reap(self) -> Iterator[tuple[int, int]]:
-        """The id and exit code of each process that has ended, adopted daemons included."""
+        """Yield the id and exit code of each process that has ended, adopted daemons included."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
@@ -86,6 +94,7 @@ class Children:
                 yield pid, code
 
     def ask_to_end(self, child: Child, grace_s: float) -> None:
+        """Send SIGTERM to a child's group, and give the child this long to end."""
         if child.exit_code is not None:
             return
         with contextlib.suppress(ProcessLookupError):
@@ -95,6 +104,7 @@ class Children:
             time.sleep(0.02)
 
     def kill_all(self) -> list[Process]:
+        """Kill every descendant, and return those that would not die."""
         survivors = kill_descendants()
         for child in self._started.values():
             child.reader.join(1 if survivors else 5)
@@ -110,6 +120,8 @@ def _read_output(child: Child, pipe: IO[bytes], on_output: Callable[[bytes], Non
 
 
 class Helper:
+    """Runs one of the kit's modules as a process that takes orders and answers them."""
+
     def __init__(
         self,
         children: Children,
@@ -132,6 +144,7 @@ class Helper:
         self.child.write(encode(message) + b"\n")
 
     def kill(self) -> None:
+        """Kill the helper, unless it has ended."""
         if self.child.exit_code is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)

@@ -50,7 +50,7 @@ _LARGEST_FIRST = ("torch", "ray")
 def job_environment(
     plan: Plan, scratch: Scratch, inherited: Mapping[str, str], derived: Mapping[str, str], stated: Mapping[str, str]
 ) -> dict[str, str]:
-    """Defaults, then the shell's, then what the kit derived, then what the site and the job state."""
+    """Layer the defaults, the shell's variables, what the kit derived, and what the site and the job state."""
     env = {name: str(scratch.cache / folder) for name, folder in FOLDER_OF.items()}
     env.update(PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1", **engine_defaults(plan))
     env.update({name: value for name, value in inherited.items() if _is_handed_down(name)})
@@ -90,7 +90,7 @@ def job_environment(
 
 
 def exempt_from_proxy(env: Mapping[str, str], hosts: Iterable[str]) -> dict[str, str]:
-    """Rollout servers speak HTTP and Ray speaks gRPC, and a proxy cannot reach the job's nodes for them."""
+    """Return the variables that keep the rollout servers' HTTP and Ray's gRPC from a proxy, if one is set."""
     if not any(env.get(name) for scheme in _PROXIES for name in (f"{scheme}_proxy", f"{scheme.upper()}_PROXY")):
         return {}
     ours = ["localhost", "127.0.0.1", *hosts]
@@ -121,6 +121,7 @@ def _path_to_this_python(path: str) -> str:
 
 
 def fit_for_ray(inherited: Mapping[str, str], amd: bool) -> dict[str, str]:
+    """Return the environment without the variables that would mislead Ray's actors."""
     env = {name: value for name, value in inherited.items() if name not in _OF_ONE_RANK}
     if amd:
         # Ray refuses Slurm's variable for these GPUs, and VERL one for CUDA that differs from Ray's.
@@ -131,7 +132,7 @@ def fit_for_ray(inherited: Mapping[str, str], amd: bool) -> dict[str, str]:
 
 
 def ray_problems() -> Iterator[Finding]:
-    """VERL also takes a Ray that knows no tokens, and such a one ignores ours without a word."""
+    """Warn of a Ray that knows no tokens. VERL takes such a one too, and it ignores ours without a word."""
     from importlib import metadata  # Slow to import, and only the head needs it.
 
     try:
@@ -149,11 +150,12 @@ def engine_defaults(plan: Plan) -> dict[str, str]:
 
 
 def engine_addresses(node_address: str) -> dict[str, str]:
-    """Unasked, they take the interface with the default route, or with no such route 0.0.0.0."""
+    """Name the node's address to the engines. Unasked, they take that of the default route, or else 0.0.0.0."""
     return dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), node_address)
 
 
 def tracking_defaults(config: AgentConfig) -> dict[str, str]:
+    """Return what W&B and TensorBoard are told, so that all of a run's attempts make one curve."""
     run_dir = config.plan.run_dir
     # VERL opens one W&B run. Any other program may open several, which one id would merge.
     one_run = {"WANDB_RUN_ID": config.wandb_id, "WANDB_RESUME": "allow"} if config.plan.verl else {}
@@ -166,7 +168,7 @@ def tracking_defaults(config: AgentConfig) -> dict[str, str]:
 
 
 def wandb_would_prompt(env: Mapping[str, str]) -> bool:
-    """With no terminal to prompt on, it would end the training."""
+    """Say whether W&B would ask for a key. With no terminal to ask on, that would end the training."""
     if any(map(env.get, ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"))):
         return False
     logins = read(Path(env.get("NETRC") or os.path.expanduser("~/.netrc"))) or ""
@@ -175,7 +177,10 @@ def wandb_would_prompt(env: Mapping[str, str]) -> bool:
 
 
 def bytecode_variables(cache: Path, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Otherwise every process compiles every module anew. Not always: with a prefix, Python ignores what is there."""
+    """Give compiled Python a place, where the job's environment has none and can keep none.
+
+    Otherwise every process compiles every module anew. Not always: with a prefix, Python ignores what is there.
+    """
     source = next((spec.origin for name in _LARGEST_FIRST if (spec := find_spec(name)) and spec.origin), None)
     if inherited.get("PYTHONPYCACHEPREFIX") or not source:
         return {}

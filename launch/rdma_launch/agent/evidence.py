@@ -33,8 +33,10 @@ _REPORTS_PER_AGE = 50
 
 
 class Evidence:
+    """Watches the node's network from the program's start, and reports to the supervisor."""
+
     def __init__(self, rails: Sequence[str], nccl: NcclLogs, link: Link, interface: str | None = None) -> None:
-        """`interface` carries the job's TCP to other nodes."""
+        """Start to meter the traffic. `interface` carries the job's TCP to other nodes."""
         self.nccl, self._link = nccl, link
         self._counters = {rail: read_counters(_ROOT, rail) for rail in rails}
         self.finished = False
@@ -47,7 +49,7 @@ class Evidence:
             self._traffic = in_background(watch_traffic, meter, link, self._program_ended)
 
     def watch_queue_pairs(self) -> None:
-        """Often at first, for short programs, and never for more than a tenth of the time.
+        """Look for queue pairs: often at first, for short programs, and never for more than a tenth of the time.
 
         NCCL's word is enough once it names its way to other nodes. Until then, the weight sync may be all that crosses.
         """
@@ -83,7 +85,7 @@ class Evidence:
             self._traffic.join(2)
 
     def ports(self) -> dict[str, PortReport]:
-        """Each rail's state, and how far its counters moved while the program ran."""
+        """Return each rail's state, and how far its counters moved while the program ran."""
         report: dict[str, PortReport] = {}
         for rail, before in self._counters.items():
             moved = {name: count - before[name] for name, count in read_counters(_ROOT, rail).items() if name in before}
@@ -100,12 +102,14 @@ def the_programs(pairs: Sequence[QueuePair]) -> list[QueuePair]:
 
 
 def leaving_the_node(ours: Sequence[QueuePair], everyones: Sequence[QueuePair]) -> list[QueuePair]:
-    """Without those whose other end is here too."""
+    """Keep the queue pairs whose other end is not on this node too."""
     here = {(pair.number, pair.peer_number) for pair in everyones}
     return [it for it in ours if it.number == it.peer_number or (it.peer_number, it.number) not in here]
 
 
 class NcclLogs:
+    """Follows the NCCL log of each of the job's processes on this node."""
+
     def __init__(self, own_folder: Path, env: Mapping[str, str], workdir: str, echo_all: bool, link: Link) -> None:
         self._own_folder, self._echo_all, self._link = own_folder, echo_all, link
         self._pattern = os.path.join(workdir, env.get("NCCL_DEBUG_FILE", ""))
@@ -135,6 +139,7 @@ class NcclLogs:
                 self._link.send(Rank(path.name, summary))
 
     def note_errors(self, lines: list[str]) -> None:
+        """Report the first of these lines for each kind of RDMA error."""
         for line in lines:
             from rdma_launch.diagnose.ranking import rdma_cause_of  # Seldom needed, and the agent should stay small.
 
@@ -148,7 +153,7 @@ class NcclLogs:
         return any(summary["transport"] in ("rdma", "tcp") for summary in list(self._sent.values()))
 
     def kept(self) -> Iterator[tuple[str, bytes]]:
-        """Each log's start, which names the network, and its end. A file that the user named stays where it is."""
+        """Yield the start of each log, which names the network, and its end. Files that the user named stay put."""
         for path in entries(self._own_folder):
             with open(path, "rb") as file:
                 start = file.read(_KEPT_BYTES)
@@ -170,7 +175,7 @@ class NcclLogs:
 
 @dataclass
 class _Window:
-    """One kind of link between two reports. A link carries both ways at once, so its busier way counts."""
+    """Counts one kind of link between two reports. A link carries both ways at once, so its busier way counts."""
 
     rate_gbps: float | None
     bytes: int | None = None
@@ -179,6 +184,8 @@ class _Window:
 
 
 class TrafficMeter:
+    """Measures how busy the node's links are. The counters count every user of a link."""
+
     def __init__(self, root: Path, rails: Sequence[str], interface: str | None, now: float) -> None:
         self._root, self._rails, self._interface = root, rails, interface
         self._rates = {"rdma": self._rate_of_rails()} if rails else {}
@@ -189,6 +196,7 @@ class TrafficMeter:
         self._windows = self._new_windows()
 
     def sample(self, now: float) -> None:
+        """Read the counters, and add what has moved to the next report."""
         counts, seconds = self._read(), now - self._sampled
         for kind, window in self._windows.items():
             links = list(zip(self._counts[kind], counts[kind]))
@@ -201,10 +209,11 @@ class TrafficMeter:
         self._counts, self._sampled = counts, now
 
     def due(self) -> bool:
+        """Say whether it is time for a report."""
         return self._sampled - self._opened >= (self._sampled - self._started) / _REPORTS_PER_AGE
 
     def report(self) -> dict[str, Any]:
-        """All since the last one, for the node's links of each kind together."""
+        """Return all traffic since the last report, for the node's links of each kind together."""
         times = {"at_s": round(self._sampled - self._started, 3), "seconds": round(self._sampled - self._opened, 3)}
         kinds = {
             kind: {name: value for name, value in asdict(window).items() if value is not None}
@@ -228,6 +237,7 @@ class TrafficMeter:
 
 
 def watch_traffic(meter: TrafficMeter, link: Link, stop: threading.Event) -> None:
+    """Sample and report until `stop` is set, and then once more."""
     stopping, pause_s = False, _SAMPLE_S
     while not stopping:
         stopping = stop.wait(pause_s)
@@ -240,7 +250,7 @@ def watch_traffic(meter: TrafficMeter, link: Link, stop: threading.Event) -> Non
 
 
 def _moved(links: Sequence[tuple[dict[str, int], dict[str, int]]], unit: str) -> int | None:
-    """None where nothing counts in this unit. A counter that was reset has not moved."""
+    """Return how much moved, or None where nothing counts in this unit. A counter that was reset has not moved."""
     names = (f"sent_{unit}", f"received_{unit}")
     moves = [[now[name] - then[name] for name in names if name in now and name in then] for then, now in links]
     return sum(max([0, *move]) for move in moves) if any(moves) else None

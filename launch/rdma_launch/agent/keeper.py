@@ -24,6 +24,7 @@ from rdma_launch.util.processes import (
 
 
 def main(given: dict[str, Any], kit: str) -> int:
+    """Make the node's temp folder, fork the agent, and clean up after it however it ends."""
     config = strict_json.decode(AgentConfig, given)
     # Held back until there is a handler, so that an early cancel leaves no folder behind.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

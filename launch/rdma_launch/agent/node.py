@@ -42,6 +42,8 @@ _LEAST_SHARED_MEMORY = 512 * MIB
 
 
 class Node:
+    """Probes this node, and derives the job's environment in three stages: `offer`, `configure` and `settle`."""
+
     def __init__(self, config: AgentConfig, scratch: Scratch, name: str) -> None:
         self._config, self._scratch, self._name = config, scratch, name
         self._plan = plan = config.plan
@@ -82,7 +84,7 @@ class Node:
         self.rails: list[str] = []
 
     def offer(self, link_address: str) -> Offer:
-        """What the supervisor needs in order to take one decision for all nodes."""
+        """Return what the supervisor needs in order to take one decision for all nodes."""
         if self._plan.preflight:
             self._refuse_bad_variables()
         faults = setting_faults(self._nccl_ports, self._variables) if self._verbs else ()
@@ -104,6 +106,7 @@ class Node:
         )
 
     def routes(self) -> dict[str, Route]:
+        """Return how NCCL will send from each of its ports."""
         return {port.name: route_of(port, self._variables) for port in self._nccl_ports}
 
     def verbs_libraries(self) -> list[str]:
@@ -204,7 +207,7 @@ class Node:
         self._found.findings.append(Finding(message, fix, id=REPLACED, severity="info"))
 
     def _refuse_bad_variables(self) -> None:
-        """`setup` and the node's own files are out of `check`'s sight."""
+        """Check the variables again, since `setup` and the node's own files are out of `check`'s sight."""
         for name, value in self._variables.items():
             for problem in variable_problems(name, value):
                 if problem.severity == "error":

@@ -52,7 +52,7 @@ class Preflight:
             missing = filter(None, (missing_file(key, path, plan.workdir) for key, path in plan.verl_files))
             self._findings += [replace(it, id=MISSING_FILE) for it in missing]
         # Even with no checks, each node that runs the program must fit our overrides to its VERL.
-        if plan.verl and (node.head or plan.runner == "torchrun"):
+        if plan.is_sft or (plan.verl and node.head):
             modules = ["verl", "nvtx"] if plan.profiler == "nsys" else ["verl"]
             self._check("rdma_launch.verl.config", protocol.CheckPython(modules, plan))
         self._report_when_done()

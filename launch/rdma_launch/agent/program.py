@@ -33,6 +33,7 @@ NO_NSYS_FIX = "Put Nsight Systems on the PATH, with `setup` or in the image, or 
 
 
 def program_command(plan: Plan, scratch: Scratch) -> list[str]:
+    """Return the program's command line: by way of the preloading server, under torchrun, or as it is."""
     program, *arguments = plan.command
     command = [sys.executable if program == JOB_PYTHON else program, *arguments]
     if plan.preload:
@@ -47,7 +48,7 @@ def program_command(plan: Plan, scratch: Scratch) -> list[str]:
 
 
 def torchrun_variables(plan: Plan, rank: int, address: str, head_address: str, port: int) -> dict[str, str]:
-    """Each of torchrun's options has a variable, so the job's `env` can change any of them."""
+    """Return torchrun's options as variables, so that the job's `env` can change any of them."""
     options = {
         "NNODES": plan.nodes,
         "NODE_RANK": rank,
@@ -61,12 +62,13 @@ def torchrun_variables(plan: Plan, rank: int, address: str, head_address: str, p
 
 
 def nsys_problems(env: Mapping[str, str]) -> Iterator[Finding]:
+    """Report that the job's PATH has no nsys, if that is so."""
     if not shutil.which("nsys", path=env.get("PATH")):
         yield Finding(NO_NSYS, NO_NSYS_FIX, id=BAD_CONFIG)
 
 
 def lead_ray_reports_to(folder: Path, scratch: Scratch) -> None:
-    """Ray has nsys write among its logs, which go with the temp folder. With a link, a killed job keeps them."""
+    """Link nsys's folder among Ray's logs, which go with the temp folder, to one that a killed job keeps."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     reports = scratch.ray / "session_latest/logs/nsight"
     while not reports.is_symlink():
@@ -78,7 +80,7 @@ def lead_ray_reports_to(folder: Path, scratch: Scratch) -> None:
 
 
 def wait_for_nsys(given_up: Callable[[], bool]) -> None:
-    """It writes its report only once the process that it watches has ended."""
+    """Wait for nsys, which writes its report only once the process that it watches has ended."""
     deadline = time.monotonic() + NSYS_PATIENCE_S
     while any(process.name == "nsys" for process in descendants(os.getpid())):
         if given_up() or time.monotonic() > deadline:

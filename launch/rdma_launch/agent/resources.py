@@ -33,11 +33,15 @@ _USUAL_FIRST_EPHEMERAL_PORT = 32768
 
 @dataclass(frozen=True)
 class Grant:
+    """Holds the CPUs and the memory that the job has on this node."""
+
     cpus: int
     memory_bytes: int
 
 
 def read_grant(plan: Plan, environ: Mapping[str, str]) -> Grant:
+    """Return what Slurm granted, or else what the job asks for, or else all that the node has."""
+
     def slurm(name: str) -> int:
         text = environ.get(f"SLURM_{name}", "")
         return int(text) if text.isdigit() and not plan.local else 0
@@ -55,13 +59,14 @@ def read_grant(plan: Plan, environ: Mapping[str, str]) -> Grant:
 
 @dataclass(frozen=True)
 class PortBlock:
-    """Jobs claim each unit of a block by holding its first port, so a claim dies with its process."""
+    """Holds a block of ports. Jobs claim each unit by binding its first port, so a claim dies with its process."""
 
     first: int
     last: int
     claims: list[socket.socket]
 
     def of(self, service: str) -> int:
+        """Return the port of one of SERVICES."""
         return self.first + 1 + SERVICES.index(service)
 
     @property
@@ -70,6 +75,7 @@ class PortBlock:
         return [port for port in range(after_services, self.last + 1) if (port - FIRST_PORT) % UNIT]
 
     def release(self) -> None:
+        """Give the block up."""
         for claim in self.claims:
             claim.close()
 
@@ -100,7 +106,7 @@ def reserve_ports(workers: int, env: Mapping[str, str] | None = None) -> PortBlo
 
 
 def _hold(port: int) -> socket.socket:
-    """Bound but not listening: it accepts nothing."""
+    """Bind a port without listening, so that it accepts nothing."""
     held = socket.socket()
     try:
         held.bind(("", port))

@@ -45,12 +45,15 @@ _PAUSE_S = 0.5
 
 @dataclass(frozen=True)
 class Scratch:
+    """Names everything in the job's own short folder on the node's own disk."""
+
     path: Path
     # A folder beside it, which outlives the attempt.
     kept_cache: Path | None = None
 
     @classmethod
     def create(cls, environ: Mapping[str, str]) -> Scratch:
+        """Make the folder in the first place that is short and can be written, preferring a suitable one."""
         wanted = [environ.get("SLURM_TMPDIR"), environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"]
         bases = [os.path.realpath(base) for base in wanted if base]
         short = [base for base in bases if len(os.fsencode(f"{base}/rl-12345678/ray")) <= LONGEST_RAY_PATH]
@@ -118,18 +121,19 @@ class Scratch:
         return self.path / "stop"
 
     def remove(self) -> None:
+        """Remove the folder and all in it."""
         shutil.rmtree(self.path, ignore_errors=True)
 
 
 def unsuitable(folder: str, mounts: str) -> bool:
-    """On a network file system, or where compiled kernels could not be loaded."""
+    """Say whether a folder is on a network file system, or where compiled kernels could not be loaded."""
     mount = mount_of(Path(folder), mounts)
     return mount is not None and (mount.on_network or "noexec" in mount.options)
 
 
 @dataclass(frozen=True)
 class CompilerCache:
-    """A folder that this process has to itself while it lives. Compiled code holds its path, so that never changes."""
+    """Holds a run's compiled kernels on a node for its next attempt. They contain its path, so that never changes."""
 
     path: Path
 
@@ -168,7 +172,7 @@ def remove_abandoned_caches(base: Path) -> None:
 
 
 def _lock(path: Path) -> int | None:
-    """Code is loaded from the folder, so it must be no link, and closed to everyone else."""
+    """Lock the folder. Code is loaded from it, so it must be no link, and closed to everyone else."""
     try:
         held = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except OSError:
@@ -228,7 +232,7 @@ def _drawn_files(folder: Path) -> set[tuple[str, int]]:
 
 
 def _mapped_inodes(folder: Path, pids: Iterable[int]) -> set[int]:
-    """Goes by inode, since a semaphore is mapped under a name that it has no longer."""
+    """Return the mapped files by inode, since a semaphore is mapped under a name that it has no longer."""
     mapping = re.compile(rb" (\d+) +" + re.escape(os.fsencode(folder.resolve())) + b"/")
     inodes: set[int] = set()
     for pid in pids:

@@ -26,7 +26,7 @@ _UNREAD = b"py-spy is not installed, or may not read this process.\n"
 
 
 def collect_stacks(recent_output: Callable[[], bytes], may_abort: bool) -> bytes:
-    """Reading stacks with py-spy harms no process. `may_abort` is for a job that is over: it ends those that remain."""
+    """Return all stacks, which py-spy reads without harm. `may_abort` is for a job that is over, and ends the rest."""
     # These only wait, and a relay that is aborted takes its process along before that has printed anything.
     processes = [it for it in descendants(os.getpid()) if it.name not in (RELAY_NAME, SERVER_NAME)]
     titles = {it: f"=== {it.name} (pid {it.pid}), waiting in {read(_proc(it) / 'wchan') or '?'}\n" for it in processes}
@@ -43,7 +43,7 @@ def collect_stacks(recent_output: Callable[[], bytes], may_abort: bool) -> bytes
 
 
 def _py_spy(process: Process) -> bytes:
-    """Ray's default install has it. It fails where only a parent may trace a process."""
+    """Run py-spy, which Ray's default install has. It fails where only a parent may trace a process."""
     program = shutil.which("py-spy", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}")
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         if program:
@@ -55,7 +55,7 @@ def _py_spy(process: Process) -> bytes:
 
 
 def _abort(processes: list[Process]) -> dict[Process, bytes]:
-    """Python's fault handler, which the job's environment turns on, then prints every thread's stack."""
+    """Abort them, so that Python's fault handler, which the job's environment turns on, prints every stack."""
     logs = {it: Path(os.path.realpath(_proc(it) / "fd/2")) for it in processes}
     sizes = {it: log.stat().st_size for it, log in logs.items() if os.path.isfile(log)}
     for process in processes:

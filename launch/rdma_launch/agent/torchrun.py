@@ -8,6 +8,7 @@ from rdma_launch.util.processes import shell_exit_code
 
 
 def main() -> None:
+    """Run the program under torchrun, and exit with the code of its first failed rank."""
     try:
         from torch.distributed import run
         from torch.distributed.elastic.multiprocessing import SignalException

@@ -28,6 +28,7 @@ STATE_VARIABLE = "RDMA_LAUNCH_NODE_FILE"
 
 
 def run_job(plan: Plan, kit: Path) -> int:
+    """Wait for the nodes, run the program, say which network it used, and return the exit code."""
     import ray
 
     started = time.time()
@@ -62,7 +63,7 @@ def stated_environment(plan: Plan) -> dict[str, str]:
 
 
 def decide_alone(plan: Plan, offer: Offer) -> Transport:
-    """A node must choose before it knows the others, so it takes them to be like it."""
+    """Choose a node's transport before it knows the others, by taking them to be like it."""
     return decide(plan.rdma, dict.fromkeys(["this node", "another"][: plan.nodes], offer))
 
 

@@ -33,6 +33,7 @@ _NOT_FOR_RAY = ("MASTER_ADDR", "MASTER_PORT", "RDMA_LAUNCH_NODE_RANK")
 
 
 def main(home: str, *command: str) -> None:
+    """Run a cluster file's `ray` command in the job's environment, or with no command the job itself."""
     try:
         plan, kit = read_plan(Path(home, "plan.json")), Path(home, "kit")
         if not command:

@@ -57,6 +57,7 @@ def cancel(folder: RunFolder) -> Status:
 
 
 def cancel_sweep(sweep: Sweep) -> None:
+    """Cancel every live point of a sweep, and wait for them as `cancel` does."""
     require_own(sweep.path, _OTHERS_FIX)
     live = [folder for folder, it in zip(sweep.folders, statuses(sweep.folders)) if is_cancellable(folder, it)]
     submissions = {folder: Submission.read(folder) for folder in live}
@@ -87,7 +88,7 @@ def _cancel_job(folder: RunFolder, submission: Submission, found: Whereabouts) -
 
 
 def _await_ends(told: dict[RunFolder, str | None]) -> list[Status]:
-    """`told` has the label of the job that was told to stop, for each run."""
+    """Wait for the runs to end. `told` has the label of the job that was told to stop, for each run."""
     deadline, pause = time.monotonic() + _WAIT_S, 0.1
     while True:
         found = dict(zip(told, statuses(list(told))))
@@ -112,7 +113,7 @@ def _closed(folder: RunFolder, status: Status) -> Status:
 
 
 def _record_cancel(folder: RunFolder) -> None:
-    """No supervisor has the run, and none ever will, so the record is ours to close."""
+    """Close the record ourselves, since no supervisor has the run, and none ever will."""
     if not is_final(record := read_record(folder)):
         record.update(
             {"state": "cancelled", "exit_code": CANCELLED_EXIT_CODE, "reason": "the job was cancelled in the queue"}

@@ -30,6 +30,7 @@ _FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_HOME", "W
 
 
 def entry_of(plan: Plan, environ: Mapping[str, str]) -> Entry:
+    """Return the way into the job's container from this host, with all that the job reads and writes mounted."""
     container = plan.container
     if not container:
         return Entry(environ)
@@ -50,6 +51,7 @@ def entry_of(plan: Plan, environ: Mapping[str, str]) -> Entry:
 
 
 def binds_of(container: ContainerPlan, read: Sequence[str] = (), written: Sequence[str] = ()) -> list[Bind]:
+    """Return the container's mounts, with further folders to read and to write."""
     lent = verbs_binds() if container.host_verbs else []
     return with_paths([*container.binds, *lent], [*container.inputs, *read], written)
 

@@ -39,6 +39,8 @@ _RECENT_S = 120.0
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Names everything in a run folder."""
+
     path: Path
 
     @property
@@ -90,17 +92,20 @@ class RunFolder:
         return self.path / ".heartbeat"
 
     def submitted_script(self, mark: str) -> Path:
+        """Return the copy of the script that sbatch is given, whose name shows the mark in Slurm."""
         return self.path / "submitted" / f"{mark}.sbatch"
 
     def superseded(self, attempt: int) -> Path:
+        """Return where that goes which is set aside before this attempt."""
         return self.path / "superseded" / f"before-attempt-{attempt}"
 
     def attempt(self, number: int) -> Path:
+        """Return the folder of an attempt's logs."""
         return self.path / "logs" / f"attempt-{number}"
 
 
 def is_own(path: str | Path) -> bool:
-    """One that is missing harms nobody."""
+    """Say whether a folder is this user's. One that is missing counts too, since it harms nobody."""
     try:
         found = os.stat(path)
     except OSError:
@@ -112,10 +117,12 @@ def is_own(path: str | Path) -> bool:
 
 
 def others_can_add_to(folder: str) -> bool:
+    """Say whether another user could put a run into this folder."""
     return not is_own(folder) or bool(os.stat(folder).st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
 
 def require_own(path: Path, fix: str) -> None:
+    """Refuse another user's run folder, whose files name a script to submit and processes to signal."""
     if not is_own(path):
         raise LaunchError.of(f"{path} belongs to another user (id {path.stat().st_uid})", fix)
 
@@ -129,6 +136,7 @@ class OpenFolder:
         self._last_seen = folder.path
 
     def is_at(self, path: Path) -> bool:
+        """Say whether this path leads to the folder."""
         with contextlib.suppress(OSError):
             return os.path.samestat(os.stat(path), self._identity)
         return False
@@ -145,11 +153,12 @@ class OpenFolder:
         return RunFolder(self._last_seen)
 
     def close(self) -> None:
+        """Let go of the folder."""
         os.close(self._descriptor)
 
 
 def last_beat(folder: RunFolder) -> float | None:
-    """The file is touched in place, and opened anew here: on NFS, that is what shows another host's change at once."""
+    """Return the time of the last beat. The file is opened anew: on NFS, that shows another host's touch at once."""
     with contextlib.suppress(OSError), open(folder.heartbeat, "rb") as file:
         return os.fstat(file.fileno()).st_mtime
     return None

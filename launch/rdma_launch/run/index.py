@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import os
 import shlex
@@ -30,18 +29,19 @@ _RAY_LOGS = (RAY_START_LOG, PRELOAD_LOG, "ray/gcs_server.err", "ray/raylet.err",
 
 
 def remember(folder: RunFolder) -> None:
-    """A link, so that the run is found from any folder. Losing it loses nothing else."""
+    """Leave a link, so that the run is found from any folder. Losing it loses nothing else."""
     with contextlib.suppress(OSError):
         _links().mkdir(mode=0o700, parents=True, exist_ok=True)
         (_links() / hashlib.sha256(os.fsencode(folder.path)).hexdigest()[:24]).symlink_to(folder.path)
 
 
 def known_runs() -> list[RunFolder]:
+    """List this user's runs, the newest first."""
     return list(known_records())
 
 
 def known_records(unreadable: list[Finding] | None = None) -> dict[RunFolder, Record]:
-    """The newest first, the points of sweeps among them. `unreadable` receives why a run was left out."""
+    """Read all runs and sweeps' points, the newest first. `unreadable` receives why a run was left out."""
     return _records([RunFolder(path) for path in _known_paths()], unreadable)
 
 
@@ -59,7 +59,7 @@ def _records(folders: list[RunFolder], unreadable: list[Finding] | None = None) 
 
 
 def find_runs(run: str | None) -> list[RunFolder]:
-    """Every run that `run` can mean, the newest first; never none."""
+    """List every run that `run` can mean, the newest first. Raise InputError if there is none."""
     if run and os.path.isfile(RunFolder(Path(run)).record):
         return [RunFolder(Path(os.path.abspath(run)))]
     if sweep := find_sweep(run):
@@ -83,7 +83,7 @@ def _named(run: str) -> list[RunFolder]:
 
 
 def find_sweep(run: str | None) -> Sweep | None:
-    """The sweep with this folder, array id or name, unless a newer run has the same."""
+    """Return the sweep with this folder, array id or name, unless a newer run has the same."""
     if not run or os.path.isfile(RunFolder(Path(run)).record):
         return None
     if is_sweep(Path(run)):
@@ -105,20 +105,14 @@ def _has_newer_run(run: str, sweep: Sweep) -> bool:
 
 
 def _known_paths() -> list[Path]:
-    """Resolved, each once. Thousands of runs lie in a few folders, so each of those is resolved only once."""
-    resolved = functools.cache(os.path.realpath)
-    paths = set()
-    for folder in map(resolved, ("runs", _links())):
-        with contextlib.suppress(OSError), os.scandir(folder) as listed:
+    """List the resolved paths of the runs in ./runs and of those that are remembered, each once."""
+    paths: set[str] = set()
+    for folder in map(os.path.realpath, ("runs", _links())):
+        with contextlib.suppress(OSError):
             # In a shared folder, a stranger's run must not answer to the name of one's own.
-            for entry in filter(lambda it: is_own(it.path), listed) if others_can_add_to(folder) else listed:
-                path = entry.path
-                if entry.is_symlink() and (path := os.readlink(path)) not in paths:
-                    parent, name = os.path.split(os.path.join(folder, path))
-                    path = os.path.join(resolved(parent), name)
-                    path = os.path.realpath(path) if name in ("", ".", "..") or os.path.islink(path) else path
-                paths.add(path)
-    return [Path(path) for path in paths]
+            is_shared = others_can_add_to(folder)
+            paths.update(os.path.realpath(it) for it in entries(Path(folder)) if not is_shared or is_own(it))
+    return list(map(Path, paths))
 
 
 def _links() -> Path:
@@ -126,7 +120,7 @@ def _links() -> Path:
 
 
 def log_files(folder: RunFolder, kind: str, node: str | None = None, attempt: int | None = None) -> dict[str, Path]:
-    """The files that exist so far, by label. `kind` is output, ray, nccl, stacks or job."""
+    """Return the files that exist so far, by label. `kind` is output, ray, nccl, stacks or job."""
     if kind == "job":
         return {"job": folder.job_log}
     attempts = len(read_record(folder)["attempts"])

@@ -44,7 +44,8 @@ _TRAINING_KEYS = [json.dumps(key).encode() for key in (_REWARD, LOSS)]
 _REMEMBERED_ROWS = 1024
 _step_of = operator.itemgetter("step")
 
-
+# What a running job tells its node's collector: one JSON object a message, each the whole picture. A queued job keeps
+# its own release, so keys may be added but never given another meaning.
 SOCKET = "/run/rdma-launch-metrics/jobs.socket"
 LONGEST_MESSAGE = 8192
 LONGEST_TEXT = 128
@@ -95,6 +96,7 @@ def parse_validation(line: bytes, attempt: int) -> Row | None:
 
 
 def describe(step: Step) -> str:
+    """Return a step as a line for the job's log."""
     name, value = ("loss", step["verl"][LOSS]) if LOSS in step["verl"] else ("reward", step["reward"])
     text = f"step {step['step']:>3}  {name} " + (f"{value:.3f}" if isinstance(value, (int, float)) else "NaN")
     seconds = step["step_time_s"]
@@ -102,6 +104,7 @@ def describe(step: Step) -> str:
 
 
 def last_step(folder: RunFolder) -> Step | None:
+    """Return the last whole line of metrics.jsonl."""
     return next(_rows_in(reversed(tail(folder.metrics, 1 << 18).splitlines())), None)
 
 
@@ -157,7 +160,7 @@ class PrintedSteps:
         self.newest = -1
 
     def admit(self, node: str, number: int, line: bytes) -> bool:
-        """Only the node that is ahead can take the numbering back, and only with figures that are new."""
+        """Say whether a step counts. Only the node that is ahead can take the numbering back, with new figures."""
         is_new = self._is_new(node, line)
         starts_again = node == self._node and number < self.newest and is_new
         if number <= self.newest and not starts_again:
@@ -168,7 +171,7 @@ class PrintedSteps:
         return True
 
     def admit_validation(self, node: str, number: int, line: bytes) -> bool:
-        """A step is validated again only by the same node, with new figures, and after more training."""
+        """Say whether a validation counts. A second one must be the same node's, be new, and follow more training."""
         is_new, earlier = self._is_new(node, line), self._validated.get(number)
         if earlier and not (is_new and earlier[0] == node and earlier[1] != self.newest):
             return False
@@ -203,7 +206,7 @@ class MetricsWriter:
 
 
 class _DerivedFile:
-    """What the writer knows of one of its two files."""
+    """Holds what the writer knows of one of its two files."""
 
     def __init__(self) -> None:
         # The step of its last row, or -1. None while the file may be out of date.
@@ -237,7 +240,7 @@ class _DerivedFile:
 
 
 class _History:
-    """The rows that stand, according to the attempts' own files as they are now.
+    """Gives the rows that stand, according to the attempts' own files as they are now.
 
     A step that is trained again takes the place of all rows from its number on. The `file` logger's line wins over
     the printed one.
@@ -308,7 +311,7 @@ class _History:
 
 
 class _Log:
-    """One of an attempt's own files. Its numbering goes back where a script trains a second time."""
+    """Reads one of an attempt's own files, whose numbering goes back where a script trains a second time."""
 
     def __init__(self, path: Path, attempt: int) -> None:
         self._path, self._attempt = path, attempt

@@ -32,7 +32,7 @@ Moment = Annotated[str, _is_moment]
 
 
 class TransportRecord(TypedDict, total=False):
-    """The network that the job asked for, the one that it was seen to use, and why."""
+    """Names the network that the job asked for and the one that it was seen to use, and says why."""
 
     requested: str
     used: str
@@ -40,7 +40,7 @@ class TransportRecord(TypedDict, total=False):
 
 
 class Recovery(TypedDict):
-    """What the run has spent of its retries, and what it has learnt from them."""
+    """Counts what the run has spent of its retries, and holds what it has learnt from them."""
 
     retries: int
     used: int
@@ -50,14 +50,14 @@ class Recovery(TypedDict):
 
 
 class GoingBack(TypedDict):
-    """The step that `resume` goes back to, and the newest checkpoint in the run folder that stays."""
+    """Names the step that `resume` goes back to, and the newest checkpoint in the run folder that stays."""
 
     step: int
     own_checkpoint: int | None
 
 
 class AttemptRecord(TypedDict, total=False):
-    """One attempt. It always has `number` and `nodes`, and gains each other key when that becomes known."""
+    """Describes one attempt. It always has `number` and `nodes`, and gains each other key as that becomes known."""
 
     number: int
     job_id: str | None
@@ -94,7 +94,7 @@ class AttemptRecord(TypedDict, total=False):
 
 
 class Record(TypedDict):
-    """All of run.json. It is a dictionary, so that the keys of a later release survive when this one writes it back."""
+    """Describes run.json. It is a dictionary, so that a later release's keys survive when this one writes it back."""
 
     format: int
     name: str
@@ -122,14 +122,17 @@ class Record(TypedDict):
 
 
 def now() -> str:
+    """Return the time as run.json writes it."""
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
 
 
 def new_recovery(retries: int, excluded_nodes: Sequence[str] = ()) -> Recovery:
+    """Return the recovery of a run that has spent no retry."""
     return {"retries": retries, "used": 0, "excluded_nodes": [*excluded_nodes], "rdma_errors": 0, "tcp_because": None}
 
 
 def new_record(name: str, rdma: str, retries: int = 0) -> Record:
+    """Return the record of a run that is about to be queued."""
     return {
         "format": FORMAT,
         "name": name,
@@ -153,7 +156,7 @@ def new_record(name: str, rdma: str, retries: int = 0) -> Record:
 
 
 def close_lost_attempt(record: Record) -> bool:
-    """Whether the last attempt had no end on record, as when its supervisor's node died."""
+    """Give the last attempt an end if it has none, as when its supervisor's node died. Say whether it had none."""
     last = record["attempts"][-1] if record["attempts"] else None
     if not last or "ended_at" in last:
         return False
@@ -163,7 +166,7 @@ def close_lost_attempt(record: Record) -> bool:
 
 
 def is_final(record: Record) -> bool:
-    """Whether nothing that Slurm could say would change it."""
+    """Say whether the record stands, whatever Slurm might say."""
     return record["state"] in ENDED and not record["interrupted"]
 
 
@@ -192,7 +195,7 @@ def read_record(folder: RunFolder) -> Record:
 
 
 class Status(Record):
-    """A run's record with what is known besides, as `status --json` shows it."""
+    """Adds to a run's record what is known besides, as `status --json` shows it."""
 
     run_dir: str
     attempt: int | None

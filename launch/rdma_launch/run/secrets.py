@@ -82,6 +82,7 @@ class SecretWatch:
         self._look(folder.job_log, tail(folder.job_log, _SETUP_OUTPUT_BYTES) if self._unseen else b"")
 
     def append(self, log: Path, data: bytes) -> None:
+        """Add to a log, and note where a secret first stands in it."""
         append_file(log, data)
         if self._unseen:
             # A secret may arrive in two pieces.

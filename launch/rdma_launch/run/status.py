@@ -35,7 +35,7 @@ _NO_RESULT_FIX = "See `logs --job`. An `exec` in `setup` does this: the program 
 def statuses(
     folders: Sequence[RunFolder], records: Mapping[RunFolder, Record] | None = None, timeout_s: float = TIMEOUT_S
 ) -> list[Status]:
-    """The records, joined with Slurm's view and the last step. `records` are those that the caller has just read."""
+    """Join the records with Slurm's view and the last step. `records` are those that the caller has just read."""
     runs = [(it, Submission.read(it), records[it] if records else read_record(it)) for it in folders]
     queued = {folder: it for folder, it, record in runs if it.is_for_the_queue and not is_final(record)}
     jobs = find_jobs(queued, timeout_s)
@@ -61,7 +61,7 @@ def original_of(folder: RunFolder, submission: Submission) -> Path | None:
 
 
 def _status(folder: RunFolder, submission: Submission, record: Record, found: Whereabouts | None) -> Status | None:
-    """None when the run has gone on to another job meanwhile."""
+    """Return a run's status, or None if the run has gone on to another job meanwhile."""
     alive = submission.alive_here()
     gone = alive is False if found is None else found.job is None or found.job.over
     if gone and not is_final(record):

@@ -21,7 +21,7 @@ MARK = re.compile(r"rl-[0-9a-f]{16}")
 
 @dataclass(frozen=True)
 class Submission:
-    """A job id says little: Slurm starts again at 1 when it loses its state, and each cluster has its own."""
+    """Names who has a run. A job id says little: Slurm can start again at 1, and each cluster has its own."""
 
     job_id: str | None = None
     cluster: str | None = None
@@ -47,6 +47,7 @@ class Submission:
 
     @classmethod
     def of_local(cls, pid: int) -> Submission:
+        """Return one that names a process of this host."""
         process = read_process(pid)
         started = process.start_ticks if process else None
         return cls(host=os.uname().nodename, pid=pid, boot_id=boot_id(), start_ticks=started)
@@ -90,10 +91,11 @@ class Submission:
         return replace(self, job_id=job_id, cluster=cluster, **of_the_caller)
 
     def write(self, folder: RunFolder) -> None:
+        """Store this as the run's submission.json."""
         write_json(folder.submission, asdict(self))
 
     def alive_here(self) -> bool | None:
-        """None when the process is another host's, or there is none."""
+        """Say whether the process lives. Return None if it is another host's, or there is none."""
         if self.pid is None or self.host != os.uname().nodename:
             return None
         process = read_process(self.pid)
@@ -102,8 +104,10 @@ class Submission:
 
 
 def new_mark() -> str:
+    """Draw a mark, which tells one submission's job from any other."""
     return f"rl-{os.urandom(8).hex()}"
 
 
 def boot_id() -> str | None:
+    """Return what tells this boot of the host from any other."""
     return read(Path("/proc/sys/kernel/random/boot_id"))

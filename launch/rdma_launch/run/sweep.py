@@ -23,6 +23,8 @@ POINT_PREFIX = "point-"
 
 @dataclass(frozen=True)
 class Point:
+    """Names one run of a sweep."""
+
     index: int
     # Each swept key, with its value as it was typed.
     values: dict[str, str]
@@ -35,6 +37,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Sweep:
+    """Holds sweep.json."""
+
     path: Path
     name: str
     submitted_at: str
@@ -52,21 +56,24 @@ class Sweep:
         return self.job_ids[0] if self.job_ids else self.path.name
 
     def write(self) -> None:
+        """Store this as sweep.json."""
         stored = {"name": self.name, "submitted_at": self.submitted_at, "job_ids": self.job_ids}
         points = [{"index": point.index, "values": point.values} for point in self.points]
         write_json(self.path / MANIFEST, {"format": FORMAT, **stored, "cluster": self.cluster, "points": points})
 
 
 def point_folder(sweep: Path, index: int) -> RunFolder:
+    """Return the run folder of a sweep's point."""
     return RunFolder(sweep / f"{POINT_PREFIX}{index}")
 
 
 def is_sweep(path: Path) -> bool:
+    """Say whether this is a sweep's folder."""
     return os.path.isfile(path / MANIFEST)
 
 
 def read_sweep(path: Path) -> Sweep:
-    """A point whose folder has been removed is left out."""
+    """Read sweep.json, and leave out a point whose folder has been removed."""
     file = str(path / MANIFEST)
     try:
         stored = json.loads((path / MANIFEST).read_bytes())
@@ -79,13 +86,13 @@ def read_sweep(path: Path) -> Sweep:
 
 
 def _shown(values: dict[str, str]) -> dict[str, str]:
-    """0.1.0 let a secret be swept."""
+    """Hide the secrets among a point's values, since 0.1.0 let one be swept."""
     redactor = Redactor(secrets_among(dict(values).items()))
     return {key: HIDDEN if is_secret(key, text) else redactor.text(text) for key, text in dict(values).items()}
 
 
 def summary(sweep: Sweep, statuses: Sequence[Status]) -> dict[str, Any]:
-    """From the status of each point. A sweep has completed only if every point has."""
+    """Sum up the status of each point. A sweep has completed only if every point has."""
     counts = Counter(status["state"] for status in statuses)
     state = next((it for it in ("running", "pending", "failed", "cancelled") if counts[it]), "completed")
     points = [{"index": it.index, "values": it.values, **status} for it, status in zip(sweep.points, statuses)]
@@ -94,11 +101,12 @@ def summary(sweep: Sweep, statuses: Sequence[Status]) -> dict[str, Any]:
 
 
 def label_of(values: dict[str, str]) -> str:
+    """Return a short name for a point with these values."""
     return ",".join(f"{short}={text}" for short, text in zip(short_keys(list(values)), values.values()))
 
 
 def short_keys(keys: list[str]) -> list[str]:
-    """Of each key, the fewest last parts that tell it from the others."""
+    """Return the fewest last parts of each key that tell it from the others."""
 
     def shortest(key: str) -> str:
         parts = key.split(".")

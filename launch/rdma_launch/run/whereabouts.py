@@ -19,7 +19,7 @@ from rdma_launch.util.files import read_object
 
 @dataclass(frozen=True)
 class Whereabouts:
-    """What Slurm says of a run's job. With no `job`, no `unchecked` and no `elsewhere`, it has none."""
+    """Holds what Slurm says of a run's job. With no `job`, no `unchecked` and no `elsewhere`, it has none."""
 
     job_id: str | None = None
     cluster: str | None = None

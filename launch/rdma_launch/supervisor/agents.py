@@ -50,7 +50,7 @@ _FOLLOWS_FROM_AN_ERROR = re.compile(
 
 @dataclass(frozen=True)
 class Placement:
-    """Which node has which role in an attempt. The first worker is Ray's head."""
+    """Says which node has which role in an attempt. The first worker is Ray's head."""
 
     roles: dict[str, Role]
     # The supervisor's, the likeliest to reach the other nodes first.
@@ -67,11 +67,11 @@ class Placement:
 
 
 class Answers(dict[str, AnyMessage]):
-    """The answers to one request, by node. More come in for as long as the asker keeps this."""
+    """Holds the answers to one request, by node. More come in for as long as the asker keeps it."""
 
 
 class AgentGroup:
-    """The agents of one attempt. Only the supervisor's main thread uses it."""
+    """Starts, hears and stops the agents of one attempt. Only the supervisor's main thread uses it."""
 
     def __init__(self, plan: Plan, recorder: RunRecorder, on_event: Callable[[Event], None]) -> None:
         """Start the agents. `on_event` sees every event, whatever the phase."""
@@ -170,7 +170,7 @@ class AgentGroup:
 
 
 class AgentServer:
-    """The supervisor's end of the agents' links. It turns their messages into one queue of events."""
+    """Holds the supervisor's end of the agents' links, and turns their messages into one queue of events."""
 
     def __init__(
         self, bind: str, secret: bytes, silence_s: float, events: queue.SimpleQueue[Event], recorder: RunRecorder
@@ -226,7 +226,7 @@ class AgentServer:
 
 
 class SrunStep:
-    """The one srun that starts an agent on each node, or with --local the one agent's process."""
+    """Runs the one srun that starts an agent on each node, or with --local the one agent's process."""
 
     def __init__(self, config: AgentConfig, recorder: RunRecorder, events: queue.SimpleQueue[Event]) -> None:
         self._recorder, self._events = recorder, events
@@ -300,7 +300,7 @@ def _require_limits(head: str, nodes: int) -> None:
 
 
 def _wandb_id(recorder: RunRecorder) -> str:
-    """The first attempt draws it. So does one that goes back, since W&B drops the steps that a run already has."""
+    """Draw an id in the first attempt, and in one that goes back: W&B drops the steps that a run already has."""
     earlier = (attempt.get("wandb_id") for attempt in recorder.record["attempts"][recorder.record["began_with"] - 1 :])
     wandb_id = next(filter(None, earlier), os.urandom(6).hex())
     recorder.note(wandb_id=wandb_id)

@@ -63,7 +63,7 @@ class CheckpointWatch:
         self.refusal: Outcome | None = None
 
     def on_settings(self, settings: CheckpointSettings) -> None:
-        """The head has seen the job's config, and the program has not started yet."""
+        """Take what the head found in the job's config, before the program starts."""
         recorder, self._settings, self._starts_from = self._recorder, settings, settings.starts_from
         if not self._starts_from and (logged := last_step(recorder.folder)):
             recorder.warn(f"there is no checkpoint, so training starts again, after {logged['step']} step(s)")
@@ -78,6 +78,7 @@ class CheckpointWatch:
             self.refusal = Outcome.failed(reason, fix, cause=SHARED_CHECKPOINTS)
 
     def look(self, has_stepped: bool) -> None:
+        """Look in the folder for a checkpoint that the plug-in has not reported, and may never."""
         if not self._checkpoints:
             return
         if has_stepped and self._follows_tracker and self._starts_from:
@@ -106,6 +107,7 @@ class CheckpointWatch:
             self._on_saved(event.step, event.paused)
 
     def finish(self, completed: bool) -> None:
+        """Protect a completed run's last checkpoint, and wait until the older ones are pruned."""
         if completed:
             # The run's result stays, also when the user trains on.
             self._set_expendable(self._step, False)
@@ -113,7 +115,7 @@ class CheckpointWatch:
                 thread.join()
 
     def _name_finished_save(self, checkpoints: Checkpoints) -> None:
-        """With `async_save` VERL does not move its tracker on, and one that stays behind would pass for a step back."""
+        """Move the tracker on, which `async_save` does not. One that stays behind would pass for a step back."""
         named = checkpoints.named()
         newest_first = [it for it in reversed(checkpoints.steps()) if it not in self._found]
         for step in itertools.takewhile(lambda it: it != named, newest_first):

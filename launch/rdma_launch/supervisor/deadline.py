@@ -22,7 +22,7 @@ from rdma_launch.util.processes import STOP_SIGNALS, in_background
 NEVER = float("inf")
 
 # Slurm's signal may reach a program a moment before it reaches us.
-_LAG_S = 1.0
+_SIGNAL_LAG_S = 1.0
 
 
 # EX_TEMPFAIL: with this, a program that was asked to stop says that it has saved and is not done.
@@ -34,10 +34,11 @@ _DONE_AFTER_SIGNAL_S = 24.0
 # So that the job is requeued while it still runs, and Slurm never calls it timed out.
 _BEFORE_THE_LIMIT_S = 5.0
 _LONGEST_TEARDOWN_S = 300.0
-_SIGNAL_LAG_S = 1.0
 
 
 class Clock:
+    """Knows when the allocation ends. An administrator or a preemption can move that."""
+
     def __init__(self, plan: Plan) -> None:
         self.started = time.monotonic()
         self.end = self.started + plan.time_limit_s if plan.local and plan.time_limit_s else NEVER
@@ -46,14 +47,14 @@ class Clock:
             in_background(self._keep_asking, plan.silence_timeout_s / 2)
 
     def ask_slurm(self) -> None:
-        """While the controller is away, the last answer stands."""
+        """Ask for the time that is left. While the controller is away, the last answer stands."""
         with contextlib.suppress(SlurmError):
             asked = time.monotonic()
             seconds, self.preempted = time_left()
             self.end = NEVER if seconds is None else asked + seconds
 
     def note_suspension(self, seconds: float) -> None:
-        """Slurm moves the limit by as much, and its next answer may come too late."""
+        """Move the end as Slurm does after a suspension, since its next answer may come too late."""
         self.end += seconds
 
     def _keep_asking(self, pause_s: float) -> None:
@@ -63,6 +64,8 @@ class Clock:
 
 
 class StopSignal:
+    """Catches the signal with which Slurm, or the user, ends the job."""
+
     def __init__(self, job_log: Path, local: bool) -> None:
         self._log, self._local = job_log, local
         self._log_start = self._log_size()
@@ -72,12 +75,14 @@ class StopSignal:
             signal.signal(number, self._handle)
 
     def arrives(self) -> bool:
-        deadline = time.monotonic() + _LAG_S
+        """Say whether the signal has come, waiting a moment for one that is on its way."""
+        deadline = time.monotonic() + _SIGNAL_LAG_S
         while not self.received_at and not self._local and time.monotonic() < deadline:
             time.sleep(0.02)
         return bool(self.received_at)
 
     def outcome(self) -> Outcome:
+        """Return why the job is being ended, as far as Slurm has written that to the job's log."""
         if self._local:
             return CANCELLED
         written = min(max(self._log_size() - self._log_start, 0), 1 << 16)
@@ -92,6 +97,8 @@ class StopSignal:
 
 
 class Interruption:
+    """Makes an attempt give way to its time limit or to another job, after asking the program to save."""
+
     def __init__(self, plan: Plan, recorder: RunRecorder, agents: AgentGroup, clock: Clock, stop: StopSignal) -> None:
         self._plan, self._recorder, self._agents, self._clock, self._stop = plan, recorder, agents, clock, stop
         self._give_up_at = NEVER
@@ -100,7 +107,10 @@ class Interruption:
         self.outcome: Outcome | None = None
 
     def on_signal(self, event: Event) -> Outcome | None:
-        """Slurm signals the batch script when it ends a job, and only the steps when it warns of a preemption."""
+        """Return the outcome, if a signal ends the attempt at once.
+
+        Slurm signals the batch script when it ends a job, and only the steps when it warns of a preemption.
+        """
         number = event.message.number if isinstance(event.message, Signalled) else None
         if self.outcome and number:
             return None
@@ -131,6 +141,7 @@ class Interruption:
         return None
 
     def check(self, time_to_save_s: float) -> Outcome | None:
+        """Ask the program to save when the end is near. Return the outcome once there is no more time."""
         clock, now = self._clock, time.monotonic()
         ending = PREEMPTED if clock.preempted else OUT_OF_TIME
         if not self._plan.retries:
@@ -147,7 +158,7 @@ class Interruption:
         return None
 
     def teardown_deadline(self, started: float) -> float:
-        """It moves on while logs still arrive, since those of many nodes take long to write."""
+        """Return when to give up on the agents. That moves on while logs still arrive, as those of many nodes do."""
         usual = started + TEARDOWN_TIMEOUT_S + (NSYS_PATIENCE_S if self._plan.profiler == "nsys" else 0)
         latest = min(started + _LONGEST_TEARDOWN_S, self._clock.end - _BEFORE_THE_LIMIT_S)
         for_logs = min(self._agents.server.last_output + TEARDOWN_TIMEOUT_S, latest)

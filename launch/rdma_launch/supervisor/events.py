@@ -19,9 +19,11 @@ from rdma_launch.supervisor.watchdog import StepTimer
 
 
 class EventRecorder:
+    """Puts the agents' reports on record, and keeps what the attempt needs of them to judge its end."""
+
     def __init__(self, recorder: RunRecorder, timer: StepTimer, plan: Plan) -> None:
         self._recorder, self._timer, self._plan = recorder, timer, plan
-        self._rewards_known = not plan.verl or plan.runner == "torchrun"  # The SFT trainer has none.
+        self._rewards_known = not plan.verl or plan.is_sft  # The SFT trainer has none.
         self.proof = Proof()
         self.planned: Transport | None = None
         self._used: str | None = None
@@ -63,6 +65,7 @@ class EventRecorder:
             self.ports[node] = message.ports
 
     def write_proof(self, nodes: list[str]) -> None:
+        """Store each node's evidence, and the transport that follows from it, once the agents have stopped."""
         if not self.planned:
             return
         self.checkpoints.look(has_stepped=False)
@@ -101,7 +104,7 @@ class EventRecorder:
             self._recorder.note(first_step={"step": step["step"], "ended_at": now(), "seconds": step["step_time_s"]})
 
     def _on_fitted(self, fitted: protocol.VerlFitted) -> None:
-        """The head has seen the job's VERL, and the program has not started yet."""
+        """Take what the head found in the job's VERL, before the program starts."""
         self._expects_plug_in = fitted.on_v1 is not False
         # A program whose loggers we could not choose may train well and show us no step.
         self._timer.expects_steps = fitted.changed.get("trainer.logger", "as planned") is not None

@@ -27,6 +27,8 @@ class LeaseLost(LaunchError):
 
 
 class Lease:
+    """Holds the run folder for one supervisor, by a heartbeat that names it."""
+
     def __init__(self, folder: RunFolder, mark: str | None, job_id: str | None) -> None:
         """Take the run, or raise LeaseLost. A script that was given to sbatch by hand has no mark."""
         self._folder, self._lock = folder, threading.Lock()
@@ -56,6 +58,7 @@ class Lease:
             on_loss(loss)
 
     def renew(self) -> None:
+        """Touch the heartbeat, or raise LeaseLost if another job has the run."""
         self.follow_move()
         with self._lock:
             if self._released:
@@ -69,7 +72,7 @@ class Lease:
                 self._sign()
 
     def follow_move(self) -> None:
-        """The program was given paths under the old name, so that must lead to the folder until the job has ended."""
+        """Leave a link at a renamed folder's old name, since the program was given paths under that one."""
         old, text = self._folder.path, None
         with self._lock, contextlib.suppress(OSError):
             if self._released or self._open.is_at(old):
@@ -111,7 +114,7 @@ class Lease:
             file.write(self._holder.encode())
 
     def _make_again(self) -> None:
-        """With its submission, so that `status` and `cancel` still find the job."""
+        """Make a removed folder anew, with its submission, so that `status` and `cancel` still find the job."""
         if self._folder.path.is_symlink():
             self._folder.path.unlink()
         self._submission.write(self._folder)

@@ -38,6 +38,7 @@ _OF_THIS_ALLOCATION = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVI
 
 
 def main(arguments: list[str]) -> int:
+    """Take the lease on the run folder, make the attempts, and return the job's exit code."""
     folder = RunFolder(Path(arguments[0]))
     job_id = None if read_plan(folder.plan).local else own_job_id()
     try:
@@ -63,7 +64,7 @@ def _leave(loss: LeaseLost) -> NoReturn:
 
 
 class Supervisor:
-    """The attempts that one Slurm job, or one local process, makes."""
+    """Makes the attempts of one Slurm job or local process, and decides what follows each."""
 
     def __init__(self, plan: Plan, folder: RunFolder, job_id: str | None, lease: Lease, stop: StopSignal) -> None:
         self._plan, self._folder, self._lease, self._stop = plan, folder, lease, stop
@@ -73,6 +74,7 @@ class Supervisor:
         lease.on_move = self._on_move
 
     def run(self, script_failure: list[str]) -> int:
+        """Make attempts until the run ends or leaves this allocation. `script_failure` says that none can start."""
         while True:
             outcome, saved = (self._script_failed(*script_failure), False) if script_failure else self._attempt()
             if (exit_code := self.conclude(outcome, saved)) is not None:
@@ -173,6 +175,8 @@ class Supervisor:
 
 
 class Requeuer:
+    """Hands a run back to Slurm for its next attempt."""
+
     def __init__(self, plan: Plan, folder: RunFolder, warn: Callable[[str], None]) -> None:
         self._plan, self._folder, self._warn = plan, folder, warn
         self._job_id = own_job_id() or ""
@@ -182,21 +186,23 @@ class Requeuer:
                 self._shell_state = file.read()
 
     def requeue(self) -> None:
+        """Put this job back into the queue, where it may get the same nodes."""
         if in_borrowed_allocation():  # That is the user's, and no batch job.
             self._warn(f"the run goes on as job {self.resubmit([])}")
             return
         _patiently(lambda: requeue(self._job_id))
 
     def slurm_requeues(self) -> bool:
-        """After a node failure that Slurm itself noticed."""
+        """Say whether Slurm requeues the job by itself, after a node failure that it has noticed."""
         return not in_borrowed_allocation() and may_requeue(self._job_id)
 
     def resubmit(self, avoid: list[str]) -> str:
+        """Queue a new job without these nodes, and return its id."""
         environ = self._submitted_environment()
         return _patiently(lambda: queue_again(self._folder, self._plan.sbatch, avoid, environ, self._warn))
 
     def _submitted_environment(self) -> dict[str, str]:
-        """As it was before `setup`, which will run again."""
+        """Return the environment as it was before `setup`, which will run again."""
         environ = dict(os.environ)
         if self._shell_state:
             restore = ["/bin/bash", "-c", 'eval "$(</dev/stdin)"; exec /usr/bin/env -0']

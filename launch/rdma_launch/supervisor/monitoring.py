@@ -24,8 +24,9 @@ _OURS_TO_SET = re.compile(r"|\(null\)|transport=(rdma|tcp|none|unknown)")
 
 
 class MetricsPublisher:
+    """Keeps sending the job's newest figures. Without a job id, it shows nothing."""
+
     def __init__(self, job_id: str | None) -> None:
-        """Without a job id, it shows nothing."""
         self._shown: dict[str, Any] = {}
         self._new_transport = threading.Event()
         if job_id:
@@ -33,18 +34,20 @@ class MetricsPublisher:
             in_background(self._keep_commenting, job_id)
 
     def begin_attempt(self, name: str, **shown: Any) -> None:
-        """The earlier attempt's figures go, and so does its word on the transport."""
+        """Drop the earlier attempt's figures, and its word on the transport."""
         commented = "transport" in self._shown
         self._shown = {"name": name[:LONGEST_TEXT], **shown}
         if commented:
             self.transport("unknown")
 
     def transport(self, used: str) -> None:
+        """Show the network in use, to the collector and in Slurm's comment."""
         if used != self._shown.get("transport"):
             self._show(transport=used)
             self._new_transport.set()
 
     def progress(self, **shown: Any) -> None:
+        """Show that the job has just made progress, with any new figures."""
         self._show(progress_timestamp_seconds=time.time(), **shown)
 
     def _show(self, **shown: Any) -> None:
@@ -72,7 +75,7 @@ class MetricsPublisher:
 
 
 def figures_of(step: Step) -> dict[str, Any]:
-    """None for what was not measured, which then has no series."""
+    """Return a step's figures for the collector. What was not measured is None, and has no series."""
     seconds = _number(step["step_time_s"])
 
     def a_second(amount: object) -> float | None:

@@ -15,6 +15,8 @@ HERE, REQUEUE, RESUBMIT = "here", "requeue", "resubmit"
 
 @dataclass(frozen=True)
 class Outcome:
+    """Says how an attempt ended."""
+
     state: State
     exit_code: int
     reason: str | None = None
@@ -53,6 +55,8 @@ class Outcome:
 
 
 class Ended(Exception):
+    """Carries the outcome out of whichever phase the attempt is in."""
+
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
@@ -75,7 +79,7 @@ _SLURM_CAUSES = {
 
 
 def why_slurm_ended(job_log: str) -> Outcome:
-    """Slurm sends the same signal whatever the cause, but first writes the cause to the job's log."""
+    """Read the cause from the job's log, where Slurm writes it before it sends the same signal for any cause."""
     notices = re.findall(r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT ([^\n]*)", job_log)
     causes = [outcome for notice in notices for cause, outcome in _SLURM_CAUSES.items() if cause in notice.upper()]
     return causes[-1] if causes else CANCELLED
@@ -83,13 +87,15 @@ def why_slurm_ended(job_log: str) -> Outcome:
 
 @dataclass(frozen=True)
 class NextAttempt:
+    """Says how the run goes on: here, by a requeue, or as a new job."""
+
     how: str
     spends_a_retry: bool = True
     tcp_because: str | None = None
 
 
 def next_attempt(plan: Plan, outcome: Outcome, recovery: Recovery, saved: bool) -> NextAttempt | None:
-    """`recovery` is that part of run.json. `saved` says whether the attempt left a new checkpoint."""
+    """Decide how the run goes on, if it does. `saved` says whether the attempt left a new checkpoint."""
     if not plan.retries or outcome.state != "failed":
         return None
     left = plan.retries - recovery["used"]

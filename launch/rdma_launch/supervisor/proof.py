@@ -29,6 +29,8 @@ _PREFER = "If the program is not meant to cross nodes over RDMA, as with gloo, w
 
 
 class Proof:
+    """Weighs NCCL's logs, the queue pairs and the weight sync of all nodes."""
+
     def __init__(self) -> None:
         self._ranks: dict[str, dict[str, RankSummary]] = collections.defaultdict(dict)
         # By the kind of evidence. Kept in order, since every rank's report asks for the verdict again.
@@ -42,6 +44,7 @@ class Proof:
         self.weight_sync = WeightSync()
 
     def add_rank(self, node: str, name: str, summary: RankSummary) -> None:
+        """Take what one NCCL log shows, in place of its earlier summary."""
         self._ranks[node][name] = summary
         self._note(summary["transport"], node)
         if summary["transport"] == "tcp":
@@ -50,7 +53,7 @@ class Proof:
             self._note("nvlink", node)
 
     def add_queue_pairs(self, node: str, pairs: list[tuple[str, int, int]]) -> None:
-        """One counts when the job also owns its other end, on another node. Storage clients' ends are elsewhere."""
+        """Count those whose other end the job owns too, on another node. Storage clients' ends are elsewhere."""
         for port, number, peer_number in pairs:
             ours, theirs = (number, peer_number), (peer_number, number)
             if node not in (owners := self._owners.get(ours, ())):
@@ -64,6 +67,7 @@ class Proof:
                 self._connect(other_node, other_port, peer_number)
 
     def over_sockets(self) -> Finding | None:
+        """Return the fault, if NCCL or the weight sync reaches other nodes over TCP."""
         nodes = self._nodes_with["tcp"]
         if not nodes:
             return self.weight_sync.over_tcp()
@@ -72,6 +76,7 @@ class Proof:
         return Finding(message, _SOCKET_FIX, id=SOCKET_FALLBACK)
 
     def transport(self, planned: Transport) -> Transport:
+        """Return the transport that the evidence shows, or the planned one while there is none."""
         if planned.used == "tcp":
             return planned
         if fault := self.over_sockets():
@@ -97,6 +102,7 @@ class Proof:
         return sorted({network for rank in ranks if rank["transport"] == "unknown" for network in rank["networks"]})
 
     def summary(self, node: str) -> dict[str, Any]:
+        """Return a node's evidence as run.json has it."""
         ranks = self._ranks[node].values()
         direct = [rank["gpudirect"] for rank in ranks if rank["gpudirect"] is not None]
         ports = {port for port, _ in self._connected.get(node, ())}
@@ -110,6 +116,7 @@ class Proof:
         }
 
     def details(self, node: str) -> dict[str, Any]:
+        """Return a node's evidence as its proof.json has it."""
         pairs = [{"port": port, "number": number} for port, number in sorted(self._connected.get(node, ()))]
         return {"ranks": self._ranks[node], "queue_pairs": pairs}
 

@@ -46,6 +46,8 @@ _BATCH_S = 5.0
 
 
 class RunRecorder:
+    """Writes one attempt into the run folder. Making one adds the attempt to run.json."""
+
     def __init__(
         self,
         folder: RunFolder,
@@ -79,23 +81,28 @@ class RunRecorder:
         self._save()
 
     def of_next_attempt(self) -> RunRecorder:
+        """Return the recorder of a further attempt in the same job."""
         return RunRecorder(self.folder, self.record["job_id"], self._nodes, self.record, self._publisher)
 
     def say(self, text: str) -> None:
+        """Add a line to the job's log, without secrets."""
         with self._say_lock, contextlib.suppress(OSError):
             print(f"{time.strftime('%H:%M:%S')} {self.secrets.redactor.text(text)}", flush=True)
 
     def warn(self, text: str) -> None:
+        """Add a warning to the job's log."""
         self.say(f"warning: {text}")
 
     def log(self, node: str, name: str, data: bytes) -> None:
+        """Add to one of a node's logs, as it was printed."""
         self.disk.write(lambda: self.secrets.append(self.folder.attempt(self.attempt) / node / name, data), len(data))
 
     def report(self, node: str, name: str, content: dict[str, Any]) -> None:
+        """Store a JSON file among a node's logs."""
         self.disk.write(lambda: write_json(self.folder.attempt(self.attempt) / node / name, content))
 
     def metrics(self, line: bytes, recovered: bool = False) -> None:
-        """A recovered step comes from the checkpoint, and counts only if this run trained it and never logged it."""
+        """Take a line of VERL's `file` logger. One from a checkpoint counts if this run trained and never logged it."""
         step = parse_step(line, self.attempt)
         if recovered and not (step and lost_before_logging(self.folder, step["step"], self.record["attempts"][:-1])):
             return
@@ -127,14 +134,17 @@ class RunRecorder:
             self._publisher.progress(**figures_of(step))
 
     def node(self, name: str, fields: NodeSummary) -> None:
+        """Add to a node's summary, which is stored with the next note."""
         self.current["nodes"].setdefault(name, {}).update(fields)
 
     def transport(self, transport: Transport) -> None:
+        """Put the transport on record, for the attempt and for the run."""
         self.record["transport"].update({"used": transport.used, "reason": transport.reason})
         self._publisher.transport(transport.used)
         self.note(transport={"used": transport.used, "reason": transport.reason})
 
     def note(self, **fields: Unpack[AttemptRecord]) -> None:
+        """Add to the attempt's record, and store run.json."""
         self.current.update(fields)
         if not _SIGNS_OF_TRAINING.isdisjoint(fields):
             self._publisher.progress()
@@ -150,7 +160,7 @@ class RunRecorder:
             self._write_record()
 
     def finish(self, outcome: Outcome) -> None:
-        """With a state that is no end, the run goes on in another attempt."""
+        """Put the attempt's end on record. With a state that is no end, the run goes on in another attempt."""
         word = outcome.state if outcome.state in ENDED else f"attempt {self.attempt} ended"
         self.say(word + (f": {outcome.reason}" if outcome.reason else ""))
         self.current.update({**outcome.as_ending(), "ended_at": now()})
@@ -168,6 +178,8 @@ class RunRecorder:
 
 
 class _Write(NamedTuple):
+    """Waits in the backlog for room on the disk."""
+
     action: Callable[[], object]
     size: int
     # A later write makes up for it.
@@ -193,6 +205,7 @@ class Disk:
             replace_file(folder.reserve, os.urandom(reserve_bytes))
 
     def write(self, action: Callable[[], object], size: int = 0, is_repeated: bool = False) -> None:
+        """Write now, or once there is room. `size` counts against the backlog's limit."""
         self.before_writing()
         with self._lock:
             if not size or self._backlog_bytes + size <= _LARGEST_BACKLOG:
@@ -204,6 +217,7 @@ class Disk:
                 self.flush()
 
     def flush(self) -> None:
+        """Work through the backlog, as far as there is room."""
         with self._lock:
             while self._backlog:
                 if not self._attempt(self._backlog[0]):
@@ -224,13 +238,13 @@ class Disk:
         return os.strerror(errno.ENOSPC) if self.full_since is not None else self.loss
 
     def is_full(self) -> bool:
-        """Also when the program met it first, as a checkpoint does."""
+        """Say whether there is no room, also when only the program has met that, as with a checkpoint."""
         with contextlib.suppress(OSError):
             return self.full_since is not None or shutil.disk_usage(self._folder.path).free < self._reserve_bytes
         return False
 
     def write_last(self, action: Callable[[], object]) -> None:
-        """With the reserve, and ahead of the backlog."""
+        """Write with the room of the reserve, and ahead of the backlog."""
         self.before_writing()
         with self._lock:
             with contextlib.suppress(OSError):
@@ -259,17 +273,21 @@ class Disk:
 
 
 class TrafficLog:
+    """Writes traffic.jsonl in batches, so that many nodes make few writes."""
+
     def __init__(self, recorder: RunRecorder) -> None:
         self._recorder = recorder
         self._lines: list[str] = []
         self._written = time.monotonic()
 
     def add(self, node: str, report: dict[str, Any]) -> None:
+        """Take a node's report on its links."""
         self._lines.append(strict_json.dumps({"node": node, **report}, separators=(",", ":")) + "\n")
         if time.monotonic() - self._written >= _BATCH_S:
             self.flush()
 
     def flush(self) -> None:
+        """Write the reports that have gathered."""
         data, self._lines, self._written = "".join(self._lines).encode(), [], time.monotonic()
         if data:
             path = self._recorder.folder.attempt(self._recorder.attempt) / TRAFFIC_LOG

@@ -21,6 +21,8 @@ _AGAINST_POLICY = ("hca-missing", "hca-wrong-link-layer", "port-down", "port-no-
 
 @dataclass(frozen=True)
 class Transport:
+    """Names the job's network (rdma, tcp, none or unknown), with the reason."""
+
     used: str
     reason: str
     force_tcp: bool = False
@@ -29,10 +31,12 @@ class Transport:
 
     @classmethod
     def tcp_for(cls, fault: Finding) -> Transport:
+        """Return the fall back to TCP that this fault forces on all nodes."""
         return cls("tcp", fault.message, force_tcp=True, fault=fault)
 
 
 def decide_for(plan: Plan, offers: Mapping[str, Offer]) -> Transport:
+    """Decide for a job. A fabric test is the one job that must not fall back."""
     transport = decide(plan.rdma, offers)
     if transport.fault and fabric_test.MODULE in plan.command:
         return Transport("unknown", "in a fabric test, each node keeps the ports that it has")
@@ -40,7 +44,7 @@ def decide_for(plan: Plan, offers: Mapping[str, Offer]) -> Transport:
 
 
 def decide(requested: str, offers: Mapping[str, Offer]) -> Transport:
-    """From the nodes' facts and settings, before any traffic."""
+    """Decide from the nodes' facts and settings, before any traffic."""
     if len(offers) == 1:
         return Transport("none", "a job on one node needs no fabric", force_tcp=requested == "off")
     if requested == "off":
@@ -75,7 +79,7 @@ def _fault(offer: Offer) -> Finding | None:
 
 
 def compare_rails(offers: Mapping[str, Offer]) -> Finding | None:
-    """A rail that is missing or slow. The job could still use RDMA, at the pace of that node."""
+    """Return a rail that is missing or slow. The job could still use RDMA, at the pace of that node."""
     fullest = max(offers.values(), key=lambda offer: (offer.usable_ports, len(offer.rails)))
     rates = [sorted(filter(None, offer.rails.values()), reverse=True) for offer in offers.values()]
     best_rates = [max(column) for column in itertools.zip_longest(*rates, fillvalue=0)]
@@ -109,7 +113,7 @@ def _slow(offer: Offer, best_rates: list[float]) -> Iterator[tuple[str, str]]:
 
 
 def of_nodes(faults: Mapping[str, Finding], node_count: int) -> Finding:
-    """One fault for the job. What every node has is the job's or the site's, and no node's."""
+    """Join the nodes' faults into one. What every node has is the job's or the site's, and no node's."""
     first = next(iter(faults.values()))
     alike = [node for node, fault in faults.items() if fault.message == first.message]
     others = f" ({len(faults) - len(alike)} more nodes have other faults)" if len(faults) > len(alike) else ""
@@ -118,7 +122,7 @@ def of_nodes(faults: Mapping[str, Finding], node_count: int) -> Finding:
 
 
 def combined(faults: Iterable[Finding]) -> Finding | None:
-    """The first that blames a node speaks for all."""
+    """Join several faults into one. The first that blames a node speaks for all."""
     found = sorted(faults, key=lambda fault: not fault.blamed)
     if not found:
         return None

@@ -29,7 +29,7 @@ _SEE_STACKS = "`logs --stacks` shows where each process stood."
 
 
 class StepTimer:
-    """The times of the program's steps, and of its other signs of progress."""
+    """Times the program's steps, and its other signs of progress."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -39,16 +39,18 @@ class StepTimer:
         self.expects_steps = plan.verl
 
     def restart(self) -> None:
+        """Count from now, after a sign of progress that is no step."""
         self.progressed_at = time.monotonic()
 
     def note_step(self) -> None:
+        """Count from now, and remember the longest step."""
         self.restart()
         if self._stepped is not None:
             self._longest_step_s = max(self._longest_step_s, self.progressed_at - self._stepped)
         self._stepped = self.progressed_at
 
     def note_suspension(self, seconds: float) -> None:
-        """It is neither a stall nor a long step."""
+        """Leave out the time for which Slurm had the job suspended, which is neither a stall nor a long step."""
         self.restart()
         if self._stepped is not None:
             self._stepped += seconds
@@ -77,12 +79,14 @@ class StepTimer:
         return self._stepped is not None and time.monotonic() - self._stepped < patience
 
     def time_to_save(self) -> float:
-        """The step under way, one more in case the request just misses its end, and the saving."""
+        """Allow for the step under way, one more in case the request just misses its end, and the saving."""
         return 2 * self._longest_step_s + self._plan.save_timeout_s
 
 
 @dataclass(frozen=True)
 class Assessment:
+    """Says whether an overdue job works, is dead or is in doubt, and why."""
+
     state: str
     evidence: str
 
@@ -111,7 +115,7 @@ def assess(nodes: Sequence[str], activity: Mapping[str, Activity], lost_worker: 
 
 
 class StallWatchdog:
-    """With `timeouts.stall`, the timer alone ends a job. Without it, the timer only starts the agents looking."""
+    """Decides when an overdue job is ended: by `timeouts.stall` alone, or without that by what the agents see."""
 
     def __init__(self, plan: Plan, timer: StepTimer, recorder: RunRecorder, agents: AgentGroup) -> None:
         self._plan, self._timer, self._recorder, self._agents = plan, timer, recorder, agents

@@ -38,6 +38,7 @@ class WeightSync:
         self._libraries: dict[str, _Library] = {}
 
     def add(self, node: str, report: SyncReport) -> None:
+        """Take a hook's report from this node."""
         name = report["library"]
         library = self._libraries.setdefault(name, _Library(name))
         if "unfit" in report:
@@ -48,6 +49,7 @@ class WeightSync:
             library.add_engine(node, report)
 
     def over_tcp(self) -> Finding | None:
+        """Return the fault, if a library moves weights between the job's nodes over TCP."""
         return next(filter(None, (library.over_tcp() for library in self._libraries.values())), None)
 
     def over_rdma(self) -> bool:
@@ -64,6 +66,8 @@ class WeightSync:
 
 
 class _Library:
+    """Matches one library's transfers with its engines, in whatever order the nodes report them."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self.unfit: str | None = None

@@ -20,6 +20,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 @dataclass(frozen=True)
 class Process:
+    """Holds what /proc says of a process."""
+
     pid: int
     name: str
     parent: int
@@ -28,16 +30,17 @@ class Process:
 
 
 def adopt_orphans() -> None:
-    """Daemons that we start stay our descendants, whatever session or group they move to."""
+    """Keep the daemons that we start among our descendants, whatever session or group they move to."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def signal_when_parent_dies(number: int) -> None:
+    """Have the kernel send us this signal when our parent ends."""
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
 def raise_soft_limits() -> None:
-    """Slurm hands down the login shell's soft limits, which Ray and RDMA soon exceed."""
+    """Raise them to the hard ones. Slurm hands down the login shell's, which Ray and RDMA soon exceed."""
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK):
         hard = resource.getrlimit(limit)[1]
         with contextlib.suppress(ValueError, OSError):
@@ -45,6 +48,7 @@ def raise_soft_limits() -> None:
 
 
 def read_process(pid: int) -> Process | None:
+    """Return the process with this id, if there is one."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             before, _, after = file.read().rpartition(b")")
@@ -60,6 +64,7 @@ def read_process(pid: int) -> Process | None:
 
 
 def descendants(ancestor: int) -> list[Process]:
+    """List the live processes below this one, parents first."""
     children: dict[int, list[Process]] = {}
     for entry in os.listdir("/proc"):
         if entry.isdigit() and (process := read_process(int(entry))):
@@ -71,7 +76,7 @@ def descendants(ancestor: int) -> list[Process]:
 
 
 def descends_from(pid: int, ancestor: int) -> bool:
-    """`pid` may be a thread's."""
+    """Say whether a process or a thread is below this one."""
     while pid > 1 and (process := read_process(pid)):
         pid = process.parent
         if pid == ancestor:
@@ -80,7 +85,7 @@ def descends_from(pid: int, ancestor: int) -> bool:
 
 
 def out_of_memory_kills() -> int:
-    """On this node since it booted."""
+    """Count the kernel's kills for lack of memory on this node since it booted."""
     with contextlib.suppress(OSError), open("/proc/vmstat") as file:
         return next((int(line.split()[1]) for line in file if line.startswith("oom_kill ")), 0)
     return 0
@@ -98,17 +103,19 @@ def kill_descendants(timeout_s: float = 10) -> list[Process]:
 
 
 def shell_exit_code(code: int) -> int:
-    """Python's -N for a signal becomes the shell's 128 + N."""
+    """Turn Python's -N for a signal into the shell's 128 + N."""
     return 128 - code if code < 0 else code
 
 
 def describe_exit(code: int) -> str:
+    """Word how a process ended, to follow its name."""
     if code >= 0:
         return f"exited with code {code}"
     return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
 def in_background(work: Callable[..., object], *arguments: object) -> threading.Thread:
+    """Start a thread that does not keep the process alive."""
     thread = threading.Thread(target=work, args=arguments, daemon=True)
     thread.start()
     return thread

@@ -74,7 +74,7 @@ LOGINS = ("WANDB_API_KEY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 
 
 class Span(NamedTuple):
-    """Where a secret stands in a text, with the name that it has there, if any."""
+    """Says where a secret stands in a text, with the name that it has there, if any."""
 
     start: int
     end: int
@@ -142,6 +142,7 @@ class Redactor:
         self.sought = sorted(filter(_can_be_sought, forms))
 
     def text(self, text: str) -> str:
+        """Return the text with each secret blanked."""
         spans = find_secrets(text)
         for secret in self.sought:
             if secret in text:
@@ -231,6 +232,11 @@ def _can_be_sought(text: str) -> bool:
 
 
 def mark(name: str) -> str:
+    """Return what the run folder has in place of a secret that the job file gives.
+
+    The value travels in the job's environment, under this name with CARRIER_PREFIX, and is put back in the plan that
+    the agents get.
+    """
     return f"<not stored: {name}>"
 
 

@@ -25,7 +25,7 @@ FOLDER_KEY, MODE_KEY, PATH_KEY = "trainer.default_local_dir", "trainer.resume_mo
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """VERL names a step in its tracker file once all of that step is written. Without the file, the contents tell."""
+    """Reads a folder of checkpoints. VERL's tracker file names a step once it is whole; without one, the files tell."""
 
     path: Path
 
@@ -34,9 +34,11 @@ class Checkpoints:
         return self.path / "latest_checkpointed_iteration.txt"
 
     def folder(self, step: int) -> Path:
+        """Return the folder of a step's checkpoint."""
         return self.path / f"global_step_{step}"
 
     def steps(self) -> list[int]:
+        """List the steps that have a folder, whole or not, in order."""
         return sorted(step for step in map(step_of, entries(self.path)) if step is not None)
 
     def named(self) -> int | None:
@@ -45,6 +47,7 @@ class Checkpoints:
         return step if step is not None and os.path.isdir(self.folder(step)) else None
 
     def name(self, step: int) -> None:
+        """Make the tracker name this step, which VERL then loads."""
         replace_file(self.tracker, str(step).encode())
 
     def is_complete(self, step: int) -> bool:
@@ -52,6 +55,7 @@ class Checkpoints:
         return bool(_is_complete(self.folder(step)))
 
     def is_whole(self, step: int) -> bool:
+        """Say whether a checkpoint can be loaded, by the tracker or by its files."""
         if step == self.named():
             return True
         complete = _is_complete(self.folder(step))
@@ -62,6 +66,7 @@ class Checkpoints:
         return bool(complete)
 
     def whole(self) -> list[int]:
+        """List the steps that can be loaded, in order."""
         return list(filter(self.is_whole, self.steps()))
 
     def newest(self) -> int | None:
@@ -70,7 +75,7 @@ class Checkpoints:
         return next(filter(self.is_whole, reversed(self.steps())), None) if named is None else named
 
     def remove(self, step: int) -> None:
-        """Rename it first, so that a removal that is cut off leaves nothing that passes for a checkpoint."""
+        """Remove a checkpoint. It is renamed first, so that a cut-off removal leaves nothing that passes for one."""
         with contextlib.suppress(OSError):
             self.folder(step).rename(self.path / f"{_BEING_REMOVED}{step}")
         for entry in entries(self.path):

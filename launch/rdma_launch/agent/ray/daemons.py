@@ -48,16 +48,19 @@ _SAYS_NO_CAUSE = re.compile(r"\(raylet\)|^\s|^$|^\*\*\*|^PC: |^Extension modules
 
 
 def ray_cpus(plan: Plan, grant: Grant) -> int:
-    """Ray's count is only a label, and VERL waits for ever when its actors' labels do not fit."""
+    """Return the CPUs to tell Ray of. They are only a label, and VERL waits for ever when its actors' do not fit."""
     return max(grant.cpus, plan.ray_min_cpus)
 
 
 def worker_ports_needed(plan: Plan, grant: Grant) -> int:
+    """Return how many ports Ray's workers may need on this node."""
     return 200 + 3 * ray_cpus(plan, grant) if plan.runner == "ray" else 0
 
 
 @dataclass(frozen=True)
 class RayNode:
+    """Says how Ray is started on this node."""
+
     plan: Plan
     grant: Grant
     scratch: Scratch
@@ -68,11 +71,13 @@ class RayNode:
     gcs_address: str
 
     def prepare(self, token: str) -> None:
+        """Write the files that Ray reads as it starts."""
         replace_file(self.scratch.token, token.encode())
         # Without this file in its home folder, Ray's head asks the clouds' metadata services where it is.
         replace_file(self.scratch.home / "ray_bootstrap_config.yaml", b"{}\n")
 
     def environment(self) -> dict[str, str]:
+        """Return the variables for Ray's daemons, and for all that connects to them."""
         env = {
             "RAY_ADDRESS": self.gcs_address,
             "RAY_AUTH_MODE": "token",
@@ -95,6 +100,7 @@ class RayNode:
         return env
 
     def start_command(self) -> list[str]:
+        """Return the `ray start` that keeps Ray within the job's share of the node."""
         object_store = self._object_store_bytes()
         options = {
             "node-ip-address": self.address,
@@ -123,7 +129,7 @@ class RayNode:
 
 
 def log_tails(scratch: Scratch) -> Iterator[tuple[str, bytes]]:
-    """The end of each of Ray's logs, the most telling first, up to a limit for the node."""
+    """Yield the end of each of Ray's logs, the most telling first, up to a limit for the node."""
 
     def order(path: Path) -> tuple[bool, bool]:
         return not path.name.startswith(VITAL_PROCESSES), not path.name.startswith("worker-")
@@ -136,8 +142,9 @@ def log_tails(scratch: Scratch) -> Iterator[tuple[str, bytes]]:
 
 
 class RayProcesses:
+    """Starts Ray, which is imported at once and then waits for `release`, and reports what becomes of it."""
+
     def __init__(self, node: RayNode, env: Mapping[str, str], children: Children, link: Link) -> None:
-        """Ray is imported at once, and then waits for `release`."""
         self._node, self._env, self._children, self._link = node, env, children, link
         self._registered = False
         self._start = children.start(node.start_command(), env, self._on_output)
@@ -148,13 +155,14 @@ class RayProcesses:
         self._next_placement_check = float("inf")
 
     def release(self, env: Mapping[str, str]) -> None:
-        """Every worker inherits this environment, which the preflight may have changed."""
+        """Let Ray start. Every worker inherits this environment, which the preflight may have changed."""
         changes = {name: env.get(name) for name in {*env, *self._env} if env.get(name) != self._env.get(name)}
         self._env = env
         self._start.write(protocol.encode(protocol.Release(changes)))
         self._start.close_input()
 
     def on_exit(self, pid: int, code: int, memory_ran_out: bool) -> None:
+        """Take the end of any of the agent's processes, which may be one of Ray's."""
         if pid == self._start.process.pid:
             if code and not self._registered:
                 raise LaunchError.of(f"Ray did not start: {self._start.last_line()}", "See `logs --ray`.")
@@ -171,14 +179,16 @@ class RayProcesses:
             self._link.send(protocol.Unplaced(self._placement_check.last_line()))
 
     def check_workers(self) -> None:
+        """Report workers that keep dying as they start."""
         if why := self._deaths.check():
             self._link.send(protocol.WorkersDying(why, for_s=self._deaths.dying_for_s))
 
     def watch_placement(self) -> None:
+        """Set the time of the next check for actors that find no room."""
         self._next_placement_check = time.monotonic() + self._placement_wait_s
 
     def check_placement(self) -> None:
-        """Ray waits in silence for resources that will never come. Ask it, ever more rarely."""
+        """Ask Ray, ever more rarely, whether it waits for resources that will never come. It would not say."""
         if time.monotonic() < self._next_placement_check:
             return
         command = helper_command(sys.executable, self._node.scratch.kit, "rdma_launch.agent.ray.placement")

@@ -13,6 +13,7 @@ STUCK = 3
 
 
 def main() -> None:
+    """Exit with STUCK, and say why, if the same work waits both now and after the given time."""
     import ray
 
     ray.init(logging_level="ERROR", log_to_driver=False)

@@ -81,7 +81,7 @@ def assumed_variables(agent: int) -> dict[str, str]:
 
 
 def read_visible_devices_again() -> None:
-    """Ray notes them as it is imported, and numbers a worker's GPUs by them."""
+    """Make Ray read the visible devices again. It notes them as it is imported, and numbers GPUs by them."""
     if ray := sys.modules.get("ray"):
         worker = ray._private.worker.global_worker
         worker.original_visible_accelerator_ids.update(ray._private.utils.get_visible_accelerator_ids())

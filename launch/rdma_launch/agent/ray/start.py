@@ -26,6 +26,7 @@ _private_home = _relay = ""
 
 
 def main() -> None:
+    """Import Ray, and run `ray start` once the agent releases it."""
     global _private_home, _relay
     _private_home, _relay, *options = sys.argv[1:]
     gc.disable()  # This process only imports, starts others and ends.
@@ -43,7 +44,7 @@ def main() -> None:
 
 
 def _wait_for_release() -> None:
-    """The import overlapped the preflight and, on a worker, the head's start. Going on sooner meets Ray's retries."""
+    """Wait for the preflight and, on a worker, for the head's start. Going on sooner meets Ray's retries."""
     for name, value in next_order(Release).env.items():
         if value is None:
             os.environ.pop(name, None)
@@ -56,7 +57,7 @@ def _tell(text: str) -> None:
 
 
 def before_start(params: Any, head: bool) -> None:
-    """Ray calls this once it is imported, and before it starts any process."""
+    """Wait for the agent, and adjust Ray's parameters. Ray calls this before it starts any process."""
     del os.environ[private.START_HOOK]
     _wait_for_release()
     if site_hook := _job_env.get(private.START_HOOK):
