@@ -12,8 +12,6 @@ from typing import Any
 
 from rdma_launch.agent.scratch import CompilerCache, Scratch, remove_abandoned_caches, remove_noted
 from rdma_launch.errors import LaunchError
-from rdma_launch.plan import AgentConfig
-from rdma_launch.util import strict_json
 from rdma_launch.util.processes import (
     STOP_SIGNALS,
     adopt_orphans,
@@ -23,9 +21,8 @@ from rdma_launch.util.processes import (
 )
 
 
-def main(given: dict[str, Any], kit: str) -> int:
+def main(config: dict[str, Any], kit: str) -> int:
     """Make the node's temp folder, fork the agent, and clean up after it however it ends."""
-    config = strict_json.decode(AgentConfig, given)
     # Held back until there is a handler, so that an early cancel leaves no folder behind.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
@@ -33,7 +30,7 @@ def main(given: dict[str, Any], kit: str) -> int:
     except LaunchError as error:
         print(error, file=sys.stderr)
         return 1
-    if cache := CompilerCache.claim(scratch.path.parent, config.plan.run_dir):
+    if cache := CompilerCache.claim(scratch.path.parent, config["plan"]["run_dir"]):
         scratch = replace(scratch, kept_cache=cache.path)
     adopt_orphans()
     agent = os.fork()
@@ -51,18 +48,20 @@ def main(given: dict[str, Any], kit: str) -> int:
         scratch.remove()
 
 
-def _run_agent(config: AgentConfig, scratch: Scratch, kit: str) -> int:
+def _run_agent(config: dict[str, Any], scratch: Scratch, kit: str) -> int:
     # Imported after the fork, to keep the keeper small.
     import zipfile
 
     from rdma_launch.agent.agent import Agent
+    from rdma_launch.plan import AgentConfig
+    from rdma_launch.util.strict_json import decode
 
     adopt_orphans()
     signal_when_parent_dies(signal.SIGTERM)
     in_background(remove_abandoned_caches, scratch.path.parent)
     with zipfile.ZipFile(kit) as archive:
         archive.extractall(scratch.kit)
-    return Agent(config, scratch).run()
+    return Agent(decode(AgentConfig, config), scratch).run()
 
 
 def _wait_for(agent: int) -> int:
