@@ -14,7 +14,7 @@ import pytest
 
 import rdma_launch.guard
 from rdma_launch.protocol import EVENTS_VARIABLE
-from rdma_launch.verl_plugin import private
+from rdma_launch.verl_plugin import patches
 from rdma_launch.verl_plugin.queue_ports import check_queue_ports, mechanism_of
 
 pytestmark = pytest.mark.verl
@@ -161,7 +161,7 @@ def test_the_trainer_says_so_unless_the_queues_ports_ask_for_the_key(job, tmp_pa
 
     def warning_with(servers):
         events.write_text("")
-        monkeypatch.setattr(private, "transfer_queue_servers", servers)
+        monkeypatch.setattr(patches, "transfer_queue_servers", servers)
         check_queue_ports()
         return events.read_text()
 

@@ -14,7 +14,7 @@ import grpc
 import zmq
 import zmq.utils.monitor
 
-from rdma_launch.reward.roster import Address, Member, RewardError
+from rdma_launch.reward.senders import Address, Member, RewardError
 
 USER = 64001
 # One call that changes nothing, for each of Ray's services.

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.reward.link import Inbox, Outbox
-from rdma_launch.reward.roster import RewardError
+from rdma_launch.reward.senders import RewardError
 from rdma_launch.verl_plugin.reward_ledger import Ledger
 from rdma_launch.verl_plugin.reward_messages import decode, encode_end, encode_score
 

@@ -1,6 +1,6 @@
 """Reward aggregation: many scorers, one aggregator. Needs NumPy, and nothing of VERL. See docs/rewards.md."""
 
 from rdma_launch.reward.aggregator import Aggregator, Batch, Sender
-from rdma_launch.reward.roster import Address, RewardError
+from rdma_launch.reward.senders import Address, RewardError
 
 __all__ = ["Address", "Aggregator", "Batch", "RewardError", "Sender"]

@@ -16,7 +16,7 @@ import numpy as np
 
 from rdma_launch.errors import name_some
 from rdma_launch.reward.link import LARGEST_MESSAGE, Deliver, Inbox, Outbox
-from rdma_launch.reward.roster import Address, RewardError
+from rdma_launch.reward.senders import Address, RewardError
 
 # The step; the first sample; the count of samples; tokens a sample (-1 for one score); bytes of JSON at the end.
 _HEAD = struct.Struct("=qqqqq")

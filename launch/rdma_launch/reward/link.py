@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, Union
 
 from rdma_launch.channel import Frame
-from rdma_launch.reward.roster import Address, Member, RewardError, SenderRegistry
+from rdma_launch.reward.senders import Address, Member, RewardError, SenderRegistry
 
 TRANSPORTS = ("auto", "ucx", "tcp", "collective", "stock")
 LARGEST_MESSAGE = 1 << 20

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from rdma_launch.channel import ChannelLost, Frame
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
-from rdma_launch.reward.roster import Member, RewardError, SenderRegistry
+from rdma_launch.reward.senders import Member, RewardError, SenderRegistry
 from rdma_launch.util.processes import in_background
 
 _SIZE = struct.Struct("=I")

@@ -13,7 +13,7 @@ from tensordict import TensorDict
 
 from rdma_launch.channel import Frame
 from rdma_launch.reward.link import Buffer, Deliver
-from rdma_launch.reward.roster import Member, SenderRegistry
+from rdma_launch.reward.senders import Member, SenderRegistry
 
 _ONE_STORAGE_UNIT = {"backend": {"SimpleStorage": {"num_data_storage_units": 1}}}
 

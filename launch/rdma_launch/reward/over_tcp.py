@@ -14,7 +14,7 @@ from typing import Any
 
 from rdma_launch.channel import Frame
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
-from rdma_launch.reward.roster import END_OF_STREAM, Member, RewardError, SenderRegistry
+from rdma_launch.reward.senders import END_OF_STREAM, Member, RewardError, SenderRegistry
 
 _SIZE = struct.Struct("=I")
 _LARGEST_FRAME = _SIZE.size + LARGEST_MESSAGE

@@ -19,7 +19,7 @@ import numpy as np
 from rdma_launch.channel import Frame
 from rdma_launch.reward import ucx_settings
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
-from rdma_launch.reward.roster import Member, RewardError, SenderRegistry
+from rdma_launch.reward.senders import Member, RewardError, SenderRegistry
 from rdma_launch.reward.ucx import IN_PROGRESS, NO_OPTIONS, Worker
 
 # Where in the sender's stream of bytes the message begins, its size, and its checksum.

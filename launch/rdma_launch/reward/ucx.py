@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from rdma_launch.fabric.queue_pairs import mark_thread_as_the_kits
-from rdma_launch.reward.roster import RewardError
+from rdma_launch.reward.senders import RewardError
 from rdma_launch.reward.ucx_settings import VERBS
 from rdma_launch.util.processes import in_background
 

@@ -10,7 +10,7 @@ import os
 import re
 
 from rdma_launch.fabric.choices import number
-from rdma_launch.reward.roster import RewardError
+from rdma_launch.reward.senders import RewardError
 
 DEVICES_VARIABLE = "RDMA_LAUNCH_UCX_DEVICES"
 # UCX's transports that drive a card, and its aliases for them.

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rdma_launch.protocol import Refused, Remark, emit
-from rdma_launch.verl_plugin import private
+from rdma_launch.verl_plugin import patches
 
 Group = dict[str, Any]
 # Megatron's optimizers wrap others, so their parameters do not name these.
@@ -76,7 +76,7 @@ def _restore_fsdp(manager: Any, of_the_job: list[Group]) -> None:
     for one in scheduler.values() if isinstance(scheduler, dict) else [scheduler]:
         if hasattr(one, "base_lrs"):
             one.base_lrs = [group["initial_lr"] for group in one.optimizer.param_groups]
-            private.note_current_rates(one)
+            patches.note_current_rates(one)
 
 
 def _restore_megatron(manager: Any, of_the_job: list[Group]) -> None:

@@ -8,7 +8,7 @@ import socket
 from rdma_launch.errors import name_some
 from rdma_launch.guard import SWITCH_VARIABLE
 from rdma_launch.protocol import Remark, emit
-from rdma_launch.verl_plugin import private
+from rdma_launch.verl_plugin import patches
 
 _RISK = "whoever can reach its ports can run code as you"
 # ZMTP 3's signature and major version. The answer has the server's mechanism in these bytes.
@@ -22,7 +22,7 @@ def check_queue_ports() -> None:
         emit(Remark(f"{SWITCH_VARIABLE} is off, so TransferQueue takes any caller: {_RISK}", warning=True))
         return
     try:
-        backend, addresses = private.transfer_queue_servers()
+        backend, addresses = patches.transfer_queue_servers()
         unguarded = [f"{host}:{port}" for host, port in addresses if mechanism_of(host, port) not in _GUARDED]
     except Exception as error:
         emit(

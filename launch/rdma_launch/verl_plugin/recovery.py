@@ -16,7 +16,7 @@ from rdma_launch.util import strict_json
 from rdma_launch.util.files import read
 from rdma_launch.verl.checkpoints import Checkpoints, checkpoint_to_load
 from rdma_launch.verl.versions import SAVE_AND_STOP
-from rdma_launch.verl_plugin import STOP_VARIABLE, private
+from rdma_launch.verl_plugin import STOP_VARIABLE, patches
 
 _STEP_METRICS = "step-metrics.json"
 
@@ -75,7 +75,7 @@ class Recovery(CheckpointCallback):
         if self._knows_metrics and settings.save_freq > 0 and (last or trainer.global_steps % settings.save_freq == 0):
             # VERL logs a step after it has saved and validated. A fault in between would lose the step for good.
             try:
-                self._step_metrics = private.metrics_of_step(trainer, batch, metrics, timing)
+                self._step_metrics = patches.metrics_of_step(trainer, batch, metrics, timing)
             except Exception as error:
                 self._knows_metrics = False
                 emit(Remark(f"this VERL's checkpoints will lack their step's metrics: {error!r}", warning=True))

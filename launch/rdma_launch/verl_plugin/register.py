@@ -3,7 +3,7 @@
 import os
 
 from rdma_launch.verl.versions import ADAPTED_WORKERS, CPU_PLATFORM, TRANSFORMERS_ROLLOUT, cpu_feature
-from rdma_launch.verl_plugin import ROLLOUT_NAME, private
+from rdma_launch.verl_plugin import ROLLOUT_NAME, patches
 
 
 def _register_platform() -> None:
@@ -24,7 +24,7 @@ def _register_rollout() -> None:
         return TransformersReplica
 
     RolloutReplicaRegistry.register(ROLLOUT_NAME, load_replica)
-    private.register_rollout_adapter(ROLLOUT_NAME, "rdma_launch.verl_plugin.rollout.TransformersAdapter")
+    patches.register_rollout_adapter(ROLLOUT_NAME, "rdma_launch.verl_plugin.rollout.TransformersAdapter")
 
 
 _on_cpu = os.environ.get("VERL_PLATFORM") == "cpu"
@@ -32,9 +32,9 @@ if _on_cpu and not cpu_feature().obstacle():
     if cpu_feature() is CPU_PLATFORM:
         _register_platform()
     else:
-        private.add_the_cpu_without_platforms()
-    private.adapt_torchrun_ranks_to_the_cpu()
+        patches.add_the_cpu_without_platforms()
+    patches.adapt_torchrun_ranks_to_the_cpu()
 if not ADAPTED_WORKERS.obstacle():
-    private.adapt_training_workers(_on_cpu)
+    patches.adapt_training_workers(_on_cpu)
 if not TRANSFORMERS_ROLLOUT.obstacle():
     _register_rollout()

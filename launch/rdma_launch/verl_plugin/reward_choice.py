@@ -8,9 +8,9 @@ from typing import Any
 
 from rdma_launch.protocol import RewardsChosen, emit
 from rdma_launch.reward.link import Inbox
-from rdma_launch.reward.roster import RewardError
+from rdma_launch.reward.senders import RewardError
 from rdma_launch.verl.versions import FAST_REWARDS
-from rdma_launch.verl_plugin import private
+from rdma_launch.verl_plugin import patches
 
 
 def set_up_rewards(config: Any) -> None:
@@ -58,6 +58,6 @@ def _obstacle_in_the_job(config: Any) -> str | None:
         return "an asynchronous trainer keeps unused rewards in TransferQueue's checkpoint"
     if config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class"):
         return "the job has an agent loop manager of its own"
-    if not private.runs_verls_task_runner():
+    if not patches.runs_verls_task_runner():
         return "the program has a task runner of its own, which may start other workers"
     return None

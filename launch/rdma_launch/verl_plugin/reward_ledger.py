@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 
 from rdma_launch.reward.link import Inbox
-from rdma_launch.reward.roster import RewardError
+from rdma_launch.reward.senders import RewardError
 from rdma_launch.util.processes import in_background
 from rdma_launch.verl_plugin.reward_messages import FAILED, SCORE, Received, decode
 

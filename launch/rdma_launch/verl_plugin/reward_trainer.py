@@ -16,9 +16,9 @@ from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from rdma_launch.errors import name_some
 from rdma_launch.protocol import RewardsChosen, emit
 from rdma_launch.reward.link import Inbox, over_tcp
-from rdma_launch.reward.roster import RewardError
+from rdma_launch.reward.senders import RewardError
 from rdma_launch.run.metrics import REWARD_FIGURES
-from rdma_launch.verl_plugin import private
+from rdma_launch.verl_plugin import patches
 from rdma_launch.verl_plugin.reward_ledger import Ledger
 from rdma_launch.verl_plugin.reward_messages import SENT_BY, Received
 from rdma_launch.verl_plugin.reward_workers import TIMEOUT_S, AgentWorker, Scorer
@@ -38,8 +38,8 @@ class TrainerRewards:
     def install(self) -> None:
         settings = {"address": self._inbox.address, "may_fall_back": self._inbox.tolerates_failed_joins}
         scorer = type("RewardLoopWorker", (Scorer,), settings) if self._carries_rewards else None
-        private.replace_workers(ray.remote(type("AgentLoopWorkerTQ", (AgentWorker,), settings)), scorer)
-        private.replace_polling(self._sleep)
+        patches.replace_workers(ray.remote(type("AgentLoopWorkerTQ", (AgentWorker,), settings)), scorer)
+        patches.replace_polling(self._sleep)
         tq.kv_list, tq.kv_batch_get = self._list_samples, self._get_samples
         sample, train_step = ReplayBuffer.sample, PPOTrainer.step
 

@@ -13,8 +13,8 @@ from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 from rdma_launch.reward.link import Outbox
-from rdma_launch.reward.roster import Address, RewardError
-from rdma_launch.verl_plugin import private
+from rdma_launch.reward.senders import Address, RewardError
+from rdma_launch.verl_plugin import patches
 from rdma_launch.verl_plugin.reward_messages import SENT_BY, encode_end, encode_score
 
 TIMEOUT_S = 60.0
@@ -55,14 +55,14 @@ class Scorer(_Sends, RewardLoopWorker):
         return {"reward_score": None, "reward_extra_info": {SENT_BY: self.sender_name}}
 
 
-class AgentWorker(_Sends, private.agent_worker_class()):  # type: ignore[misc]
+class AgentWorker(_Sends, patches.agent_worker_class()):  # type: ignore[misc]
     """Tells the trainer when a prompt is done, and keeps its puts into TransferQueue from delaying that."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._join("agent worker")
         self._overlaps = self.reward_loop_worker_handles is not None and not self.distillation_enabled
-        private.keep_samples_as_dicts()
+        patches.keep_samples_as_dicts()
         self._puts = JoinedPuts(tq.async_kv_batch_put, list_of_dict_to_tensordict)
         tq.async_kv_batch_put, tq.async_kv_put = self._put_samples, self._put_status(tq.async_kv_put)
 

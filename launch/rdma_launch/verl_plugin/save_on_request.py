@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from rdma_launch.verl_plugin import STOP_VARIABLE, private
+from rdma_launch.verl_plugin import STOP_VARIABLE, patches
 from rdma_launch.verl_plugin.on_import import when_imported
 
 
@@ -24,7 +24,7 @@ def _patch(checkpoint_manager: Any) -> None:
         return True
 
     if callable(getattr(checkpoint_manager, "should_save_ckpt_esi", None)):
-        private.save_when(asked, checkpoint_manager)
+        patches.save_when(asked, checkpoint_manager)
 
 
 when_imported("verl.utils.checkpoint.checkpoint_manager", _patch)

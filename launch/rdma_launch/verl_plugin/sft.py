@@ -10,7 +10,7 @@ import torch
 from rdma_launch.protocol import Resumed, Saved, emit
 from rdma_launch.verl.checkpoints import checkpoint_to_load
 from rdma_launch.verl.versions import SFT_SAVE_AND_STOP
-from rdma_launch.verl_plugin import STOP_VARIABLE, private
+from rdma_launch.verl_plugin import STOP_VARIABLE, patches
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
                 super().__init__(config)
                 _save_on_request(self)
 
-        private.replace_sft_trainer(Trainer)
+        patches.replace_sft_trainer(Trainer)
     sft_trainer.main()
 
 

@@ -11,7 +11,7 @@ import inspect
 from typing import Any
 
 from rdma_launch.protocol import Reached, Refused, Remark, Steps, emit
-from rdma_launch.verl_plugin import private
+from rdma_launch.verl_plugin import patches
 
 # Our own entry in a data loader's state.
 _DATA = "rdma_launch.data"
@@ -22,10 +22,10 @@ def patch_v1_trainer(module: Any) -> None:
 
     def prepare(trainer: Any) -> None:
         loop = Loop(trainer, module.PPOTrainer, trainer.steps_per_epoch)
-        private.after_the_checkpoint_loads(trainer, lambda: loop.begin(trainer.global_steps))
+        patches.after_the_checkpoint_loads(trainer, lambda: loop.begin(trainer.global_steps))
         _save_by_default(trainer.config)
 
-    private.after_v1_builds_its_loader(module.PPOTrainer, prepare)
+    patches.after_v1_builds_its_loader(module.PPOTrainer, prepare)
 
 
 def patch_ray_trainer(module: Any) -> None:
@@ -33,12 +33,12 @@ def patch_ray_trainer(module: Any) -> None:
 
     def prepare(trainer: Any) -> None:
         loop = EpochLoop(trainer, module.RayPPOTrainer, len(trainer.train_dataloader))
-        private.after_the_checkpoint_loads(trainer, lambda: loop.begin(trainer.global_steps))
+        patches.after_the_checkpoint_loads(trainer, lambda: loop.begin(trainer.global_steps))
         _save_by_default(trainer.config)
         if not inspect.iscoroutinefunction(trainer.fit):
             _save_where_the_loop_ends(trainer)
 
-    private.after_ray_trainer_builds_its_loader(module.RayPPOTrainer, prepare)
+    patches.after_ray_trainer_builds_its_loader(module.RayPPOTrainer, prepare)
 
 
 def patch_sft_trainer(module: Any) -> None:
@@ -71,8 +71,8 @@ class Loop:
     def begin(self, step: int) -> None:
         """Set the loop up to go on after this step, whose checkpoint has just been loaded."""
         last = self._trainer.total_training_steps
-        if (state := private.state_to_resume(self._loader)) and (why := self._unfit(state)):
-            private.forget_state_to_resume(self._loader)
+        if (state := patches.state_to_resume(self._loader)) and (why := self._unfit(state)):
+            patches.forget_state_to_resume(self._loader)
             self._emit(Remark(f"the data starts from its beginning, since {why}"))
         if step >= last and self._counts_epochs:
             self._settings.total_epochs = 0  # The older loops look at the step only after they have trained it.
@@ -100,7 +100,7 @@ class Loop:
 
     def _note_the_data(self) -> dict[str, Any] | None:
         """Make each checkpoint say which data its position is in."""
-        if not private.is_stateful(self._loader):
+        if not patches.is_stateful(self._loader):
             return None
         data = {"files": str(self._trainer.config.data.get("train_files")), "rows": len(self._loader.dataset)}
         state_dict = self._loader.state_dict
@@ -112,9 +112,9 @@ class Loop:
         saved, now = state.get(_DATA), self._data
         # Files that have only moved, or lost a bad row, keep their position.
         other_files = saved and now and all(saved[name] != now[name] for name in now)
-        if other_files or private.samples_read(state) > len(self._loader.sampler):
+        if other_files or patches.samples_read(state) > len(self._loader.sampler):
             return "the checkpoint was trained on other data"
-        if private.has_another_order(self._loader, state):
+        if patches.has_another_order(self._loader, state):
             return "the checkpoint has another `data.seed` or `data.shuffle`"
         return None
 
@@ -128,10 +128,10 @@ class EpochLoop(Loop):
 
     def _fit_epochs(self, step: int) -> None:
         loader = self._loader
-        state = private.state_to_resume(loader)
+        state = patches.state_to_resume(loader)
         if not (state and self._is_verls and loader.batch_size):
             return
-        batches = private.samples_read(state) // loader.batch_size
+        batches = patches.samples_read(state) // loader.batch_size
         if batches == len(loader):
             # The loop would spend an epoch on this empty rest. Reading it leaves the next pass its own order.
             for _ in loader:
@@ -157,15 +157,15 @@ def _save_where_the_loop_ends(trainer: Any) -> None:
     fit = trainer.fit
     # The step that was loaded or saved last, and the one that was logged last. A loop's own count may be one ahead.
     newest = {"on_disk": 0, "logged": 0}
-    private.after_the_checkpoint_loads(trainer, lambda: newest.update(on_disk=trainer.global_steps))
-    private.after_each_save(trainer, lambda: newest.update(on_disk=trainer.global_steps))
+    patches.after_the_checkpoint_loads(trainer, lambda: newest.update(on_disk=trainer.global_steps))
+    patches.after_each_save(trainer, lambda: newest.update(on_disk=trainer.global_steps))
 
     @functools.wraps(fit)
     def fit_and_save(*arguments: Any, **options: Any) -> Any:
-        with private.after_each_log(lambda step: newest.update(logged=step)):
+        with patches.after_each_log(lambda step: newest.update(logged=step)):
             result = fit(*arguments, **options)
         if newest["logged"] > newest["on_disk"] and trainer.config.trainer.save_freq > 0:
-            private.save_as_step(trainer, newest["logged"])
+            patches.save_as_step(trainer, newest["logged"])
         emit(Reached(int(newest["logged"])))  # Ray can lose the last lines that an actor prints.
         return result
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from rdma_launch.kit import print_result
 from rdma_launch.reward.bench.leader import Leader
 from rdma_launch.reward.bench.sender import serve
-from rdma_launch.reward.roster import Address, SenderRegistry
+from rdma_launch.reward.senders import Address, SenderRegistry
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from rdma_launch.channel import Frame
 from rdma_launch.reward.bench.ways import SAMPLES, way_of
 from rdma_launch.reward.link import over_tcp
-from rdma_launch.reward.roster import RewardError, SenderRegistry
+from rdma_launch.reward.senders import RewardError, SenderRegistry
 from rdma_launch.run.submission import boot_id
 
 TOKENS = 4096

@@ -8,7 +8,7 @@ from typing import Any
 
 from rdma_launch.channel import ChannelLost, Frame
 from rdma_launch.reward.bench.ways import scores_of, way_of
-from rdma_launch.reward.roster import Address, Member, RewardError
+from rdma_launch.reward.senders import Address, Member, RewardError
 from rdma_launch.run.submission import boot_id
 
 _JOIN_TIMEOUT_S = 300

@@ -12,7 +12,7 @@ import numpy as np
 
 from rdma_launch.reward import Address, Aggregator, RewardError, Sender
 from rdma_launch.reward.link import Inbox, Outbox
-from rdma_launch.reward.roster import Member, SenderRegistry
+from rdma_launch.reward.senders import Member, SenderRegistry
 
 SAMPLES = 512
 _TIMEOUT_S = 120
