@@ -15,7 +15,6 @@ import pytest
 import rdma_launch.guard
 from rdma_launch.protocol import EVENTS_VARIABLE
 from rdma_launch.verl_plugin import patches
-from rdma_launch.verl_plugin.queue_ports import check_queue_ports, mechanism_of
 
 pytestmark = pytest.mark.verl
 
@@ -76,6 +75,12 @@ class Job:
 def job(tmp_path):
     with contextlib.ExitStack() as stack:
         yield Job(tmp_path, stack)
+
+
+def mechanism_of(host, port):
+    from rdma_launch.verl_plugin import entry
+
+    return entry.mechanism_of(host, port)
 
 
 @pytest.mark.parametrize(("module", "kind"), [("transfer_queue.any", "plain"), ("verl.checkpoint_engine", "asyncio")])
@@ -156,6 +161,8 @@ def test_the_users_own_sitecustomize_still_runs_and_the_path_is_theirs(job, tmp_
 
 
 def test_the_trainer_says_so_unless_the_queues_ports_ask_for_the_key(job, tmp_path, monkeypatch):
+    from rdma_launch.verl_plugin.entry import check_queue_ports
+
     monkeypatch.setenv(EVENTS_VARIABLE, str(events := Path(tmp_path, "events")))
     guarded, bare = (("127.0.0.1", job.serve(module)[1]) for module in ("transfer_queue.any", "a_later_queue"))
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from rdma_launch.protocol import Remark, Steps, read_event
-from rdma_launch.verl_plugin import optimizer_settings, training_loop
+from rdma_launch.verl_plugin import patches, training_loop
 from support.programs import largest_move, write_program
 from support.stacks import python_with
 
@@ -34,7 +34,7 @@ def train(monkeypatch, tmp_path, events):
     from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 
     monkeypatch.setattr(module.FSDPCheckpointManager, "load_checkpoint", module.FSDPCheckpointManager.load_checkpoint)
-    optimizer_settings.patch_fsdp(module)
+    patches._keep_fsdp_settings(module)
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 
     def train(steps, resumes=False, **settings):

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from rdma_launch.reward.link import Inbox, Outbox
 from rdma_launch.reward.senders import RewardError
-from rdma_launch.verl_plugin.reward_ledger import Ledger
-from rdma_launch.verl_plugin.reward_messages import decode, encode_end, encode_score
+from rdma_launch.verl_plugin.reward_ledger import Ledger, decode, encode_end, encode_score
 
 pytestmark = pytest.mark.verl
 
@@ -93,17 +92,15 @@ def test_puts_are_joined_only_with_their_like_and_share_their_fate():
 def test_with_a_config_of_another_shape_auto_falls_back_and_says_so(monkeypatch, requested, used):
     from omegaconf import OmegaConf
 
-    from rdma_launch.verl_plugin import reward_choice
+    from rdma_launch.verl_plugin import entry
 
     told = []
-    monkeypatch.setattr(reward_choice, "tell", lambda rewards: told.append(rewards))
+    monkeypatch.setattr(entry, "emit", told.append)
     config = OmegaConf.create({"rdma_launch": {"reward_transport": requested}, "trainer": {}})
     OmegaConf.set_struct(config, True)
     if used:
-        reward_choice.set_up_rewards(config)
-        assert (told[0]["used"], told[0]["warning"]) == (used, True) and "Key 'v1' is not in struct" in told[0][
-            "reason"
-        ]
+        entry.set_up_rewards(config)
+        assert (told[0].used, told[0].warning) == (used, True) and "Key 'v1' is not in struct" in told[0].reason
     else:
         with pytest.raises(RewardError, match="Write `auto`"):
-            reward_choice.set_up_rewards(config)
+            entry.set_up_rewards(config)

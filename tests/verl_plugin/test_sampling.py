@@ -21,7 +21,7 @@ def model():
 def sampled(model, stop=(), **options):
     import torch
 
-    from rdma_launch.verl_plugin.sampling import Request, sample
+    from rdma_launch.verl_plugin.rollout import Request, sample
 
     requests = [Request(prompt, 3 + 2 * n, stop_tokens=stop, **options) for n, prompt in enumerate(PROMPTS * 3)]
     sample(model, requests, torch.Generator().manual_seed(0))

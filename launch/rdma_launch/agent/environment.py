@@ -18,7 +18,7 @@ from rdma_launch.plan import AgentConfig, Plan
 from rdma_launch.protocol import EVENTS_VARIABLE
 from rdma_launch.util.files import read
 from rdma_launch.util.secrets import CARRIER_PREFIX
-from rdma_launch.verl_plugin import RESUMING_MODULE, SAVE_ON_REQUEST_MODULE, STOP_VARIABLE
+from rdma_launch.verl_plugin import ENGINES, PATCHES_VARIABLE, RESUMING, SAVING, STOP_VARIABLE
 
 PLUGIN_MODULE = "rdma_launch.verl_plugin.register"
 
@@ -80,12 +80,11 @@ def job_environment(
     if plan.verl or plan.verl_plugin or any(word.startswith("rdma_launch.") for word in plan.command):
         _extend(env, "PYTHONPATH", str(scratch.kit), os.pathsep)
     _extend(env, "PYTHONPATH", str(scratch.kit / guard.FOLDER), os.pathsep)
-    if plan.verl_plugin:
+    saves_on_request = plan.verl and plan.retries and plan.runner == "ray"
+    wanted = {SAVING: saves_on_request, RESUMING: plan.verl, ENGINES: plan.verl_plugin}
+    if groups := [group for group in wanted if wanted[group]]:
+        env[PATCHES_VARIABLE] = ",".join(groups)
         _extend(env, "VERL_USE_EXTERNAL_MODULES", PLUGIN_MODULE, ",")
-    if plan.verl:
-        _extend(env, "VERL_USE_EXTERNAL_MODULES", RESUMING_MODULE, ",")
-    if plan.verl and plan.retries and plan.runner == "ray":
-        _extend(env, "VERL_USE_EXTERNAL_MODULES", SAVE_ON_REQUEST_MODULE, ",")
     return env
 
 

@@ -17,7 +17,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 @dataclass(frozen=True)
 class HydraMain:
-    """The `hydra.main` of a program: the file that has it, and the config that it names."""
+    """Describes the `hydra.main` of a program: the file that has it, and the config that it names."""
 
     file: Path
     config_folder: Path | None
@@ -25,7 +25,7 @@ class HydraMain:
 
 
 class Source:
-    """The modules that this Python would import, with `first` ahead of its own path."""
+    """Finds and reads the modules that this Python would import, with `first` ahead of its own path."""
 
     def __init__(self, first: Sequence[str] = ()) -> None:
         self._first = list(first)
@@ -42,11 +42,13 @@ class Source:
         return next(iter(places), None)
 
     def file(self, module: str, in_a_package: str = "__init__.py") -> Path | None:
+        """Return a module's file, or for a package the file `in_a_package` inside it."""
         found = self.find(module)
         found = found / in_a_package if found and found.is_dir() else found
         return found if found and found.is_file() else None
 
     def text(self, module: str) -> str:
+        """Return a module's source, which is empty if there is no such module."""
         return text_of(self.file(module))
 
     def definition(self, module: str, name: str) -> tuple[str, str] | None:
@@ -83,6 +85,7 @@ class Source:
 
 @functools.cache
 def text_of(file: Path | None) -> str:
+    """Return a file's text, which is empty if the file cannot be read."""
     try:
         return file.read_text("utf-8-sig", "replace") if file else ""
     except OSError:
@@ -136,7 +139,7 @@ def _imported_and_called(file: Path, package: str) -> Iterator[tuple[str, str]]:
 
 
 def _hydra_mains(file: Path, on_function: str | None = None) -> Iterator[HydraMain]:
-    """One whose config is worked out as the program runs is given with none."""
+    """Yield the file's calls of `hydra.main`. One whose config is worked out as the program runs names none."""
     if "hydra" not in text_of(file):
         return
     tree = _parse(file)

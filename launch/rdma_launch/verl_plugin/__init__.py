@@ -1,12 +1,13 @@
 """A CPU platform, a transformers rollout, recovery and fast rewards for unmodified VERL.
 
 This module imports nothing of VERL: an actor that imports the package first would re-enter it half-built.
-VERL loads `register` through VERL_USE_EXTERNAL_MODULES.
+The ways in are `register`, `entry` and `sft`; `patches` lists what each of them changes.
 """
 
 ROLLOUT_NAME = "transformers"
-SAVE_ON_REQUEST_MODULE = "rdma_launch.verl_plugin.save_on_request"
-RESUMING_MODULE = "rdma_launch.verl_plugin.resuming"
 ENTRY_CLASS = "rdma_launch.verl_plugin.entry.Entry"
 # A file that appears when the program should save and stop.
 STOP_VARIABLE = "RDMA_LAUNCH_STOP_FILE"
+# The groups of patches that `register` applies, with commas between them.
+PATCHES_VARIABLE = "RDMA_LAUNCH_VERL_PATCHES"
+SAVING, RESUMING, ENGINES = "saving", "resuming", "engines"

@@ -1,10 +1,8 @@
-"""`nccl_comm_time`: the summed times of rank 0's NCCL collectives in a step.
+"""Measures `nccl_comm_time`: the summed times of rank 0's NCCL collectives in a step.
 
 ProcessGroupNCCL can put CUDA events around each collective, and leaves the durations in its flight recorder.
 Only one rank is timed, since torch warns that timing makes a hang of its watchdog likelier.
 """
-
-from __future__ import annotations
 
 import atexit
 import functools
@@ -18,7 +16,7 @@ from typing import Any
 from rdma_launch.run.metrics import NCCL_TIME
 from rdma_launch.util.processes import in_background
 
-Entry = dict[str, Any]
+RecorderEntry = dict[str, Any]
 _ANSWER_TIMEOUT_S = 30
 _LOOK_EVERY_S = 0.05
 # Half of what the recorder keeps by default. Reading it takes tens of milliseconds, so it is not done more often.
@@ -26,41 +24,37 @@ _COLLECTIVES_BETWEEN_READS = 1000
 _log = logging.getLogger(__name__)
 
 
-def time_training_steps() -> None:
-    """In the trainer's process."""
-    import ray
-    from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+class StepTimer:
+    """Asks rank 0, from the trainer's process, how long each step's collectives took."""
 
-    if os.environ.get("TORCH_NCCL_ENABLE_TIMING", "").lower() in ("0", "n", "no", "f", "false"):
-        return
-    train_step, timing = PPOTrainer.step, True
+    def __init__(self) -> None:
+        self._enabled = os.environ.get("TORCH_NCCL_ENABLE_TIMING", "").lower() not in ("0", "n", "no", "f", "false")
+        self._start_once = functools.cache(self._lap)
 
-    def lap(trainer: Any) -> float | None:
-        nonlocal timing
-        seconds = None
-        try:
-            if timing:
-                answer = trainer.actor_rollout_wg.workers[0].__ray_call__.remote(lap_of_worker)
-                timing, seconds = ray.get(answer, timeout=_ANSWER_TIMEOUT_S)
-        except Exception:
-            timing = False
-            _log.warning("This run will lack nccl_comm_time.", exc_info=True)
-        return seconds
-
-    begin = functools.cache(lap)
-
-    def step(trainer: Any, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
-        begin(trainer)
-        batch = train_step(trainer, metrics, timing_raw)
-        if (seconds := lap(trainer)) is not None:
+    def run_step(self, step: Callable[..., Any], trainer: Any, metrics: Any, timing_raw: dict[str, float]) -> Any:
+        """Run VERL's step, and add the time to its metrics."""
+        self._start_once(trainer)
+        batch = step(trainer, metrics, timing_raw)
+        if (seconds := self._lap(trainer)) is not None:
             metrics[NCCL_TIME] = seconds
         return batch
 
-    PPOTrainer.step = step
+    def _lap(self, trainer: Any) -> float | None:
+        import ray
+
+        seconds = None
+        try:
+            if self._enabled:
+                answer = trainer.actor_rollout_wg.workers[0].__ray_call__.remote(lap_of_worker)
+                self._enabled, seconds = ray.get(answer, timeout=_ANSWER_TIMEOUT_S)
+        except Exception:
+            self._enabled = False
+            _log.warning("This run will lack nccl_comm_time.", exc_info=True)
+        return seconds
 
 
 def lap_of_worker(_: object = None) -> tuple[bool, float | None]:
-    """Whether this process can be timed, and its seconds since the last call."""
+    """Return whether this process can be timed, and its seconds since the last call."""
     if not (groups := _nccl_groups()):
         return False, None
     seconds = _stopwatch().lap()
@@ -72,7 +66,7 @@ def lap_of_worker(_: object = None) -> tuple[bool, float | None]:
 class Stopwatch:
     """Adds up the recorder's durations, which it holds in a ring."""
 
-    def __init__(self, read_entries: Callable[[], list[Entry]]) -> None:
+    def __init__(self, read_entries: Callable[[], list[RecorderEntry]]) -> None:
         self._read_entries = read_entries
         self._lock = threading.Lock()
         self._counted = {entry["record_id"] for entry in read_entries()}
@@ -80,6 +74,7 @@ class Stopwatch:
         self._missed = False
 
     def read(self) -> None:
+        """Count the collectives that have ended since the last read."""
         with self._lock:
             entries = self._read_entries()
             if entries and entries[0]["record_id"] > max(self._counted, default=-1) + 1:
@@ -90,7 +85,7 @@ class Stopwatch:
             self._counted = {*ended, max(self._counted, default=-1)}
 
     def lap(self) -> float | None:
-        """None where no collective was timed, or some were overwritten unread."""
+        """Return the seconds since the last lap, or None if no collective was timed or some were overwritten unread."""
         self.read()
         with self._lock:
             seconds = None if self._missed else self._milliseconds / 1000
@@ -121,7 +116,7 @@ def _read_in_time(stopwatch: Stopwatch, leaving: threading.Event) -> None:
 
 
 def _nccl_groups() -> list[Any]:
-    """Those of several ranks."""
+    """Return this process's NCCL groups that have several ranks."""
     from torch.distributed.distributed_c10d import _world
 
     return [group for group, (backend, *_) in list(_world.pg_map.items()) if "nccl" in backend and group.size() > 1]

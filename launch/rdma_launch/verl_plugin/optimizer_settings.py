@@ -4,15 +4,11 @@ VERL builds the optimizer and its schedule from the job, and then loads every se
 keep only what was learned: the moments, and the place in the schedule.
 """
 
-from __future__ import annotations
-
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from rdma_launch.protocol import Refused, Remark, emit
-from rdma_launch.verl_plugin import patches
 
 Group = dict[str, Any]
 # Megatron's optimizers wrap others, so their parameters do not name these.
@@ -23,42 +19,28 @@ _OF_THE_SCHEDULE = ("initial_lr", "max_lr", "min_lr", "start_wd", "end_wd")
 _OF_THE_STATE = ("amsgrad", "fused", "capturable", "differentiable")
 
 
-def patch_fsdp(module: Any) -> None:
-    """Patch the manager that loads FSDP's checkpoints, for the actor, the critic and SFT alike."""
-    _after_loading(module.FSDPCheckpointManager, _restore_fsdp)
-
-
-def patch_megatron(module: Any) -> None:
-    """Patch the manager that loads Megatron's checkpoints."""
-    _after_loading(module.MegatronCheckpointManager, _restore_megatron)
-
-
-def _after_loading(manager_class: Any, restore: Callable[[Any, list[Group]], None]) -> None:
-    load = manager_class.load_checkpoint
-
-    @functools.wraps(load)
-    def load_and_restore(manager: Any, *arguments: Any, **options: Any) -> Any:
-        of_the_job = _copy_groups(manager.optimizer)
-        result = load(manager, *arguments, **options)
-        loaded = _copy_groups(manager.optimizer)
-        if of_the_job and len(of_the_job) == len(loaded):
-            restore(manager, of_the_job)
-            if manager.rank == 0:
-                _report(of_the_job[0], loaded[0], manager.optimizer.param_groups[0])
-        return result
-
-    manager_class.load_checkpoint = load_and_restore
+def load_checkpoint(restore: Callable[..., None], load: Any, manager: Any, *arguments: Any, **options: Any) -> Any:
+    """Load a checkpoint with VERL's own `load`, and then have `restore` put the job's settings back."""
+    of_the_job = _copy_groups(manager.optimizer)
+    result = load(manager, *arguments, **options)
+    loaded = _copy_groups(manager.optimizer)
+    if of_the_job and len(of_the_job) == len(loaded):
+        restore(manager, of_the_job)
+        if manager.rank == 0:
+            _report(of_the_job[0], loaded[0], manager.optimizer.param_groups[0])
+    return result
 
 
 def _copy_groups(optimizer: Any) -> list[Group]:
-    """Some optimizers hold their rate in a tensor, which a load may write into."""
+    """Copy the parameter groups. Some optimizers hold their rate in a tensor, which a load may write into."""
     return [
         {name: value.clone() if hasattr(value, "clone") else value for name, value in group.items()}
         for group in getattr(optimizer, "param_groups", ())
     ]
 
 
-def _restore_fsdp(manager: Any, of_the_job: list[Group]) -> None:
+def restore_fsdp(manager: Any, of_the_job: list[Group]) -> None:
+    """Give a torch optimizer the job's settings, and the rate that the job's schedule has at this step."""
     optimizer, scheduler = manager.optimizer, manager.lr_scheduler
     # A group also holds state, such as a count of steps. Its settings are what the optimizer was built with.
     settings = {*inspect.signature(type(optimizer).__init__).parameters, *_COMMON} - {"params", "lr", *_OF_THE_STATE}
@@ -76,10 +58,12 @@ def _restore_fsdp(manager: Any, of_the_job: list[Group]) -> None:
     for one in scheduler.values() if isinstance(scheduler, dict) else [scheduler]:
         if hasattr(one, "base_lrs"):
             one.base_lrs = [group["initial_lr"] for group in one.optimizer.param_groups]
-            patches.note_current_rates(one)
+            # VERL's older workers log the rate that torch's scheduler remembers.
+            one._last_lr = [group["lr"] for group in one.optimizer.param_groups]
 
 
-def _restore_megatron(manager: Any, of_the_job: list[Group]) -> None:
+def restore_megatron(manager: Any, of_the_job: list[Group]) -> None:
+    """Give Megatron's optimizer the job's settings, and have its scheduler work the rate out again."""
     # With this key the job itself asks for the checkpoint's rates and weight decay.
     scheduled = () if manager.use_checkpoint_opt_param_scheduler else ("weight_decay", *_OF_THE_SCHEDULE)
     names = [*(name for name in _COMMON if name != "weight_decay"), *scheduled]
@@ -105,7 +89,7 @@ def _report(of_the_job: Group, loaded: Group, now: Group) -> None:
 
 def _differing(one: Group, other: Group, names: Any) -> list[str]:
     def plain(value: Any) -> Any:
-        """Betas come as a tuple, a list or Hydra's own list."""
+        """Make a value comparable: betas come as a tuple, a list or Hydra's own list."""
         value = value.tolist() if hasattr(value, "tolist") else value
         return list(value) if hasattr(value, "__len__") and not isinstance(value, str) else value
 

@@ -1,26 +1,316 @@
-"""Every private symbol of VERL that the plug-in uses or replaces. Callers first ask `verl_features`."""
+"""Every patch to VERL and TransferQueue, and every private symbol of theirs that the plug-in uses.
+
+Each patch needs a feature of `verl/versions.py`. Where this VERL lacks it, the patch stands aside and changes nothing.
+
+1. As VERL loads, in every process, `register` applies the table `ON_IMPORT`, at the end of this file, from the top.
+2. In the v1 trainer's process, before any worker starts, `Entry` applies these, in this order. Each wraps
+   `PPOTrainer.step` around the one before, so that a checkpoint's metrics have the figures of the first two.
+
+       use_fast_rewards    FAST_REWARDS    also the workers' classes, the replay buffer and TransferQueue's reads
+       time_collectives    NCCL_TIME
+       save_and_stop       SAVE_AND_STOP
+
+3. With fast rewards, each agent worker applies `reroute_puts` as it starts.
+4. On each rank of the SFT trainer, `sft` applies `after_sft_trainer_is_built`, which needs SFT_SAVE_AND_STOP.
+
+VERL is imported only inside the functions, so that a process loads no more of it than it would without them.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import importlib.util
 import inspect
 import operator
+import os
 import traceback
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rdma_launch.protocol import Reached, emit
+from rdma_launch.verl import versions
+from rdma_launch.verl_plugin import ENGINES, RESUMING, ROLLOUT_NAME, SAVING, STOP_VARIABLE
+from rdma_launch.verl_plugin.optimizer_settings import load_checkpoint, restore_fsdp, restore_megatron
+from rdma_launch.verl_plugin.training_loop import EpochLoop, Loop
+
+if TYPE_CHECKING:
+    from rdma_launch.verl_plugin.reward_trainer import TrainerRewards
+
+# `register` adds this group to the engines, in a job on the CPU.
+CPU = "cpu"
+ON_CPU = os.environ.get("VERL_PLATFORM") == "cpu"
 
 
-def register_rollout_adapter(name: str, class_path: str) -> None:
+def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Replace a function with `around`, which gets that function ahead of the call's own arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return around(original, *arguments, **options)
+
+    setattr(owner, name, wrapped)
+
+
+def _after(owner: Any, name: str, then: Callable[..., None]) -> None:
+    """Follow each call of a function with a call of `then`, with the same arguments."""
+
+    def call_both(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        result = original(*arguments, **options)
+        then(*arguments, **options)
+        return result
+
+    _wrap(owner, name, call_both)
+
+
+# Saving and resuming.
+
+
+def _save_on_request(checkpoint_manager: Any) -> None:
+    """Make a trainer that has no checkpoint callback save when the agent asks. It then goes on until it is stopped.
+
+    Such trainers ask this function at each step whether their cloud's lease is ending, and then save.
+    """
+    saved = False
+
+    def should_save(lease_is_ending: Callable[..., Any], *arguments: Any, **options: Any) -> bool:
+        nonlocal saved
+        # Only once: a later save could be cut off, after VERL has removed an older one to make room.
+        if not saved and os.path.exists(os.environ.get(STOP_VARIABLE, "")):
+            saved = True
+            return True
+        return bool(lease_is_ending(*arguments, **options))
+
+    _wrap(checkpoint_manager, "should_save_ckpt_esi", should_save)
+
+
+def _keep_fsdp_settings(module: Any) -> None:
+    """Patch the manager that loads FSDP's checkpoints, for the actor, the critic and SFT alike."""
+    _wrap(module.FSDPCheckpointManager, "load_checkpoint", functools.partial(load_checkpoint, restore_fsdp))
+
+
+def _keep_megatron_settings(module: Any) -> None:
+    _wrap(module.MegatronCheckpointManager, "load_checkpoint", functools.partial(load_checkpoint, restore_megatron))
+
+
+def _resume_v1_trainer(module: Any) -> None:
+    """Patch the v1 trainer, which begins a new pass over the data whenever it needs one."""
+
+    def prepare(trainer: Any, *_: Any, **__: Any) -> None:
+        _begin_after_loading(trainer, Loop(trainer, module.PPOTrainer, trainer.steps_per_epoch))
+
+    _after(module.PPOTrainer, "_init_dataloader", prepare)
+
+
+def _resume_ray_trainer(module: Any) -> None:
+    """Patch the trainer of every VERL before 0.9, which is also the one that recipes build on."""
+
+    def prepare(trainer: Any, *_: Any, **__: Any) -> None:
+        _begin_after_loading(trainer, EpochLoop(trainer, module.RayPPOTrainer, len(trainer.train_dataloader)))
+        if not inspect.iscoroutinefunction(trainer.fit):
+            _save_where_the_loop_ends(trainer)
+
+    # Recipes with an `__init__` of their own call this method too.
+    _after(module.RayPPOTrainer, "_create_dataloader", prepare)
+
+
+def _resume_sft_trainer(module: Any) -> None:
+    """Patch the SFT trainer, which loads its checkpoint as it is built, on every rank."""
+
+    def begin(trainer: Any, *_: Any, **__: Any) -> None:
+        EpochLoop(trainer, module.SFTTrainer, trainer.steps_per_epoch).begin(trainer.resume_global_step)
+
+    _after(module.SFTTrainer, "__init__", begin)
+
+
+def _begin_after_loading(trainer: Any, loop: Loop) -> None:
+    # On the trainer itself, so that it follows a subclass's method too. It is also called where there is no checkpoint.
+    _after(trainer, "_load_checkpoint", lambda *_, **__: loop.begin(trainer.global_steps))
+    loop.save_by_default()
+
+
+def _save_where_the_loop_ends(trainer: Any) -> None:
+    """Save after a loop that drops batches, as DAPO's does: it runs out of data before the step at which it saves."""
+    # The step that was loaded or saved last, and the one that was logged last. A loop's own count may be one ahead.
+    newest = {"on_disk": 0, "logged": 0}
+    for method in ("_load_checkpoint", "_save_checkpoint"):
+        _after(trainer, method, lambda *_, **__: newest.update(on_disk=trainer.global_steps))
+
+    def fit_and_save(fit: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        from verl.utils.tracking import Tracking
+
+        log = Tracking.log
+        _after(Tracking, "log", lambda _, data, step, *__, **___: newest.update(logged=step))
+        try:
+            result = fit(*arguments, **options)
+        finally:
+            Tracking.log = log
+        if newest["logged"] > newest["on_disk"] and trainer.config.trainer.save_freq > 0:
+            trainer.global_steps = newest["logged"]
+            trainer._save_checkpoint()
+        emit(Reached(int(newest["logged"])))  # Ray can lose the last lines that an actor prints.
+        return result
+
+    _wrap(trainer, "fit", fit_and_save)
+
+
+def after_sft_trainer_is_built(then: Callable[[Any], None]) -> None:
+    """Call `then` with the SFT trainer, once it has loaded its checkpoint."""
+    if not versions.SFT_SAVE_AND_STOP.obstacle():
+        from verl.trainer.sft_trainer import SFTTrainer
+
+        _after(SFTTrainer, "__init__", lambda trainer, *_, **__: then(trainer))
+
+
+# The engines: the CPU, a critic without flash-attn, and the transformers rollout.
+
+
+def _add_the_cpu() -> None:
+    import torch
+
+    if versions.cpu_feature() is versions.CPU_PLATFORM:
+        _add_the_cpu_platform()
+    else:
+        _add_the_cpu_without_platforms()
+    from verl.utils import distributed
+
+    # For torchrun's ranks, VERL would ask for "cpu:gloo,cpu:gloo", which torch refuses.
+    distributed.initialize_global_process_group = lambda *_, **__: torch.distributed.init_process_group("gloo")
+
+
+def _add_the_cpu_platform() -> None:
+    from verl.plugin.platform.platform_base import PlatformBase
+    from verl.plugin.platform.platform_manager import PlatformRegistry
+
+    from rdma_launch.verl_plugin.cpu_device import CpuPlatform
+
+    PlatformRegistry.register(platform="cpu")(type("CpuPlatform", (CpuPlatform, PlatformBase), {}))
+
+
+def _add_the_cpu_without_platforms() -> None:
+    """Adapt a VERL that takes `torch.cpu` as its device, but knows workers and engines only for GPUs."""
+    import torch
+    from verl.single_controller.ray.base import RayWorkerGroup
+    from verl.utils import attention_utils
+    from verl.workers.engine import EngineRegistry
+
+    from rdma_launch.verl_plugin.cpu_device import CpuDevice, remove_padding, restore_padding
+
+    # The third is einops's `rearrange`, which only the older workers use.
+    attention_utils._get_attention_functions = lambda: (operator.getitem, restore_padding, None, remove_padding)
+    for name in (name for name in vars(CpuDevice) if not name.startswith("_")):
+        setattr(torch.cpu, name, getattr(CpuDevice(), name))
+    for by_device in (it for by_backend in EngineRegistry._engines.values() for it in by_backend.values()):
+        if "cuda" in by_device:
+            by_device["cpu"] = by_device["cuda"]
+
+    def make_group_on_pretend_gpus(make_group: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        make_group(*arguments, **{**options, "device_name": "cuda"})
+
+    _wrap(RayWorkerGroup, "__init__", make_group_on_pretend_gpus)
+
+
+def _adapt_training_workers() -> None:
+    """Hook a worker's start. This must come before `verl.workers.engine_workers` binds the function by name."""
+    from verl.utils import distributed
+
+    initialize = distributed.initialize_global_process_group_ray
+
+    def adapt_and_initialize(timeout_second: int | None = None, backend: str | None = None) -> None:
+        # Only training workers get here, so the other processes are spared these imports.
+        _adapt_models()
+        # VERL would ask for "cpu:gloo,cpu:gloo", which torch refuses.
+        initialize(timeout_second=timeout_second, backend=backend or ("gloo" if ON_CPU else None))
+
+    distributed.initialize_global_process_group_ray = adapt_and_initialize
+
+
+@functools.cache
+def _adapt_models() -> None:
+    from verl.utils import model
+    from verl.workers.engine.fsdp import transformer_impl
+
+    if ON_CPU:
+        offload_policy = transformer_impl.CPUOffloadPolicy
+        # The reference model's memory cannot be pinned without an accelerator.
+        transformer_impl.CPUOffloadPolicy = lambda **_: offload_policy(pin_memory=False)
+    if ON_CPU or not importlib.util.find_spec("flash_attn"):
+        model.load_valuehead_model = _load_critic
+
+
+def _load_critic(local_path: str, torch_dtype: Any, model_config: Any, trust_remote_code: bool) -> Any:
+    """Load a critic with torch's own attention, where VERL insists on flash-attn."""
+    from transformers import AutoModelForTokenClassification
+
+    return AutoModelForTokenClassification.from_pretrained(
+        local_path,
+        dtype=torch_dtype,
+        config=model_config,
+        attn_implementation="sdpa",
+        trust_remote_code=trust_remote_code,
+    )
+
+
+def _add_the_rollout() -> None:
     from verl.workers.rollout.base import _ROLLOUT_REGISTRY
+    from verl.workers.rollout.replica import RolloutReplicaRegistry
 
-    _ROLLOUT_REGISTRY[name, "async"] = class_path
+    module = "rdma_launch.verl_plugin.rollout"
+    RolloutReplicaRegistry.register(ROLLOUT_NAME, lambda: importlib.import_module(module).TransformersReplica)
+    _ROLLOUT_REGISTRY[ROLLOUT_NAME, "async"] = f"{module}.TransformersAdapter"
+
+
+# The v1 trainer's process.
+
+
+def use_fast_rewards(rewards: TrainerRewards, agent_worker: type, scorer: type | None) -> None:
+    """Give VERL our workers, and put `rewards` between its trainer and TransferQueue. `Entry` has checked the fit."""
+    import ray
+    import transfer_queue as tq
+    from verl.experimental.reward_loop import reward_loop
+    from verl.trainer.ppo.v1 import agent_loop_tq
+    from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+
+    # VERL's managers look these classes up as they start.
+    agent_loop_tq.AgentLoopWorkerTQ = ray.remote(type("AgentLoopWorkerTQ", (agent_worker,), rewards.worker_settings))
+    if scorer:
+        reward_loop.RewardLoopWorker = type("RewardLoopWorker", (scorer,), rewards.worker_settings)
+    # As in `reroute_puts`, since Ray ships the worker's methods with this process's globals.
+    agent_loop_tq.list_of_dict_to_tensordict = list
+
+    def wait(wait_and_log: Callable[..., Any], buffer: Any, partition_id: str, last_debug_time: float) -> Any:
+        rewards.sleep(buffer, partition_id)
+        without_pause = copy.copy(buffer)
+        without_pause.poll_interval = 0
+        return wait_and_log(without_pause, partition_id, last_debug_time)
+
+    # In every replay buffer, the user's own too. Unlike `custom_sampler`, this leaves group filtering on.
+    _wrap(ReplayBuffer, "_wait_for_next_poll", wait)
+    _after(ReplayBuffer, "sample", lambda *_, **__: rewards.time_batch())
+    tq.kv_list, tq.kv_batch_get = rewards.list_samples, rewards.get_samples
+    _wrap_step(versions.FAST_REWARDS, rewards.run_step)
+
+
+def time_collectives(run_step: Callable[..., Any]) -> None:
+    """Run each training step through `run_step`, which adds `nccl_comm_time` to its metrics."""
+    _wrap_step(versions.NCCL_TIME, run_step)
+
+
+def save_and_stop(run_step: Callable[..., Any]) -> None:
+    """Run each training step through `run_step`, which ends the loop when the agent asks."""
+    _wrap_step(versions.SAVE_AND_STOP, run_step)
+
+
+def _wrap_step(feature: versions.Feature, around: Callable[..., Any]) -> None:
+    if not feature.obstacle():
+        from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+
+        _wrap(PPOTrainer, "step", around)
 
 
 def metrics_of_step(trainer: Any, batch: Any, so_far: dict[str, Any], timing: dict[str, float]) -> dict[str, Any]:
-    """What VERL will log for this step, but for validation and the time to save. The trainer is left as it was."""
+    """Return what VERL will log for this step, but for validation and saving. The trainer is left as it was."""
     twin, metrics = copy.copy(trainer), dict(so_far)
     twin._rollout_moe_lb_metrics_accumulator = copy.deepcopy(trainer._rollout_moe_lb_metrics_accumulator)
     epoch = (trainer.global_steps - 1) // trainer.steps_per_epoch
@@ -29,7 +319,7 @@ def metrics_of_step(trainer: Any, batch: Any, so_far: dict[str, Any], timing: di
 
 
 def transfer_queue_servers() -> tuple[str, list[tuple[str, int]]]:
-    """The storage backend, and where the controller and the storage units listen. Checked against 0.1.11."""
+    """Return the storage backend, and where the controller and the storage units listen, as 0.1.11 tells it."""
     import ray
     from transfer_queue import interface
 
@@ -40,7 +330,7 @@ def transfer_queue_servers() -> tuple[str, list[tuple[str, int]]]:
 
 
 def runs_verls_task_runner() -> bool:
-    """Whether this call comes from VERL's own task runner, which takes its agent workers from where we replace them."""
+    """Say whether the caller is VERL's own task runner, which takes its agent workers from where we replace them."""
 
     def is_verls(code: Any) -> bool:
         return bool(code.co_filename.endswith("verl/trainer/main_ppo.py"))
@@ -51,8 +341,11 @@ def runs_verls_task_runner() -> bool:
     return False
 
 
+# The agent workers of a job with fast rewards.
+
+
 def agent_worker_class() -> Any:
-    """VERL's agent worker, without Ray's wrapping, and with the end of a session opened up for a subclass."""
+    """Return VERL's agent worker, without Ray's wrapping, and with the end of a session opened up for a subclass."""
     from verl.trainer.ppo.v1 import agent_loop_tq
 
     verls_own: Any = agent_loop_tq.AgentLoopWorkerTQ.__ray_actor_class__
@@ -72,215 +365,35 @@ def agent_worker_class() -> Any:
     return Opened
 
 
-def replace_workers(agent_worker: Any, scorer: Any) -> None:
-    """VERL's managers look these up as they start."""
-    from verl.experimental.reward_loop import reward_loop
-    from verl.trainer.ppo.v1 import agent_loop_tq
-
-    keep_samples_as_dicts()  # Here too: Ray ships the worker's methods with this process's globals.
-    agent_loop_tq.AgentLoopWorkerTQ = agent_worker
-    reward_loop.RewardLoopWorker = scorer or reward_loop.RewardLoopWorker
-
-
-def keep_samples_as_dicts() -> None:
-    """So that an agent worker's puts can be joined."""
+def reroute_puts(put_samples: Callable[..., Any], put_status: Callable[..., Any]) -> None:
+    """Send this worker's puts to these functions, with the samples still as dicts, so that puts can be joined."""
+    import transfer_queue as tq
     from verl.trainer.ppo.v1 import agent_loop_tq
 
     agent_loop_tq.list_of_dict_to_tensordict = list
+    tq.async_kv_batch_put, tq.async_kv_put = put_samples, put_status
 
 
-def replace_polling(sleep: Callable[[Any, str], None]) -> None:
-    """In every replay buffer, the user's own too. Unlike `custom_sampler`, this leaves group filtering on."""
-    from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+class Patch(NamedTuple):
+    """Describes one patch that is applied as VERL loads."""
 
-    wait_and_log = ReplayBuffer._wait_for_next_poll
-
-    def wait(buffer: Any, partition_id: str, last_debug_time: float) -> Any:
-        sleep(buffer, partition_id)
-        without_pause = copy.copy(buffer)
-        without_pause.poll_interval = 0
-        return wait_and_log(without_pause, partition_id, last_debug_time)
-
-    ReplayBuffer._wait_for_next_poll = wait
+    # The agent names the groups that a job has.
+    group: str
+    feature: versions.Feature
+    # The patch waits for this module, and is given it. With None, it is applied at once.
+    module: str | None
+    apply: Callable[..., None]
 
 
-def adapt_training_workers(on_cpu: bool) -> None:
-    """Must run before `verl.workers.engine_workers` is imported, which binds the function by name."""
-    from verl.utils import distributed
-
-    initialize = distributed.initialize_global_process_group_ray
-
-    def adapt_and_initialize(timeout_second: int | None = None, backend: str | None = None) -> None:
-        # Only training workers get here, so the other processes are spared these imports.
-        _adapt_models(on_cpu)
-        # VERL would ask for "cpu:gloo,cpu:gloo", which torch refuses.
-        initialize(timeout_second=timeout_second, backend=backend or ("gloo" if on_cpu else None))
-
-    distributed.initialize_global_process_group_ray = adapt_and_initialize
-
-
-def add_the_cpu_without_platforms() -> None:
-    """Such a VERL takes `torch.cpu` as its device, but knows workers and engines only for GPUs."""
-    import torch
-    from verl.single_controller.ray.base import RayWorkerGroup
-    from verl.utils import attention_utils
-    from verl.workers.engine import EngineRegistry
-
-    from rdma_launch.verl_plugin.cpu_device import CpuDevice, remove_padding, restore_padding
-
-    # The third is einops's `rearrange`, which only the older workers use.
-    attention_utils._get_attention_functions = lambda: (operator.getitem, restore_padding, None, remove_padding)
-    for name in (name for name in vars(CpuDevice) if not name.startswith("_")):
-        setattr(torch.cpu, name, getattr(CpuDevice(), name))
-    for by_device in (it for by_backend in EngineRegistry._engines.values() for it in by_backend.values()):
-        if "cuda" in by_device:
-            by_device["cpu"] = by_device["cuda"]
-    make_group = RayWorkerGroup.__init__
-
-    def make_group_on_pretend_gpus(group: Any, *arguments: Any, **options: Any) -> None:
-        make_group(group, *arguments, **{**options, "device_name": "cuda"})
-
-    RayWorkerGroup.__init__ = make_group_on_pretend_gpus
-
-
-def replace_sft_trainer(trainer_class: type) -> None:
-    """`run_sft` looks it up as it starts."""
-    from verl.trainer import sft_trainer
-
-    sft_trainer.SFTTrainer = trainer_class
-
-
-def adapt_torchrun_ranks_to_the_cpu() -> None:
-    """VERL would ask for "cpu:gloo,cpu:gloo", which torch refuses."""
-    import torch
-    from verl.utils import distributed
-
-    distributed.initialize_global_process_group = lambda *_, **__: torch.distributed.init_process_group("gloo")
-
-
-def save_when(asked: Callable[[], bool], checkpoint_manager: Any) -> None:
-    """Trainers other than v1 ask this function at each step whether their cloud's lease is ending, and then save."""
-    lease_is_ending = checkpoint_manager.should_save_ckpt_esi
-
-    @functools.wraps(lease_is_ending)
-    def should_save(*arguments: Any, **options: Any) -> bool:
-        return asked() or bool(lease_is_ending(*arguments, **options))
-
-    checkpoint_manager.should_save_ckpt_esi = should_save
-
-
-def after_v1_builds_its_loader(trainer_class: Any, then: Callable[[Any], None]) -> None:
-    trainer_class._init_dataloader = _followed_by(trainer_class._init_dataloader, lambda it, *_, **__: then(it))
-
-
-def after_ray_trainer_builds_its_loader(trainer_class: Any, then: Callable[[Any], None]) -> None:
-    """Recipes with an `__init__` of their own call this method too."""
-    trainer_class._create_dataloader = _followed_by(trainer_class._create_dataloader, lambda it, *_, **__: then(it))
-
-
-def after_the_checkpoint_loads(trainer: Any, then: Callable[[], None]) -> None:
-    """On the trainer itself, so that it follows a subclass's method too. It is also called where there is none."""
-    trainer._load_checkpoint = _followed_by(trainer._load_checkpoint, lambda *_, **__: then())
-
-
-def after_each_save(trainer: Any, then: Callable[[], None]) -> None:
-    trainer._save_checkpoint = _followed_by(trainer._save_checkpoint, lambda *_, **__: then())
-
-
-def save_as_step(trainer: Any, step: int) -> None:
-    trainer.global_steps = step
-    trainer._save_checkpoint()
-
-
-@contextlib.contextmanager
-def after_each_log(then: Callable[[int], None]) -> Iterator[None]:
-    from verl.utils.tracking import Tracking
-
-    log = Tracking.log
-    Tracking.log = _followed_by(log, lambda _, data, step, *__, **___: then(step))
-    try:
-        yield
-    finally:
-        Tracking.log = log
-
-
-def note_current_rates(scheduler: Any) -> None:
-    """VERL's older workers log the rate that torch's scheduler remembers."""
-    scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
-
-
-def is_stateful(loader: Any) -> bool:
-    """Whether this is torchdata's loader. What follows was checked against its 0.11."""
-    return hasattr(loader, "next_iter_state")
-
-
-def state_to_resume(loader: Any) -> dict[str, Any] | None:
-    """A loader keeps the state that it was given until its next pass begins."""
-    return getattr(loader, "next_iter_state", None)
-
-
-def forget_state_to_resume(loader: Any) -> None:
-    loader.next_iter_state = None
-
-
-def samples_read(state: dict[str, Any]) -> int:
-    return int(_find(state, "samples_yielded") or 0)
-
-
-def has_another_order(loader: Any, state: dict[str, Any]) -> bool:
-    """A generator's state holds the seed that it began with. A sampler of the user's own is not judged."""
-    import torch
-    from torchdata.stateful_dataloader.sampler import RandomSampler
-
-    saved = _find(state, "generator")
-    if type(loader.sampler) is not RandomSampler:
-        return type(loader.sampler) is torch.utils.data.SequentialSampler and saved is not None
-    if saved is None:
-        return True
-    return bool(torch.Generator().set_state(saved).initial_seed() != loader.sampler.generator.initial_seed())
-
-
-def _find(state: Any, name: str) -> Any:
-    """A loader with worker processes holds the same entries further down."""
-    if not isinstance(state, dict):
-        return None
-    if name in state:
-        return state[name]
-    inner = (_find(it, name) for key, it in state.items() if key != "dataset_state")
-    return next((it for it in inner if it is not None), None)
-
-
-def _followed_by(function: Callable[..., Any], then: Callable[..., None]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def call_both(*arguments: Any, **options: Any) -> Any:
-        result = function(*arguments, **options)
-        then(*arguments, **options)
-        return result
-
-    return call_both
-
-
-@functools.cache
-def _adapt_models(on_cpu: bool) -> None:
-    from verl.utils import model
-    from verl.workers.engine.fsdp import transformer_impl
-
-    if on_cpu:
-        offload_policy = transformer_impl.CPUOffloadPolicy
-        # The reference model's memory cannot be pinned without an accelerator.
-        transformer_impl.CPUOffloadPolicy = lambda **_: offload_policy(pin_memory=False)
-    if on_cpu or not importlib.util.find_spec("flash_attn"):
-        model.load_valuehead_model = _load_critic
-
-
-def _load_critic(local_path: str, torch_dtype: Any, model_config: Any, trust_remote_code: bool) -> Any:
-    """VERL's own insists on flash-attn."""
-    from transformers import AutoModelForTokenClassification
-
-    return AutoModelForTokenClassification.from_pretrained(
-        local_path,
-        dtype=torch_dtype,
-        config=model_config,
-        attn_implementation="sdpa",
-        trust_remote_code=trust_remote_code,
-    )
+ON_IMPORT = (
+    Patch(SAVING, versions.SAVE_ON_REQUEST, versions.CHECKPOINT_MANAGER, _save_on_request),
+    Patch(RESUMING, versions.FSDP_SETTINGS, versions.FSDP_CHECKPOINTS, _keep_fsdp_settings),
+    Patch(RESUMING, versions.MEGATRON_SETTINGS, versions.MEGATRON_CHECKPOINTS, _keep_megatron_settings),
+    Patch(RESUMING, versions.V1_LOOP, versions.V1_TRAINER, _resume_v1_trainer),
+    Patch(RESUMING, versions.RAY_TRAINER_LOOP, versions.RAY_TRAINER, _resume_ray_trainer),
+    Patch(RESUMING, versions.SFT_LOOP, versions.SFT_TRAINER, _resume_sft_trainer),
+    # The CPU comes before the others: some of VERL's modules ask for the platform as they load.
+    Patch(CPU, versions.cpu_feature(), None, _add_the_cpu),
+    Patch(ENGINES, versions.ADAPTED_WORKERS, None, _adapt_training_workers),
+    Patch(ENGINES, versions.TRANSFORMERS_ROLLOUT, None, _add_the_rollout),
+)

@@ -1,10 +1,9 @@
-"""Saves and stops at a step boundary when the agent asks, and tells of each checkpoint."""
-
-from __future__ import annotations
+"""Saves and stops at a step boundary when the agent asks, and reports each checkpoint."""
 
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,14 @@ from rdma_launch.protocol import Remark, Resumed, Saved, emit
 from rdma_launch.util import strict_json
 from rdma_launch.util.files import read
 from rdma_launch.verl.checkpoints import Checkpoints, checkpoint_to_load
-from rdma_launch.verl.versions import SAVE_AND_STOP
 from rdma_launch.verl_plugin import STOP_VARIABLE, patches
 
 _STEP_METRICS = "step-metrics.json"
 
 
 class Recovery(CheckpointCallback):
+    """Serves as VERL's checkpoint callback, and passes each event on to the job's own callback, if it has one."""
+
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         ours = config.rdma_launch
@@ -32,11 +32,13 @@ class Recovery(CheckpointCallback):
         self._checkpoints = Checkpoints(Path(config.trainer.default_local_dir))
         self._pausing, self._knows_metrics = False, True
         self._step_metrics: dict[str, Any] | None = None
-        self._tell_of_resuming(config.trainer)
-        if not SAVE_AND_STOP.obstacle():
-            self._wrap_step()
+        settings, folder = config.trainer, os.path.abspath(self._checkpoints.path)
+        mode, path = settings.get("resume_mode"), settings.get("resume_from_path")  # A fork may have neither.
+        if checkpoint := checkpoint_to_load(mode, path, folder, sft=False):
+            emit(Resumed(str(checkpoint), read(checkpoint / _STEP_METRICS)))
 
     def on_save(self, trainer: Any, global_step: int, checkpoint_dir: str, **more: Any) -> None:
+        """Put the step's metrics into the new checkpoint, and report the checkpoint to the agent."""
         if self._step_metrics:
             with contextlib.suppress(OSError, TypeError, ValueError):
                 line = strict_json.dumps({"step": global_step, "data": self._step_metrics}, default=float)
@@ -46,26 +48,11 @@ class Recovery(CheckpointCallback):
         # With asynchronous saving, the newest whole one is still an earlier step.
         emit(Saved(self._checkpoints.newest(), os.path.abspath(self._checkpoints.path), self._pausing))
 
-    def _tell_of_resuming(self, settings: Any) -> None:
-        folder = os.path.abspath(self._checkpoints.path)
-        mode, path = settings.get("resume_mode"), settings.get("resume_from_path")  # A fork may have neither.
-        if checkpoint := checkpoint_to_load(mode, path, folder, sft=False):
-            emit(Resumed(str(checkpoint), read(checkpoint / _STEP_METRICS)))
-
-    def _wrap_step(self) -> None:
-        from verl.trainer.ppo.v1.trainer_base import PPOTrainer
-
-        train_step = PPOTrainer.step
-
-        def step(trainer: Any, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
-            started = time.monotonic()
-            batch = train_step(trainer, metrics, timing_raw)
-            self._after_step(trainer, batch, metrics, {**timing_raw, "step": time.monotonic() - started})
-            return batch
-
-        PPOTrainer.step = step
-
-    def _after_step(self, trainer: Any, batch: Any, metrics: dict[str, Any], timing: dict[str, float]) -> None:
+    def run_step(self, step: Callable[..., Any], trainer: Any, metrics: Any, timing_raw: dict[str, float]) -> Any:
+        """Run VERL's step. Then end its loop if the agent has asked, and keep the metrics if a save follows."""
+        started = time.monotonic()
+        batch = step(trainer, metrics, timing_raw)
+        timing = {**timing_raw, "step": time.monotonic() - started}
         settings, last = trainer.config.trainer, trainer.global_steps >= trainer.total_training_steps
         if not last and os.path.exists(os.environ[STOP_VARIABLE]):
             # VERL's own loop then saves, logs the step and ends. There is no time to validate.
@@ -79,3 +66,4 @@ class Recovery(CheckpointCallback):
             except Exception as error:
                 self._knows_metrics = False
                 emit(Remark(f"this VERL's checkpoints will lack their step's metrics: {error!r}", warning=True))
+        return batch

@@ -1,40 +1,56 @@
-"""Imported by VERL itself, in every process that imports it. What does not fit is left out, and `check` says so."""
+"""Applies the job's groups of `patches.ON_IMPORT`. VERL imports this in every process, by VERL_USE_EXTERNAL_MODULES.
 
+A patch for one module waits until that module loads. Most of a job's processes never import it, and so are spared the
+time. What does not fit this VERL is left out, and `check` says so.
+"""
+
+import functools
 import os
+import sys
+from collections.abc import Callable
+from typing import Any
 
-from rdma_launch.verl.versions import ADAPTED_WORKERS, CPU_PLATFORM, TRANSFORMERS_ROLLOUT, cpu_feature
-from rdma_launch.verl_plugin import ROLLOUT_NAME, patches
-
-
-def _register_platform() -> None:
-    from verl.plugin.platform.platform_manager import PlatformRegistry
-
-    from rdma_launch.verl_plugin.cpu_platform import CpuPlatform
-
-    PlatformRegistry.register(platform="cpu")(CpuPlatform)
+from rdma_launch.verl_plugin import ENGINES, PATCHES_VARIABLE, patches
 
 
-def _register_rollout() -> None:
-    # Imported late: some of VERL's modules ask for the platform as they load.
-    from verl.workers.rollout.replica import RolloutReplicaRegistry
+class _Finder:
+    """Calls `patch` with one module as it loads, before any other module can bind its names."""
 
-    def load_replica() -> type:
-        from rdma_launch.verl_plugin.rollout import TransformersReplica
+    def __init__(self, name: str, patch: Callable[[Any], None]) -> None:
+        self._name, self._patch = name, patch
 
-        return TransformersReplica
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name:
+            return None
+        others = (it for it in sys.meta_path if it is not self and hasattr(it, "find_spec"))
+        spec: Any = next(filter(None, (it.find_spec(name, path, target) for it in others)), None)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
 
-    RolloutReplicaRegistry.register(ROLLOUT_NAME, load_replica)
-    patches.register_rollout_adapter(ROLLOUT_NAME, "rdma_launch.verl_plugin.rollout.TransformersAdapter")
+            def execute_and_patch(module: Any) -> None:
+                execute(module)
+                self._patch(module)
+
+            spec.loader.exec_module = execute_and_patch
+        return spec
 
 
-_on_cpu = os.environ.get("VERL_PLATFORM") == "cpu"
-if _on_cpu and not cpu_feature().obstacle():
-    if cpu_feature() is CPU_PLATFORM:
-        _register_platform()
-    else:
-        patches.add_the_cpu_without_platforms()
-    patches.adapt_torchrun_ranks_to_the_cpu()
-if not ADAPTED_WORKERS.obstacle():
-    patches.adapt_training_workers(_on_cpu)
-if not TRANSFORMERS_ROLLOUT.obstacle():
-    _register_rollout()
+def _register(groups: list[str]) -> None:
+    if ENGINES in groups and patches.ON_CPU:
+        groups.append(patches.CPU)
+    for patch in (it for it in patches.ON_IMPORT if it.group in groups):
+        if patch.module is None:
+            _apply(patch)
+        elif patch.module in sys.modules:
+            _apply(patch, sys.modules[patch.module])
+        else:
+            # Each module takes one patch: two finders for it would ask each other for ever.
+            sys.meta_path.insert(0, _Finder(patch.module, functools.partial(_apply, patch)))
+
+
+def _apply(patch: patches.Patch, *module: Any) -> None:
+    if not patch.feature.obstacle():
+        patch.apply(*module)
+
+
+_register(os.environ.get(PATCHES_VARIABLE, ENGINES).split(","))

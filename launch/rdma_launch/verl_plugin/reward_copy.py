@@ -3,8 +3,6 @@
 Each keeps the `__file__` of its original, so that what it looks for beside itself is still found.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -16,7 +14,10 @@ from typing import Any
 
 
 def run_copy(namespace: dict[str, Any], original: str, copies: Mapping[str, str], modules: Mapping[str, str]) -> None:
-    """`copies` has the copy of each file, beside the caller; `modules` has the file of each name that is imported."""
+    """Run the copy of `original` in the caller's namespace.
+
+    `copies` has the copy of each file, beside the caller; `modules` has the file of each name that is imported.
+    """
     folder = Path(namespace["__file__"]).parent
     sys.meta_path.insert(
         sys.meta_path.index(PathFinder), _Finder({name: (it, folder / copies[it]) for name, it in modules.items()})

@@ -1,6 +1,4 @@
-"""VERL's scorers and agent workers, each with a way of its own to the trainer. Neither knows the rollout engine."""
-
-from __future__ import annotations
+"""Gives VERL's scorers and agent workers a way of their own to the trainer. Neither knows the rollout engine."""
 
 import asyncio
 import logging
@@ -15,18 +13,18 @@ from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 from rdma_launch.reward.link import Outbox
 from rdma_launch.reward.senders import Address, RewardError
 from rdma_launch.verl_plugin import patches
-from rdma_launch.verl_plugin.reward_messages import SENT_BY, encode_end, encode_score
-
-TIMEOUT_S = 60.0
+from rdma_launch.verl_plugin.reward_ledger import SENT_BY, TIMEOUT_S, encode_end, encode_score
 
 
-class _Sends:
+class _SendingWorker:
+    role: str
     # Set on the subclass that the trainer hands to Ray: VERL prints its config, and the address holds a secret.
     address: Address
     may_fall_back: bool
 
-    def _join(self, role: str) -> None:
-        self.sender_name = f"{role} {os.getpid()} on {os.uname().nodename}"
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.sender_name = f"{self.role} {os.getpid()} on {os.uname().nodename}"
         self.outbox: Outbox | None = None
         try:
             self.outbox = Outbox(self.address, self.sender_name, TIMEOUT_S)
@@ -36,12 +34,13 @@ class _Sends:
             logging.getLogger(__name__).warning("%s takes VERL's own way: %s", self.sender_name, error)
 
 
-class Scorer(_Sends, RewardLoopWorker):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._join("scorer")
+class Scorer(_SendingWorker, RewardLoopWorker):
+    """Scores as VERL's reward worker does, and sends each reward straight to the trainer."""
+
+    role = "scorer"
 
     async def compute_score(self, data: Any) -> dict[str, Any]:
+        """Score one sample. If its reward could be sent, return a mark in its place."""
         result: dict[str, Any] = await super().compute_score(data)
         sample = data.non_tensor_batch
         if self.outbox is None or "session_id" not in sample:
@@ -55,22 +54,25 @@ class Scorer(_Sends, RewardLoopWorker):
         return {"reward_score": None, "reward_extra_info": {SENT_BY: self.sender_name}}
 
 
-class AgentWorker(_Sends, patches.agent_worker_class()):  # type: ignore[misc]
+class AgentWorker(_SendingWorker, patches.agent_worker_class()):  # type: ignore[misc]
     """Tells the trainer when a prompt is done, and keeps its puts into TransferQueue from delaying that."""
+
+    role = "agent worker"
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._join("agent worker")
         self._overlaps = self.reward_loop_worker_handles is not None and not self.distillation_enabled
-        patches.keep_samples_as_dicts()
         self._puts = JoinedPuts(tq.async_kv_batch_put, list_of_dict_to_tensordict)
-        tq.async_kv_batch_put, tq.async_kv_put = self._put_samples, self._put_status(tq.async_kv_put)
+        self._put_one = tq.async_kv_put
+        patches.reroute_puts(self._put_samples, self._put_status)
 
     async def end_session(self, outputs: list[Any], validate: bool, sample: dict[str, Any]) -> None:
-        """With no reward in them, the samples are stored while they are scored, and not afterwards."""
+        """Store a session's samples while they are scored, and not afterwards, since no reward goes into them."""
         if not all(it.response_ids for it in outputs):
             # A reward lies on the last token. VERL fails a prompt that has none, unless its reward stays with us.
-            await self.store_as_verl_would(outputs, validate, sample)
+            # Given no session, a scorer returns the reward, and sends nothing.
+            await self.score(outputs, {name: value for name, value in sample.items() if name != "session_id"})
+            await self.store(outputs, validate, sample, scoring=False)
             return
         if not (self._overlaps and outputs and outputs[-1].reward_score is None):
             await self.store(outputs, validate, sample, scoring=True)
@@ -88,11 +90,6 @@ class AgentWorker(_Sends, patches.agent_worker_class()):  # type: ignore[misc]
         self._overlaps = False  # This reward came back VERL's own way, and others may too.
         await self.store(outputs, validate, sample, scoring=False)
 
-    async def store_as_verl_would(self, outputs: list[Any], validate: bool, sample: dict[str, Any]) -> None:
-        """A scorer returns the reward of a sample that has no session, and sends nothing."""
-        await self.score(outputs, {name: value for name, value in sample.items() if name != "session_id"})
-        await self.store(outputs, validate, sample, scoring=False)
-
     async def _put_samples(
         self, keys: list[str], partition_id: str, fields: Any = None, tags: Any = None, **more: Any
     ) -> Any:
@@ -102,19 +99,16 @@ class AgentWorker(_Sends, patches.agent_worker_class()):  # type: ignore[misc]
             tags = [{**tag, SENT_BY: scorer} for tag in tags]
         await self._puts.put(partition_id, keys, fields, tags)
 
-    def _put_status(self, put: Callable[..., Any]) -> Callable[..., Any]:
-        async def put_status(key: str, partition_id: str, fields: Any = None, tag: Any = None, **more: Any) -> Any:
-            if fields is not None or more or list(tag or ()) != ["status"]:
-                return await put(key=key, partition_id=partition_id, fields=fields, tag=tag, **more)
-            await self._puts.put(partition_id, [key], [], [tag])
-            if self.outbox and tag["status"] in ("finished", "failure"):
-                self.outbox.post(*encode_end(key, failed=tag["status"] == "failure"))
-
-        return put_status
+    async def _put_status(self, key: str, partition_id: str, fields: Any = None, tag: Any = None, **more: Any) -> Any:
+        if fields is not None or more or list(tag or ()) != ["status"]:
+            return await self._put_one(key=key, partition_id=partition_id, fields=fields, tag=tag, **more)
+        await self._puts.put(partition_id, [key], [], [tag])
+        if self.outbox and tag["status"] in ("finished", "failure"):
+            self.outbox.post(*encode_end(key, failed=tag["status"] == "failure"))
 
 
 class JoinedPuts:
-    """One put for all that became ready while the last was under way: a put costs much the same whatever its size."""
+    """Makes one put of all that became ready during the last: a put costs much the same whatever its size."""
 
     def __init__(self, put_now: Callable[..., Any], to_tensordict: Callable[[list[Any]], Any]) -> None:
         self.put_now, self._to_tensordict = put_now, to_tensordict
@@ -122,11 +116,10 @@ class JoinedPuts:
         self._tasks: dict[object, asyncio.Task[None]] = {}
 
     async def put(self, partition: str, keys: list[str], samples: list[Any], tags: list[Any]) -> None:
+        """Return once these samples are in TransferQueue, or raise the error of the put that they joined."""
         # Only samples with the same fields, and tensors that differ at most in length, make one TensorDict.
-        kind = (
-            partition,
-            frozenset((name, getattr(it, "shape", ())[1:], type(it)) for name, it in (samples or [{}])[0].items()),
-        )
+        first = samples[0] if samples else {}
+        kind = partition, frozenset((name, getattr(it, "shape", ())[1:], type(it)) for name, it in first.items())
         done = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(kind, []).append((keys, samples, tags, done))
         if kind not in self._tasks:

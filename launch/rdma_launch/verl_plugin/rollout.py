@@ -1,12 +1,11 @@
 """A rollout engine made of plain transformers: slow, but it runs wherever torch does."""
 
-from __future__ import annotations
-
 import asyncio
 import collections
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -18,7 +17,6 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
 from rdma_launch.verl_plugin import ROLLOUT_NAME
-from rdma_launch.verl_plugin.sampling import Request, sample
 
 # VERL sends a step's requests one by one; those that come this close together make a batch.
 _GATHER_S = 0.05
@@ -30,11 +28,94 @@ _PARAMETERS = (
 _MEDIA = ("image_data", "video_data", "audio_data")
 
 
+@dataclass
+class Request:
+    """Holds one prompt with its sampling parameters, and the tokens that have been drawn for it."""
+
+    prompt: list[int]
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    repetition_penalty: float = 1.0
+    stop_tokens: Collection[int] = ()
+    # Of the model's own distribution, and not of the one that is sampled.
+    raw_log_probs: bool = False
+    # With one of its own, a request draws the same numbers whatever else is in the batch.
+    generator: Any = None
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+
+    @property
+    def goes_on(self) -> bool:
+        return len(self.tokens) < self.max_tokens and self.tokens[-1] not in self.stop_tokens
+
+
+@torch.inference_mode()
+def sample(model: Any, requests: Sequence[Request], generator: Any) -> None:
+    """Fill in each request's tokens and their log-probabilities."""
+    width = max(len(request.prompt) for request in requests)
+    device = model.device
+    inputs = torch.tensor([[0] * (width - len(r.prompt)) + r.prompt for r in requests], device=device)
+    mask = torch.tensor([[0] * (width - len(r.prompt)) + [1] * len(r.prompt) for r in requests], device=device)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    cache, running = None, list(requests)
+    while True:
+        output = model(
+            input_ids=inputs,
+            attention_mask=mask,
+            position_ids=positions,
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        cache = output.past_key_values
+        for request, logits in zip(running, output.logits[:, -1].float(), strict=True):
+            _draw(request, logits, request.generator or generator)
+        rows = [row for row, request in enumerate(running) if request.goes_on]
+        if not rows:
+            return
+        if len(rows) < len(running):
+            cache.batch_select_indices(torch.tensor(rows, device=device))
+            running, mask, positions = [running[row] for row in rows], mask[rows], positions[rows]
+        inputs = torch.tensor([[request.tokens[-1]] for request in running], device=device)
+        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+        positions = positions[:, -1:] + 1
+
+
+def _draw(request: Request, logits: Any, generator: Any) -> None:
+    raw = logits
+    if (penalty := request.repetition_penalty) != 1:
+        seen = torch.tensor([*request.prompt, *request.tokens], device=logits.device)
+        logits = logits.index_put(
+            (seen,), torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        )
+    if request.temperature > 0:
+        logits = _truncate(logits / request.temperature, request.top_k, request.top_p)
+        token = int(torch.multinomial(logits.softmax(0), 1, generator=generator))
+    else:
+        token = int(logits.argmax())
+    request.tokens.append(token)
+    request.log_probs.append(float((raw if request.raw_log_probs else logits).log_softmax(0)[token]))
+
+
+def _truncate(logits: Any, top_k: int, top_p: float) -> Any:
+    if 0 < top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
+    if top_p < 1:
+        probabilities, order = logits.softmax(0).sort(descending=True)
+        beyond = probabilities.cumsum(0) - probabilities > top_p
+        logits = logits.index_fill(0, order[beyond], -torch.inf)
+    return logits
+
+
 def _server_name(replica_rank: int) -> str:
     return f"{ROLLOUT_NAME}_rollout_{replica_rank}"
 
 
 class TransformersServer:
+    """Generates in batches with its own copy of the model, as one Ray actor for each replica."""
+
     def __init__(self, config: Any, model_config: Any, replica_rank: int, device: str) -> None:
         from transformers import AutoModelForCausalLM
 
@@ -67,6 +148,7 @@ class TransformersServer:
     async def generate(
         self, prompt_ids: list[int], sampling_params: dict[str, Any], request_id: str = "", **more: Any
     ) -> TokenOutput:
+        """Continue one prompt, in a batch with the requests that come at about the same time."""
         if media := [name for name in _MEDIA if more.get(name)]:
             raise ValueError(f"the {ROLLOUT_NAME} rollout takes only text, and was given {media[0]}: use vllm")
         request = self._request(list(prompt_ids), sampling_params, request_id)
@@ -83,18 +165,19 @@ class TransformersServer:
         )
 
     async def load_weights(self, weights: dict[str, Any], global_steps: int | None) -> None:
+        """Take some of the trainer's weights, as they are after this step."""
         if unknown := self._model.load_state_dict(weights, strict=False).unexpected_keys:
             raise ValueError(f"the {ROLLOUT_NAME} rollout's model has no weight {unknown[0]}")
         self._global_steps = global_steps
         self._times_asked.clear()
 
     async def keep_as_is(self) -> None:
-        """The weights stay loaded, and no cache outlives a batch."""
+        """Do nothing: the weights stay loaded, and no cache outlives a batch."""
 
     sleep = wake_up = clear_kv_cache = keep_as_is
 
     async def start_profile(self, **_: Any) -> None:
-        """Only the training workers are profiled."""
+        """Do nothing: only the training workers are profiled."""
 
     stop_profile = start_profile
 
@@ -150,9 +233,10 @@ class TransformersServer:
 
 
 class TransformersReplica(RolloutReplica):
-    """One server beside each training worker, on the same device."""
+    """Puts one server beside each training worker, on the same device."""
 
     async def launch_servers(self) -> None:
+        """Start this replica's server on its worker's node, under the name by which the adapter finds it."""
         if self.world_size != 1 or self.is_reward_model:
             raise ValueError(f"the {ROLLOUT_NAME} rollout serves only a policy, with tensor_model_parallel_size=1")
         node, gpu = await self.workers[0].__ray_call__.remote(
@@ -177,11 +261,12 @@ class TransformersReplica(RolloutReplica):
 
 
 class TransformersAdapter(BaseRollout):
-    """The training worker's end: it hands new weights to its server."""
+    """Hands a training worker's new weights to its server."""
 
     async def update_weights(
         self, weights: Iterable[tuple[str, Any]], global_steps: int | None = None, peft_config: Any = None, **_: Any
     ) -> None:
+        """Send the weights to the server in buckets, through host memory."""
         if peft_config is not None:
             raise ValueError(f"the {ROLLOUT_NAME} rollout takes whole weights: set model.lora.merge=true")
         server = ray.get_actor(_server_name(torch.distributed.get_rank()))
@@ -194,7 +279,7 @@ class TransformersAdapter(BaseRollout):
         await server.load_weights.remote(bucket, global_steps)
 
     async def resume(self, tags: list[str]) -> None:
-        """Nothing was released."""
+        """Do nothing, since nothing was released."""
 
     async def release(self) -> None:
-        """The server's model is small beside the trainer's state, and stays."""
+        """Do nothing: the server's model is small beside the trainer's state, and stays."""

@@ -1,7 +1,5 @@
 """VERL's SFT trainer, which here leaves NCCL's log on, and saves and stops when the agent asks. Usage: OVERRIDE..."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 
@@ -9,27 +7,21 @@ import torch
 
 from rdma_launch.protocol import Resumed, Saved, emit
 from rdma_launch.verl.checkpoints import checkpoint_to_load
-from rdma_launch.verl.versions import SFT_SAVE_AND_STOP
 from rdma_launch.verl_plugin import STOP_VARIABLE, patches
 
 
 def main() -> None:
+    """Run the trainer with this process's arguments, as one of torchrun's ranks."""
     nccl_debug = os.environ.get("NCCL_DEBUG", "WARN")
     from verl.trainer import sft_trainer
 
     os.environ["NCCL_DEBUG"] = nccl_debug  # The import sets it to WARN, which hides the proof of RDMA.
-    if not SFT_SAVE_AND_STOP.obstacle():
-
-        class Trainer(sft_trainer.SFTTrainer):
-            def __init__(self, config: Any) -> None:
-                super().__init__(config)
-                _save_on_request(self)
-
-        patches.replace_sft_trainer(Trainer)
+    patches.after_sft_trainer_is_built(_save_on_request)
     sft_trainer.main()
 
 
 def _save_on_request(trainer: Any) -> None:
+    """Make the trainer report its checkpoints, and save and stop after the step in which the agent asks."""
     train_batch, save_checkpoint = trainer.training_client.train_batch, trainer.ckpt_handler.save_checkpoint
     last_step, first_rank = trainer.total_training_steps, trainer.rank == 0
     settings = trainer.config.trainer
@@ -37,7 +29,7 @@ def _save_on_request(trainer: Any) -> None:
     if first_rank and trainer.resume_global_step:
         emit(Resumed(str(checkpoint_to_load(settings.resume_mode, settings.resume_from_path, folder, True))))
 
-    def train_and_look(**batch: Any) -> Any:
+    def train_and_check(**batch: Any) -> Any:
         output = train_batch(**batch)
         # The file appears at another moment on each node, and all ranks must stop at the same step.
         asked = torch.tensor(int(os.path.exists(os.environ[STOP_VARIABLE])), device="cpu")
@@ -47,12 +39,12 @@ def _save_on_request(trainer: Any) -> None:
             trainer.total_training_steps, trainer.val_dataloader, trainer.test_freq = 0, None, -1
         return output
 
-    def save_and_tell(step: int) -> None:
+    def save_and_report(step: int) -> None:
         save_checkpoint(step=step)
         if first_rank:
             emit(Saved(int(step), folder, paused=not trainer.total_training_steps and step < last_step))
 
-    trainer.training_client.train_batch, trainer.ckpt_handler.save_checkpoint = train_and_look, save_and_tell
+    trainer.training_client.train_batch, trainer.ckpt_handler.save_checkpoint = train_and_check, save_and_report
 
 
 if __name__ == "__main__":

@@ -2,60 +2,21 @@
 
 VERL's loops count epochs, and work the epoch out from the step. The data loader has a position of its own, which the
 checkpoint brings back. Wherever the two disagree, the loop ends early, and the program still exits with 0.
+
+What this module knows of torchdata's loader was checked against its 0.11.
 """
 
-from __future__ import annotations
-
-import functools
 import inspect
 from typing import Any
 
-from rdma_launch.protocol import Reached, Refused, Remark, Steps, emit
-from rdma_launch.verl_plugin import patches
+from rdma_launch.protocol import Refused, Remark, Steps, emit
 
 # Our own entry in a data loader's state.
 _DATA = "rdma_launch.data"
 
 
-def patch_v1_trainer(module: Any) -> None:
-    """This trainer begins a new pass over the data whenever it needs one."""
-
-    def prepare(trainer: Any) -> None:
-        loop = Loop(trainer, module.PPOTrainer, trainer.steps_per_epoch)
-        patches.after_the_checkpoint_loads(trainer, lambda: loop.begin(trainer.global_steps))
-        _save_by_default(trainer.config)
-
-    patches.after_v1_builds_its_loader(module.PPOTrainer, prepare)
-
-
-def patch_ray_trainer(module: Any) -> None:
-    """This is the trainer of every VERL before 0.9, and the one that recipes build on."""
-
-    def prepare(trainer: Any) -> None:
-        loop = EpochLoop(trainer, module.RayPPOTrainer, len(trainer.train_dataloader))
-        patches.after_the_checkpoint_loads(trainer, lambda: loop.begin(trainer.global_steps))
-        _save_by_default(trainer.config)
-        if not inspect.iscoroutinefunction(trainer.fit):
-            _save_where_the_loop_ends(trainer)
-
-    patches.after_ray_trainer_builds_its_loader(module.RayPPOTrainer, prepare)
-
-
-def patch_sft_trainer(module: Any) -> None:
-    """This trainer loads its checkpoint as it is built, on every rank."""
-    trainer_class = module.SFTTrainer
-    build = trainer_class.__init__
-
-    @functools.wraps(build)
-    def build_and_begin(trainer: Any, *arguments: Any, **options: Any) -> None:
-        build(trainer, *arguments, **options)
-        EpochLoop(trainer, trainer_class, trainer.steps_per_epoch).begin(trainer.resume_global_step)
-
-    trainer_class.__init__ = build_and_begin
-
-
 class Loop:
-    """One trainer's steps and data. It is made once the trainer has its data loader, and knows its last step."""
+    """Fits one trainer's steps and data to the job. It is made once the trainer has its loader and its last step."""
 
     def __init__(self, trainer: Any, verls_class: type, steps_per_epoch: int) -> None:
         self._trainer, self._loader, self._settings = trainer, trainer.train_dataloader, trainer.config.trainer
@@ -63,16 +24,23 @@ class Loop:
         fits = ((it, _names_in(vars(it)["fit"])) for it in type(trainer).__mro__ if "fit" in vars(it))
         owner, names = next((it for it in fits if "fit" not in it[1]), (None, ()))
         self._is_verls, self._counts_epochs = owner is verls_class, "total_epochs" in names
-        self._speaks = getattr(trainer, "rank", 0) == 0
+        self._is_first_rank = getattr(trainer, "rank", 0) == 0
         self._trains = not self._settings.get("val_only")
         self._require_enough_epochs(steps_per_epoch)
         self._data = self._note_the_data()
 
+    def save_by_default(self) -> None:
+        """Set the `save_freq` that the head node gives where it could not tell whether the config has its own."""
+        save_freq = (self._trainer.config.get("rdma_launch") or {}).get("save_freq")
+        if save_freq and self._settings.save_freq <= 0:
+            self._settings.save_freq = save_freq
+
     def begin(self, step: int) -> None:
         """Set the loop up to go on after this step, whose checkpoint has just been loaded."""
         last = self._trainer.total_training_steps
-        if (state := patches.state_to_resume(self._loader)) and (why := self._unfit(state)):
-            patches.forget_state_to_resume(self._loader)
+        # A loader keeps the state that it was given until its next pass begins.
+        if (state := getattr(self._loader, "next_iter_state", None)) and (why := self._unfit(state)):
+            self._loader.next_iter_state = None
             self._emit(Remark(f"the data starts from its beginning, since {why}"))
         if step >= last and self._counts_epochs:
             self._settings.total_epochs = 0  # The older loops look at the step only after they have trained it.
@@ -84,10 +52,10 @@ class Loop:
             self._emit(Steps(int(step), int(last)))
 
     def _fit_epochs(self, step: int) -> None:
-        """A loop that counts only steps needs nothing."""
+        """Leave the epochs alone: a loop that counts only steps needs nothing."""
 
     def _require_enough_epochs(self, steps_per_epoch: int) -> None:
-        """The head node has raised the epochs, unless the job gives them. With no step left, it has made them 0."""
+        """Refuse too few epochs. The head node raises those that the job does not give, or with no step left sets 0."""
         epochs, last = self._settings.total_epochs, self._trainer.total_training_steps
         if self._trains and self._counts_epochs and 0 < epochs * steps_per_epoch < last:
             reason = (
@@ -100,7 +68,7 @@ class Loop:
 
     def _note_the_data(self) -> dict[str, Any] | None:
         """Make each checkpoint say which data its position is in."""
-        if not patches.is_stateful(self._loader):
+        if not hasattr(self._loader, "next_iter_state"):  # It is not torchdata's.
             return None
         data = {"files": str(self._trainer.config.data.get("train_files")), "rows": len(self._loader.dataset)}
         state_dict = self._loader.state_dict
@@ -112,26 +80,26 @@ class Loop:
         saved, now = state.get(_DATA), self._data
         # Files that have only moved, or lost a bad row, keep their position.
         other_files = saved and now and all(saved[name] != now[name] for name in now)
-        if other_files or patches.samples_read(state) > len(self._loader.sampler):
+        if other_files or _samples_read(state) > len(self._loader.sampler):
             return "the checkpoint was trained on other data"
-        if patches.has_another_order(self._loader, state):
+        if _has_another_order(self._loader, state):
             return "the checkpoint has another `data.seed` or `data.shuffle`"
         return None
 
     def _emit(self, event: Remark | Steps) -> None:
-        if self._speaks:
+        if self._is_first_rank:
             emit(event)
 
 
 class EpochLoop(Loop):
-    """A loop that takes one pass over the data for each epoch that is left."""
+    """Fits a loop that takes one pass over the data for each epoch that is left."""
 
     def _fit_epochs(self, step: int) -> None:
         loader = self._loader
-        state = patches.state_to_resume(loader)
+        state = getattr(loader, "next_iter_state", None)
         if not (state and self._is_verls and loader.batch_size):
             return
-        batches = patches.samples_read(state) // loader.batch_size
+        batches = _samples_read(state) // loader.batch_size
         if batches == len(loader):
             # The loop would spend an epoch on this empty rest. Reading it leaves the next pass its own order.
             for _ in loader:
@@ -145,28 +113,28 @@ def _names_in(function: Any) -> tuple[str, ...]:
     return tuple(getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ()))
 
 
-def _save_by_default(config: Any) -> None:
-    """The head node gives this key where it could not read the config, and so could not tell if that has its own."""
-    save_freq = (config.get("rdma_launch") or {}).get("save_freq")
-    if save_freq and config.trainer.save_freq <= 0:
-        config.trainer.save_freq = save_freq
+def _samples_read(state: dict[str, Any]) -> int:
+    return int(_find(state, "samples_yielded") or 0)
 
 
-def _save_where_the_loop_ends(trainer: Any) -> None:
-    """A loop that drops batches, as DAPO's does, runs out of data before the step at which it would save."""
-    fit = trainer.fit
-    # The step that was loaded or saved last, and the one that was logged last. A loop's own count may be one ahead.
-    newest = {"on_disk": 0, "logged": 0}
-    patches.after_the_checkpoint_loads(trainer, lambda: newest.update(on_disk=trainer.global_steps))
-    patches.after_each_save(trainer, lambda: newest.update(on_disk=trainer.global_steps))
+def _has_another_order(loader: Any, state: dict[str, Any]) -> bool:
+    """Compare the seed, which a generator's state holds. A sampler of the user's own is not judged."""
+    import torch
+    from torchdata.stateful_dataloader.sampler import RandomSampler
 
-    @functools.wraps(fit)
-    def fit_and_save(*arguments: Any, **options: Any) -> Any:
-        with patches.after_each_log(lambda step: newest.update(logged=step)):
-            result = fit(*arguments, **options)
-        if newest["logged"] > newest["on_disk"] and trainer.config.trainer.save_freq > 0:
-            patches.save_as_step(trainer, newest["logged"])
-        emit(Reached(int(newest["logged"])))  # Ray can lose the last lines that an actor prints.
-        return result
+    saved = _find(state, "generator")
+    if type(loader.sampler) is not RandomSampler:
+        return type(loader.sampler) is torch.utils.data.SequentialSampler and saved is not None
+    if saved is None:
+        return True
+    return bool(torch.Generator().set_state(saved).initial_seed() != loader.sampler.generator.initial_seed())
 
-    trainer.fit = fit_and_save
+
+def _find(state: Any, name: str) -> Any:
+    """Look an entry up at any depth: a loader with worker processes holds the same entries further down."""
+    if not isinstance(state, dict):
+        return None
+    if name in state:
+        return state[name]
+    inner = (_find(it, name) for key, it in state.items() if key != "dataset_state")
+    return next((it for it in inner if it is not None), None)
