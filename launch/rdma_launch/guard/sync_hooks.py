@@ -1,7 +1,7 @@
-"""Hooks on Mooncake and NIXL, which carry an asynchronous job's weights.
+"""Hooks Mooncake and NIXL, which carry an asynchronous job's weights.
 
-They give an engine the job's rails as it starts, unless the program or the user has chosen. Variables for the whole
-job could not do that: UCX's also steer MPI, and Mooncake's would take away a card that the program names.
+The hooks give an engine the job's rails as it starts, unless the program or the user has chosen. Variables for the
+whole job could not do that: UCX's also steer MPI, and Mooncake's would take away a card that the program names.
 
 They also tell the agent what each engine opened, and how it first reached each peer. A hook that does not fit the
 library's version says so and stands aside; it never fails the call that it watches.
@@ -36,7 +36,7 @@ MOONCAKE_TCP = "RDMA_LAUNCH_MOONCAKE_TCP"
 _EVENTS_VARIABLE = "RDMA_LAUNCH_EVENTS_FILE"
 _MOONCAKE_PORTS = (15000, 17000)
 # With less, the bytes that set a connection up could pass for the payload.
-_TELLING_BYTES = 1 << 20
+_FEWEST_MEASURED_BYTES = 1 << 20
 _MOST_PEERS = 64
 _TCP_LISTEN = 10
 # Of `struct tcp_info`: the state, the bytes acknowledged and the bytes received.
@@ -68,7 +68,7 @@ def mooncake_ports(env: Mapping[str, str]) -> range:
 
 
 class _MooncakeHooks:
-    """An engine installs one transport for good as it starts, whatever protocol it was asked for."""
+    """Watches each engine's start, when it installs one transport for good, whatever protocol it was asked for."""
 
     def __init__(self, engine_class: Any) -> None:
         self._names: dict[int, str] = {}
@@ -117,15 +117,15 @@ class _MooncakeHooks:
             # One that fails counts too: an engine on TCP cannot reach one on RDMA.
             done = waits and result == 0
             earlier = self._reported.get((name, peer))
-            is_news = len(self._reported) < _MOST_PEERS if earlier is None else done and not earlier
-            if name and is_news:
+            is_new = len(self._reported) < _MOST_PEERS if earlier is None else done and not earlier
+            if name and is_new:
                 self._reported[name, peer] = done
                 _emit(library=MOONCAKE, engine=name, peer=_without_brackets(peer), done=done)
         return result
 
 
 class _Watched(NamedTuple):
-    """A NIXL transfer that is being measured."""
+    """Describes a NIXL transfer that is being measured."""
 
     agent: str
     peer: str
@@ -134,7 +134,7 @@ class _Watched(NamedTuple):
 
 
 class _NixlHooks:
-    """UCX chooses for each peer and kind of memory, so only the bytes on its sockets show what a transfer took."""
+    """Counts the bytes on UCX's sockets: it chooses for each peer and kind of memory, so only they show the way."""
 
     def __init__(self, agent_class: Any) -> None:
         self._measured: set[tuple[str, str]] = set()
@@ -166,7 +166,7 @@ class _NixlHooks:
             peer, parts = os.fsdecode(given["remote_agent"]), given["local_descs"]
             if (agent.name, peer) not in self._measured and len(self._measured) < _MOST_PEERS:
                 size = sum(parts[index][1] for index in range(parts.descCount()))
-                if size >= _TELLING_BYTES and agent.query_xfer_backend(handle) == "UCX":
+                if size >= _FEWEST_MEASURED_BYTES and agent.query_xfer_backend(handle) == "UCX":
                     self._measured.add((agent.name, peer))
                     self._watched[id(handle)] = _Watched(agent.name, peer, size, _tcp_bytes())
         return handle
@@ -237,7 +237,7 @@ def _emit(**report: Unpack[SyncReport]) -> None:
 
 
 def _without_brackets(name: str) -> str:
-    """Programs differ in whether they put an IPv6 address in brackets."""
+    """Remove the brackets that only some programs put around an IPv6 address."""
     return name.replace("[", "").replace("]", "")
 
 
@@ -279,7 +279,7 @@ class _TcpSocket(NamedTuple):
 
 
 def _tcp_sockets(files: set[tuple[int, str]]) -> Iterator[_TcpSocket]:
-    """Ask libc: a Python socket around another's descriptor may switch it to non-blocking."""
+    """Yield the TCP sockets by asking libc: a Python socket around another's descriptor may make it non-blocking."""
     libc = ctypes.CDLL(None)
 
     def ask(function: Any, *arguments: int) -> bytes:

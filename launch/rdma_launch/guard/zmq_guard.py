@@ -1,4 +1,4 @@
-"""CURVE on the TCP sockets of VERL and TransferQueue, and a private folder for their Unix sockets.
+"""Puts CURVE on the TCP sockets of VERL and TransferQueue, and their Unix sockets into a private folder.
 
 A socket is theirs if their code binds or connects it, which depends on no name inside either. The program's other
 sockets are left alone: their peers may be outside the job.
@@ -38,11 +38,11 @@ _Secure = Callable[[Any], contextlib.AbstractContextManager[None]]
 
 
 def install(pyzmq: Any) -> None:
+    """Wrap `bind` and `connect` in this pyzmq, which has just been imported."""
     guard = _Guard()
     # The asyncio socket inherits both.
-    socket = pyzmq.Socket
-    socket.bind = _guarded(socket.bind, guard.serve)
-    socket.connect = _guarded(socket.connect, guard.call)
+    pyzmq.Socket.bind = _guarded(pyzmq.Socket.bind, guard.serve)
+    pyzmq.Socket.connect = _guarded(pyzmq.Socket.connect, guard.call)
 
 
 def _guarded(method: Callable[[Any, Any], Any], secure: _Secure) -> Callable[[Any, Any], Any]:
@@ -61,7 +61,7 @@ def _guarded(method: Callable[[Any, Any], Any], secure: _Secure) -> Callable[[An
 
 
 def _calling_package(frame: FrameType | None) -> str:
-    """pyzmq's own helpers, such as `bind_to_random_port`, do not count."""
+    """Return the package that called pyzmq, whose own helpers, such as `bind_to_random_port`, do not count."""
     while frame and (package := str(frame.f_globals.get("__name__")).partition(".")[0]) == "zmq":
         frame = frame.f_back
     return package
@@ -78,13 +78,13 @@ def _key(purpose: bytes) -> bytes:
 
 
 def _private_address(address: str | bytes) -> str:
-    """VERL's are in /tmp, under names that every job has and that anyone could take first."""
+    """Move an address out of /tmp, where VERL's have names that every job has and that anyone could take first."""
     return f"ipc://{_secret_file().parent}/zmq-{hashlib.sha256(os.fsencode(address)).hexdigest()[:24]}"
 
 
 @contextlib.contextmanager
 def _awaiting_handshake(socket: Any) -> Iterator[None]:
-    """Our handshake is slower than the one that the program counts on, so `connect` returns only after it.
+    """Make `connect` return only after our handshake, which is slower than the one that the program counts on.
 
     Where nothing listens yet, it returns at once, as it does without the guard.
     """
@@ -102,7 +102,7 @@ def _awaiting_handshake(socket: Any) -> Iterator[None]:
 
 
 class _Guard:
-    """Its errors are no ZMQErrors, since TransferQueue answers those by trying another port for ever."""
+    """Sets the job's keys on sockets. It raises no ZMQError, which TransferQueue answers by trying ports for ever."""
 
     def __init__(self) -> None:
         # CURVE also encrypts, which is slow. A password keeps others out too, unless they can read the wire.
@@ -142,7 +142,7 @@ class _Guard:
             yield
 
     def _takes_password(self, socket: Any) -> bool:
-        """Only a ZAP handler can check a password, so broadcasts, which are small, keep CURVE where there is any."""
+        """Say whether to use the password. Only a ZAP handler checks one, so the small broadcasts keep any CURVE."""
         return self._plain and not (socket.type in _BROADCASTING and zmq.has("curve"))
 
     def _key_pair(self, role: bytes) -> tuple[bytes, bytes]:
@@ -154,7 +154,7 @@ class _Guard:
         return zmq.curve_public(_key(role)), _key(role)
 
     def _watch(self, context: int, credentials: list[bytes]) -> None:
-        """CURVE alone serves every client that knows the server's public key. A ZAP handler checks the client's own."""
+        """Start a ZAP handler to check each client's key: CURVE alone serves all who know the server's public key."""
         key = (os.getpid(), context)
         with self._lock:
             if key in self._watched_contexts:

@@ -1,4 +1,4 @@
-"""A step's rewards, from any number of senders into one tensor. Every sample keeps its own."""
+"""Gathers a step's rewards from any number of senders into one tensor. Every sample keeps its own."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _TOP_BYTES = slice(3 if sys.byteorder == "little" else 0, None, _FLOAT.itemsize)
 
 @dataclass
 class Batch:
-    """One step's rewards."""
+    """Holds one step's rewards."""
 
     # float32, of the shape that was asked for.
     scores: Any
@@ -41,7 +41,7 @@ class Batch:
     collective_seconds: list[float]
 
     def statistics(self) -> dict[str, float]:
-        """Over all samples. A sample's reward is the sum over its tokens, and the deviation is the population's."""
+        """Return the mean, the population's deviation and the extremes of the samples' rewards, summed over tokens."""
         if not len(self.scores):
             return dict.fromkeys(("mean", "std", "min", "max"), math.nan)
         rewards = self.scores.reshape(len(self.scores), -1).sum(axis=1, dtype=np.float64)
@@ -49,7 +49,7 @@ class Batch:
 
 
 class Sender:
-    """`name` is how errors name this sender. For one thread at a time."""
+    """Sends rewards to an aggregator, whose errors call it `name`. Only one thread may use it at a time."""
 
     def __init__(self, address: Address, name: str, timeout_s: float = 60) -> None:
         self._name = name
@@ -57,7 +57,7 @@ class Sender:
         self.route = self._outbox.route
 
     def send(self, step: int, first: int, scores: Any, extras: Sequence[Mapping[str, Any]] | None = None) -> None:
-        """The rewards of the samples from `first` on: one score each, or one for each token."""
+        """Send the rewards of the samples from `first` on: one score each, or one for each token."""
         if type(scores) is np.ndarray and scores.dtype is _FLOAT and scores.ndim == 1 and extras is None:
             count = len(scores)
             if count <= _SMALL_SCORES:  # The usual case takes the fewest calls.
@@ -70,6 +70,7 @@ class Sender:
         self._send(step, first, data, extras)
 
     def close(self) -> None:
+        """Leave once all that was sent is on its way, so that the aggregator does not take this sender for dead."""
         self._outbox.close()
 
     def __enter__(self) -> Sender:
@@ -99,11 +100,10 @@ def _plain(value: Any) -> Any:
 
 
 class Aggregator:
-    """Listens on `host`, which its senders must be able to reach. For one thread at a time."""
+    """Collects rewards on `host`, which its senders must be able to reach. Only one thread may use it at a time."""
 
     def __init__(self, senders: int, transport: str = "auto", host: str | None = None, **options: Any) -> None:
         self._inbox = Inbox(senders, transport, host, **options)
-        self._senders = senders
         self.address, self.routes = self._inbox.address, self._inbox.routes
         # The transport that is used, and why.
         self.transport, self.reason = self._inbox.transport, self._inbox.reason
@@ -112,11 +112,11 @@ class Aggregator:
         self._early: list[tuple[int, bytes]] = []
 
     def await_senders(self, timeout_s: float = 60) -> None:
-        """`collect` does this too. A `ucx` sender's start waits for one of the two."""
+        """Wait until all senders have joined. `collect` does this too, and a `ucx` sender's start waits for either."""
         self._inbox.await_senders(self._set_aside, timeout_s)
 
     def collect(self, step: int, shape: int | Sequence[int], timeout_s: float = 60) -> Batch:
-        """Returns as soon as every sample of `step` is there. Steps must rise."""
+        """Return the batch as soon as every sample of `step` is there. Steps must rise."""
         if self._step and step <= self._step.number:
             raise ValueError(f"step {step} does not follow step {self._step.number}")
         deadline = time.monotonic() + timeout_s
@@ -126,7 +126,7 @@ class Aggregator:
             current.add(index, memoryview(message))
         while not current.is_whole():
             if (left := deadline - time.monotonic()) <= 0:
-                raise current.incomplete(timeout_s, self._senders)
+                raise current.incomplete(timeout_s, inbox.size)
             inbox.receive(current.add, left)
         if inbox.collective_seconds:
             current.batch.collective_seconds += inbox.collective_seconds
@@ -134,6 +134,7 @@ class Aggregator:
         return current.batch
 
     def close(self) -> None:
+        """Hang up on the senders, and free the port and the memory."""
         self._inbox.close()
 
     def __enter__(self) -> Aggregator:
@@ -152,7 +153,7 @@ class Aggregator:
 
 
 class _Step:
-    """One step's tensor, while it fills. `set_aside` gets the messages of other steps."""
+    """Holds one step's tensor while it fills. `set_aside` gets the messages of other steps."""
 
     def __init__(self, number: int, shape: int | Sequence[int], names: Sequence[str], set_aside: Deliver) -> None:
         self.number, self._names, self._set_aside = number, names, set_aside

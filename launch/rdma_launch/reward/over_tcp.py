@@ -10,9 +10,9 @@ import mmap
 import select
 import socket
 import struct
-from typing import Any
 
 from rdma_launch.channel import Frame
+from rdma_launch.reward import link
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
 from rdma_launch.reward.senders import END_OF_STREAM, Member, RewardError, SenderRegistry
 
@@ -25,7 +25,7 @@ _LAST_PART, _FIRST_PART = int(socket.MSG_NOSIGNAL), int(socket.MSG_NOSIGNAL | so
 
 
 class _Stream:
-    """One sender's link. What has been read from it, and not yet delivered, is `buffer[start:end]`."""
+    """Holds one sender's link. What has been read from it, and not yet delivered, is `buffer[start:end]`."""
 
     __slots__ = ("buffer", "connection", "end", "index", "start")
 
@@ -36,20 +36,18 @@ class _Stream:
         self.start = self.end = 0
 
 
-class Receiving:
+class Receiving(link.Receiving):
     """Reads all senders' links in the caller's thread, since a hand-over between threads takes longer than a read."""
 
-    def __init__(self, roster: SenderRegistry) -> None:
-        self._roster = roster
-        self.welcome: dict[str, Any] = {}
-        self.collective_seconds: list[float] = []
+    def __init__(self, registry: SenderRegistry) -> None:
+        super().__init__(registry)
         self._streams: dict[int, _Stream] = {}
         self._readable = select.epoll()
-        self._readable.register(roster.bell, select.EPOLLIN)
+        self._readable.register(registry.wakeup, select.EPOLLIN)
         # A read usually brings one whole message. One buffer takes those of all senders, and so stays in the cache.
         self._shared = memoryview(bytearray(_SMALL))
         self._shared_size = self._shared[: _SIZE.size].cast("I")
-        # The stream whose message was last refused. It may hold more, of which its link would not tell.
+        # The stream whose message was last refused. It may hold more, of which its link would give no sign.
         self._interrupted: _Stream | None = None
 
     def fileno(self) -> int:
@@ -57,6 +55,7 @@ class Receiving:
         return self._readable.fileno()
 
     def receive(self, deliver: Deliver, timeout_s: float) -> None:
+        """Read once from each link that has something, and deliver the messages that are then whole."""
         if self._interrupted:
             self._deliver_all(self._interrupted, deliver)
             return
@@ -64,7 +63,7 @@ class Receiving:
         for descriptor, _ in self._readable.poll(timeout_s if timeout_s > 0 else 0, len(streams) + 1):
             stream = streams.get(descriptor)
             if stream is None:
-                self._roster.ringing = True
+                self._registry.has_events = True
                 continue
             try:
                 count = stream.connection.recv_into(stream.buffer[stream.end :] if stream.end else shared)
@@ -82,12 +81,14 @@ class Receiving:
                 self._deliver_all(stream, deliver)
 
     def on_event(self, index: int, event: Frame) -> None:
+        """Take over the link of a sender that has said that its messages follow on it."""
         if event.get("streams"):
-            connection = self._roster.streams[index]
+            connection = self._registry.streams[index]
             self._streams[connection.fileno()] = _Stream(index, connection)
             self._readable.register(connection, select.EPOLLIN)
 
     def close(self) -> None:
+        """Stop watching the links, which the registry closes."""
         self._readable.close()
         self._streams.clear()
 
@@ -115,11 +116,11 @@ class Receiving:
         self._readable.unregister(stream.connection)
         del self._streams[stream.connection.fileno()]
         stream.connection.close()
-        self._roster.publish(stream.index, event)
+        self._registry.publish(stream.index, event)
 
 
-class Sending:
-    """Returns from a post as soon as the kernel has the message."""
+class Sending(link.Sending):
+    """Writes messages to the link by which the sender joined."""
 
     route = "tcp"
 
@@ -134,6 +135,7 @@ class Sending:
         self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
 
     def post(self, head: bytes, body: Buffer) -> None:
+        """Return as soon as the kernel has the message."""
         size = len(head) + len(body)
         try:
             if size <= _SMALL:

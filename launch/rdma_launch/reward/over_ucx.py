@@ -16,8 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from rdma_launch.channel import Frame
-from rdma_launch.reward import ucx_settings
+from rdma_launch.reward import link, ucx_settings
 from rdma_launch.reward.link import LARGEST_MESSAGE, Buffer, Deliver
 from rdma_launch.reward.senders import Member, RewardError, SenderRegistry
 from rdma_launch.reward.ucx import IN_PROGRESS, NO_OPTIONS, Worker
@@ -47,32 +46,33 @@ def _start_worker(options: Mapping[str, Any]) -> Worker:
     return Worker(settings, ucx_settings.variables(), needs_verbs=not (options["one_node"] and shared_memory))
 
 
-class Receiving:
+class Receiving(link.Receiving):
+    """Holds a ring for each sender. Without `may_listen`, it keeps to verbs and shared memory, or says why not."""
+
     def __init__(
         self,
-        roster: SenderRegistry,
+        registry: SenderRegistry,
         rdma: bool = True,
         shared_memory: bool = True,
         spin_s: float = 300e-6,
         may_listen: bool = True,
     ) -> None:
-        """Without `may_listen`, UCX keeps to verbs and shared memory, or the error says why it cannot."""
-        self._roster, self._spin_s = roster, spin_s
-        one_node = ucx_settings.is_one_node(roster.address.host)
+        self._spin_s = spin_s
+        one_node = ucx_settings.is_one_node(registry.address.host)
         options = {"rdma": rdma, "shared_memory": shared_memory, "may_listen": may_listen, "one_node": one_node}
         self._worker = _start_worker(options)
         try:
-            self._memory, access = self._worker.share(roster.size * _AREA)
+            self._memory, access = self._worker.share(registry.size * _AREA)
         except RewardError:
             self._worker.close()
             raise
-        for index in range(roster.size):
+        for index in range(registry.size):
             _TAKEN.pack_into(self._memory, index * _AREA, 0)
-        self.welcome: dict[str, Any] = {"access": access, "verbs": self._worker.has_verbs, **options}
-        self.collective_seconds: list[float] = []
+        super().__init__(registry, access=access, verbs=self._worker.has_verbs, **options)
         self._notice = (ctypes.c_uint64 * 2)()
 
     def receive(self, deliver: Deliver, timeout_s: float) -> None:
+        """Deliver the next message that is announced. Spin for `spin_s` before going to sleep."""
         ucp, worker, notice = self._worker.ucp, self._worker.handle, self._notice
         started = time.monotonic()
         while True:
@@ -83,27 +83,25 @@ class Receiving:
                 self._take(notice[0], deliver)
                 return
             waited = time.monotonic() - started
-            if not busy and (self._roster.ringing or waited >= timeout_s):
+            if not busy and (self._registry.has_events or waited >= timeout_s):
                 return
             if not busy and waited >= self._spin_s and self._worker.may_sleep():
-                self._roster.wait(timeout_s - waited, self._worker.descriptor)
-
-    def on_event(self, index: int, event: Frame) -> None:
-        pass
+                self._registry.wait(timeout_s - waited, self._worker.descriptor)
 
     def close(self) -> None:
+        """Free the worker, and the rings with it."""
         self._worker.close()
 
     def _take(self, tag: int, deliver: Deliver) -> None:
         index, position = tag >> _INDEX_SHIFT, tag & (1 << _INDEX_SHIFT) - 1
-        if index >= len(self._roster.names):
+        if index >= len(self._registry.names):
             return  # From no sender of ours.
         start = index * _AREA + _ALIGNMENT + position % _RING
         deadline = None
         while (message := self._whole_message(start, position)) is None:
             deadline = deadline or time.monotonic() + _STRAGGLE_S
             if time.monotonic() > deadline:
-                raise RewardError(f"a message that sender {self._roster.names[index]} announced did not arrive whole")
+                raise RewardError(f"a message that sender {self._registry.names[index]} announced did not arrive whole")
             self._worker.ucp.worker_progress(self._worker.handle)
         deliver(index, message)
         _TAKEN.pack_into(self._memory, index * _AREA, position + _padded(len(message)))
@@ -118,7 +116,9 @@ class Receiving:
         return message if whole else None
 
 
-class Sending:
+class Sending(link.Sending):
+    """Writes into this sender's ring, as far as the receiver has made room."""
+
     def __init__(self, member: Member) -> None:
         welcome, self._member = member.welcome, member
         self._worker = _start_worker(welcome)
@@ -127,7 +127,7 @@ class Sending:
         self._tag = welcome["index"] << _INDEX_SHIFT
         self._position = self._taken = _ALIGNMENT
         self._events = select.poll()
-        for descriptor in (self._worker.descriptor, member.fileno()):
+        for descriptor in (self._worker.descriptor, member.connection.fileno()):
             self._events.register(descriptor, select.POLLIN)
         # The count of bytes taken is read into this, which must outlive a read that has been given up.
         self._count = ctypes.c_uint64()
@@ -140,6 +140,7 @@ class Sending:
         self.route = self._worker.route(self._endpoint)
 
     def post(self, head: bytes, body: Buffer) -> None:
+        """Write the message into the ring, and then announce it."""
         ucp, endpoint = self._ucp, self._endpoint
         size = len(head) + len(body)
         position = self._make_room(_padded(size))
@@ -153,17 +154,18 @@ class Sending:
             self._finish(ucp.put_nbx(endpoint, framed, len(framed), target, self._key, NO_OPTIONS))
             source = np.frombuffer(body, np.uint8).ctypes.data
             self._finish(ucp.put_nbx(endpoint, source, len(body), target + len(framed), self._key, NO_OPTIONS))
-            self.flush()
+            self._flush()
         self._finish(ucp.tag_send_nbx(endpoint, None, 0, self._tag | position, NO_OPTIONS))
         ucp.worker_progress(self._worker.handle)
 
-    def flush(self) -> None:
-        """Returns when all that was written is in the receiver's memory."""
+    def _flush(self) -> None:
+        """Return when all that was written is in the receiver's memory."""
         self._finish(self._ucp.ep_flush_nbx(self._endpoint, NO_OPTIONS))
 
     def close(self) -> None:
+        """Wait until the receiver has all that was written, and free the worker."""
         with contextlib.suppress(RewardError):  # The aggregator may have gone first.
-            self.flush()
+            self._flush()
         self._worker.close()
 
     def _make_room(self, size: int) -> int:
@@ -182,7 +184,7 @@ class Sending:
         return position
 
     def round_trip(self) -> None:
-        """Reads how much of the ring the receiver has taken."""
+        """Read how much of the ring the receiver has taken."""
         address = ctypes.addressof(self._count)
         self._finish(self._ucp.get_nbx(self._endpoint, address, _TAKEN.size, self._area, self._key, NO_OPTIONS))
         self._taken = max(self._taken, self._count.value)
@@ -200,7 +202,7 @@ class Sending:
                     raise self._member.waited_too_long()
                 # Not every completion wakes us: a card's own acknowledgement of a write does not.
                 woken = self._events.poll(1 + 1000 * min(waited, 0.1)) if self._worker.may_sleep() else []
-                if any(descriptor == self._member.fileno() for descriptor, _ in woken):
+                if any(descriptor == self._member.connection.fileno() for descriptor, _ in woken):
                     raise RewardError(f"{self._member.name} has lost the aggregator")
             ucp.request_free(request)
         ucp.check(status, f"send from {self._member.name}")

@@ -1,4 +1,4 @@
-"""Who sends to an aggregator. Each sender holds an authenticated TCP link to it, whose end tells of its death."""
+"""Keeps track of an aggregator's senders. Each holds an authenticated TCP link to it, whose end shows its death."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ END_OF_STREAM = bytes(4)
 
 
 class RewardError(Exception):
-    """The rewards cannot be trusted to be whole and right. The message names the sender."""
+    """Says that the rewards cannot be trusted to be whole and right. The message names the sender."""
 
 
 @dataclass(frozen=True)
 class Address:
-    """All that a sender needs. Pass it only by ways that other users cannot read."""
+    """Holds all that a sender needs. Pass it only by ways that other users cannot read."""
 
     host: str
     port: int
@@ -39,54 +39,59 @@ def _keep_alive(connection: socket.socket) -> None:
 
 
 class SenderRegistry:
+    """Admits `size` senders, numbers them as they join, and queues what they say as events."""
+
     def __init__(self, size: int, host: str, port: int = 0, secret: str | None = None) -> None:
         self.size = size
         self.names: list[str] = []
         self._channels: list[Channel] = []
         # The links that have gone over to the `tcp` transport, which reads them from then on. By sender.
         self.streams: dict[int, socket.socket] = {}
-        # Further descriptors that ring, by being readable.
-        self.other_bells: list[int] = []
+        # Further descriptors that end a wait by being readable.
+        self.other_wakeups: list[int] = []
         self._lock = threading.Lock()
         self._events: queue.SimpleQueue[tuple[int, Frame]] = queue.SimpleQueue()
         # Readable whenever there may be an event, so that one poll can wait for these and for a transport.
-        self.bell, self._clapper = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.ringing = False
+        self.wakeup, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.has_events = False
         secret = secret or os.urandom(32).hex()
         self._server = Server((host, port), bytes.fromhex(secret), silence_timeout_s=0)
         self.address = Address(host, self._server.port, secret)
 
     def open(self, **welcome: Any) -> None:
-        """Each sender is told its index, and these."""
+        """Start admitting senders. Each is told its index, and these fields."""
         self._welcome = welcome
         self._server.serve(self._serve)
 
-    def tell(self, index: int, kind: str, **fields: Any) -> None:
+    def send(self, index: int, kind: str, **fields: Any) -> None:
+        """Send a message to one sender, over the link by which it joined."""
         self._channels[index].send(kind, **fields)
 
     def events(self) -> list[tuple[int, Frame]]:
-        """A sender's last is `bye`, or `lost`."""
-        self.ringing = False
+        """Take the queued events, each with its sender's index. A sender's last is `bye`, or `lost`."""
+        self.has_events = False
         with contextlib.suppress(BlockingIOError):
-            os.read(self.bell, 1 << 16)
+            os.read(self.wakeup, 1 << 16)
         return [self._events.get() for _ in range(self._events.qsize())]
 
     def wait(self, timeout_s: float, *others: int) -> None:
+        """Sleep until there may be an event, one of the `others` is readable, or the time is up."""
         waiting = select.poll()
-        for descriptor in (self.bell, *self.other_bells, *others):
+        for descriptor in (self.wakeup, *self.other_wakeups, *others):
             waiting.register(descriptor, select.POLLIN)
         if any(descriptor not in others for descriptor, _ in waiting.poll(max(timeout_s, 0) * 1000)):
-            self.ringing = True
+            self.has_events = True
 
     def close(self) -> None:
+        """Stop listening, and hang up on every sender."""
         with self._lock:
             self._server.close()
             for channel in self._channels:
                 channel.hang_up()
             for connection in self.streams.values():
                 connection.close()
-            os.close(self.bell)
-            os.close(self._clapper)
+            os.close(self.wakeup)
+            os.close(self._wakeup_writer)
 
     def _serve(self, channel: Channel, hello: Frame) -> None:
         connection = channel.connection
@@ -120,16 +125,16 @@ class SenderRegistry:
         return index
 
     def publish(self, index: int, message: Frame) -> None:
-        """Add an event of this sender's, and ring."""
+        """Queue an event of this sender's, and wake whoever waits."""
         self._events.put((index, message))
         with self._lock, contextlib.suppress(BlockingIOError):
-            self.ringing = True
+            self.has_events = True
             if self._server.listening:
-                os.write(self._clapper, b".")
+                os.write(self._wakeup_writer, b".")
 
 
 class Member:
-    """A sender's end."""
+    """Joins a `SenderRegistry`, and holds the sender's end of the link."""
 
     def __init__(self, address: Address, name: str, timeout_s: float) -> None:
         self.address, self.name, self.timeout_s = address, name, timeout_s
@@ -147,13 +152,12 @@ class Member:
             self.connection.close()
             raise RewardError(f"the aggregator refuses {name}: {self.welcome['why']}")
 
-    def fileno(self) -> int:
-        return self.connection.fileno()
-
     def waited_too_long(self) -> RewardError:
+        """Return the error for an aggregator that has stopped reading."""
         return RewardError(f"the aggregator took nothing from {self.name} for {self.timeout_s:g} s")
 
     def close(self, cleanly: bool = True) -> None:
+        """End the link. Unless that is done `cleanly`, the aggregator takes this sender for dead."""
         if cleanly and self.streams:
             with contextlib.suppress(OSError):
                 self.connection.sendall(END_OF_STREAM, socket.MSG_NOSIGNAL)

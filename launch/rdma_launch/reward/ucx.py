@@ -1,4 +1,4 @@
-"""Just enough of UCX's libucp: one-sided writes, tagged notifications, and sleeping until there is work.
+"""Binds just enough of UCX's libucp: one-sided writes, tagged notifications, and sleeping until there is work.
 
 NIXL's own interface has no way to sleep until a notification comes, so only the UCX in its wheel is used.
 """
@@ -84,6 +84,8 @@ def _candidates() -> Iterator[str]:
 
 
 class Library:
+    """Has each of libucp's functions that we call as an attribute, without its `ucp_`."""
+
     def __init__(self, path: str) -> None:
         loaded = ctypes.CDLL(path)
         for name, (result, arguments) in _FUNCTIONS.items():
@@ -97,12 +99,14 @@ class Library:
         raise AttributeError(name)
 
     def check(self, status: int, what: str) -> None:
+        """Raise an error that says `what` UCX cannot do, if the status is a failure."""
         if status < 0:
             raise RewardError(f"UCX cannot {what}: {self._status_text(status).decode()}")
 
 
 @functools.cache
 def library() -> Library:
+    """Load the first libucp that has all the functions, once for the process."""
     with contextlib.suppress(OSError):
         # NIXL's wheel also loads the node's own, which must not bind to the wheel's libnl: that crashes at exit.
         ctypes.CDLL("libibverbs.so.1", os.RTLD_NOW)
@@ -113,7 +117,7 @@ def library() -> Library:
 
 
 def _words(*values: int) -> Any:
-    """A structure of UCX's: a mask of the fields that are set, and then the fields, each in eight bytes."""
+    """Build a structure of UCX's: a mask of the fields that are set, and then the fields, each in eight bytes."""
     return (c_uint64 * 32)(*values)
 
 
@@ -141,7 +145,7 @@ def _printed(print_info: Callable[[Any, Any], None], subject: Any) -> str:
 
 
 class Worker:
-    """A UCX context with one worker. With `needs_verbs`, it is an error if UCX can drive no card."""
+    """Holds a UCX context with one worker. With `needs_verbs`, it is an error if UCX can drive no card."""
 
     def __init__(self, settings: Mapping[str, str], variables: Mapping[str, str], needs_verbs: bool = False) -> None:
         ucp = self.ucp = library()
@@ -168,14 +172,14 @@ class Worker:
         self.descriptor = descriptor.value
 
     def may_sleep(self) -> bool:
-        """If so, `descriptor` becomes readable at the next event."""
+        """Say whether UCX has no work left. If so, `descriptor` becomes readable at the next event."""
         status = self.ucp.worker_arm(self.handle)
         if status != _BUSY:
             self.ucp.check(status, "wait for events")
         return bool(status != _BUSY)
 
     def share(self, size: int) -> tuple[memoryview, dict[str, Any]]:
-        """Registered memory, and what a peer needs to write into it. UCX allocates it, so that it can be shared."""
+        """Return registered memory, and what a peer needs to write into it. UCX allocates it, so it can be shared."""
         ucp = self.ucp
         wanted = _words(2 | 4, 0, size, _ALLOCATE)
         ucp.check(ucp.mem_map(self._context, wanted, byref(self._memory)), f"register {size >> 20} MiB")
@@ -191,7 +195,7 @@ class Worker:
         return memoryview((ctypes.c_ubyte * size).from_address(found[1])).cast("B"), access
 
     def connect(self, access: Mapping[str, Any]) -> tuple[int | None, int | None]:
-        """The endpoint, and the key to the peer's memory."""
+        """Return an endpoint to the peer that `share` described, and the key to its memory."""
         ucp, endpoint = self.ucp, c_void_p()
         peer = ctypes.create_string_buffer(bytes.fromhex(access["worker"]))
         handler = ctypes.cast(_IGNORE_FAILURE, c_void_p).value or 0
@@ -205,6 +209,7 @@ class Worker:
         return data_lanes(_printed(self.ucp.ep_print_info, endpoint))
 
     def close(self) -> None:
+        """Free whatever has been set up, last first, and end the threads that made it."""
         if self._key:
             self.ucp.rkey_destroy(self._key)
         if self.handle:
@@ -234,6 +239,6 @@ def lists_verbs(printed: str) -> bool:
 
 
 def data_lanes(printed: str) -> str:
-    """From `lane[0]: 2:tcp/eth0.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#0 am`. Others only set up and watch."""
+    """Return the lanes that carry data, such as `lane[0]: 2:tcp/eth0.0 md[1] ... am`. Others only set up and watch."""
     lanes = re.findall(r"lane\[[0-9]+\]: *[0-9]+:([^/\s]+/\S+?)(?:\.[0-9]+)? md.*\b(?:am|rma|rma_bw)\b", printed)
     return ",".join(dict.fromkeys(lanes)) or "unknown"

@@ -1,10 +1,8 @@
-"""What UCX may use for rewards, decided from the environment alone: loading UCX takes a good part of a second.
+"""Decides what UCX may use for rewards, from the environment alone: loading UCX takes a good part of a second.
 
 UCX's TCP transport listens on a port, and lets any caller write to the process's memory. So it is used only where
 `ucx` is named. `auto` keeps UCX to verbs and shared memory.
 """
-
-from __future__ import annotations
 
 import os
 import re
@@ -37,7 +35,7 @@ def variables() -> dict[str, str]:
         # Connections on a card are set up by datagrams. This check takes their IP version from a field that only
         # NVIDIA's cards fill, and so drops them all on other RoCE cards, and on Soft-RoCE.
         "UCX_UD_VERBS_ETH_DGID_CHECK": "n",
-        # UCX may abort the process when a datagram stays unanswered. We keep the time, and the roster tells of deaths.
+        # UCX may abort the process when a datagram stays unanswered. We keep the time, and the registry reports deaths.
         "UCX_UD_TIMEOUT": "1000000m",
     }
     for ucx_name, nccl_name in _AS_NCCL.items():
