@@ -4,9 +4,17 @@ from dataclasses import replace
 
 import pytest
 
+from rdma_launch.errors import LaunchError
+from rdma_launch.job import resume
 from rdma_launch.job.load import load_job
+from rdma_launch.job.resolve import Target
+from rdma_launch.job.resume_point import Request
 from rdma_launch.job.reward_files import with_reward_copies
+from rdma_launch.job.submit import prepare
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.run.record import read_record
+from rdma_launch.site_file import Site
+from rdma_launch.util.files import write_json
 
 KEY = "reward.custom_reward_function.path"
 # As VERL loads it.
@@ -80,3 +88,34 @@ def test_a_neighbour_does_not_hide_an_installed_module(tmp_path, load):
 def test_what_is_no_file_here_is_left_alone(tmp_path, load, path):
     loaded = load(f"name: x\nverl: {{{KEY}: '{path}'}}")
     assert with_reward_copies(loaded, RunFolder(tmp_path / "run"), print).verl == loaded.verl
+
+
+def as_0_1_0_wrote_it(entry):
+    text = entry.read_text().replace("rdma_launch.verl_plugin.reward_copy", "rdma_launch.run.reward_copy")
+    assert text != entry.read_text()
+    entry.write_text(text)
+    return text
+
+
+def test_the_entry_of_an_earlier_release_runs_the_runs_copies(run):
+    as_0_1_0_wrote_it(run.path / "reward/rdma_launch_entry.py")
+    assert score_after_resume(run)[0] == "['old', 'old', 'old', 1, 'data']\n"
+
+
+def test_a_resume_that_fails_puts_the_earlier_entry_back(tmp_path, load, monkeypatch):
+    (tmp_path / "reward.py").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    folder, entry = RunFolder(tmp_path / "run"), tmp_path / "run/reward/rdma_launch_entry.py"
+    loaded = load(f"name: x\ncpus_per_node: 1\nmemory: 1G\nverl: {{{KEY}: reward.py}}")
+    prepare(folder, loaded, Target(Site(), site_chosen=True))
+    write_json(folder.record, {**read_record(folder), "state": "failed"})
+    before = as_0_1_0_wrote_it(entry)
+
+    def refuse(*_):
+        assert entry.read_text() != before
+        raise LaunchError.of("Slurm refuses")
+
+    monkeypatch.setattr(resume, "queue_again", refuse)
+    with pytest.raises(LaunchError, match="Slurm refuses"):
+        resume.resume(resume.plan_resume(folder, [], None, Request(), print), False, print)
+    assert entry.read_text() == before

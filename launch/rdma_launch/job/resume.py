@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -16,10 +15,11 @@ from rdma_launch.job.resume_point import Request, ResumePoint, choose_resume_poi
 from rdma_launch.job.resume_settings import advice_for, settled_for
 from rdma_launch.job.reward_files import reward_copies_in, with_reward_copies
 from rdma_launch.job.submit import Standby, fill, with_shapes
+from rdma_launch.plan import read_plan
 from rdma_launch.run.folder import RunFolder, require_own
 from rdma_launch.run.index import remember
 from rdma_launch.run.queueing import queue_again
-from rdma_launch.run.record import ENDED, Record, close_lost_attempt, new_recovery, read_record
+from rdma_launch.run.record import ENDED, Record, Status, close_lost_attempt, new_recovery, read_record
 from rdma_launch.run.status import statuses
 from rdma_launch.run.submission import Submission
 from rdma_launch.site_file import Site, named_site_file
@@ -46,17 +46,16 @@ def plan_resume(
     """Take the job as it was submitted, and not as its file may be now."""
     require_own(folder.path, "It would run that user's commands as you. To do so, resume a copy of your own.")
     submission, status = Submission.read(folder), _require_ended(folder)
+    plan = read_plan(folder.plan)
     try:
-        plan = json.loads(folder.plan.read_bytes())
-        workdir, local, site = Path(plan["workdir"]), plan["local"], Site(**plan["site"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        site = Site(**plan.site)
+    except TypeError as error:
         raise InputError.of(f"cannot read {folder.plan}: {error}", "Give a folder that `submit` made.") from None
-    kept = plan["site_chosen"] and not named_site_file(site_file)
-    target = Target(site, True, local) if kept else Target.find(site_file, local)
-    target = replace(target, hcas=plan.get("hcas", ()))
+    kept = plan.site_chosen and not named_site_file(site_file)
+    target = replace(Target(site, True, plan.local) if kept else Target.find(site_file, plan.local), hcas=plan.hcas)
 
     def job_with(assignments: Sequence[str]) -> LoadedJob:
-        return replace(load_job(folder.job, assignments, defaults=False), folder=workdir)
+        return replace(load_job(folder.job, assignments, defaults=False), folder=Path(plan.workdir))
 
     before, loaded, completed = job_with([]), job_with(assignments), status["state"] == "completed"
     if completed and not (assignments or request.goes_back):
@@ -90,7 +89,7 @@ def resume(
         raise LaunchError.of(f"cannot set up the attempt: {error}", "Check the run folder's disk.") from None
 
 
-def _require_ended(folder: RunFolder) -> Record:
+def _require_ended(folder: RunFolder) -> Status:
     status = statuses([folder])[0]
     if status["state"] not in ENDED or status["warning"]:
         state = f"may still be in the queue: {status['warning']}" if status["warning"] else f"is {status['state']}"

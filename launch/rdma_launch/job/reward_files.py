@@ -6,6 +6,7 @@ import ast
 import contextlib
 import json
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -25,9 +26,10 @@ _KEYS = {
     "reward.reward_manager.module.path": "reward-manager",
 }
 _ENTRY, _LIST = "rdma_launch_entry.py", "copies.json"
+_IMPORT = "from rdma_launch.verl_plugin.reward_copy import run_copy"
 _ENTRY_TEXT = """\
 # Written by rdma-launch. VERL loads this, and it runs the copies that lie beside it.
-from rdma_launch.verl_plugin.reward_copy import run_copy
+{import_line}
 
 run_copy(globals(), {original!a}, {copies!a}, {modules!a})
 """
@@ -42,6 +44,7 @@ def with_reward_copies(loaded: LoadedJob, folder: RunFolder, warn: Callable[[str
             continue
         original, copies = Path(os.path.abspath(loaded.folder / os.path.expanduser(text))), folder.path / name
         if (copies / _ENTRY).exists() and verl[key].value.place.file == str(folder.job):
+            _renew_entry(copies / _ENTRY)
             if changed := next(_changed(copies), None):
                 warn(f"{changed} has changed, but the run keeps its copy. To take it, add --set verl.{key}={text}")
         elif original.is_file():
@@ -68,7 +71,13 @@ def _copy(original: Path, workdir: Path, folder: Path) -> None:
         replace_file(folder / copy, content)
     write_json(folder / _LIST, copies)
     named = {name: str(path) for name, path in modules.items()}
-    replace_file(folder / _ENTRY, _ENTRY_TEXT.format(original=str(original), copies=copies, modules=named).encode())
+    text = _ENTRY_TEXT.format(import_line=_IMPORT, original=str(original), copies=copies, modules=named)
+    replace_file(folder / _ENTRY, text.encode())
+
+
+def _renew_entry(entry: Path) -> None:
+    """Make an entry of an earlier release import from this one, in which the module may have another name."""
+    replace_file(entry, re.sub(rb"(?m)^from \S+ import run_copy$", _IMPORT.encode(), entry.read_bytes()))
 
 
 def _changed(folder: Path) -> Iterator[str]:
