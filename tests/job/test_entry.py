@@ -2,9 +2,7 @@ import pytest
 
 from rdma_launch.errors import InputError
 from rdma_launch.job.checks import key_problems
-from rdma_launch.job.entry import program_of
-from rdma_launch.job.resolve import Target
-from rdma_launch.job.verl import verl_launch
+from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site
 
@@ -25,7 +23,7 @@ from rdma_launch.site_file import Site
 )
 def test_the_program_and_its_config_become_arguments(load, tmp_path, keys, arguments):
     (tmp_path / "beside.yaml").touch()
-    program = program_of(load(f"name: a\nverl: {{}}\n{keys}"))
+    program = load(f"name: a\nverl: {{}}\n{keys}").verl_job.program
     assert program.arguments == arguments.replace("JOB", str(tmp_path)).split()
 
 
@@ -54,7 +52,7 @@ def test_the_launcher_reads_pools_and_the_rollout_from_a_config_file(load, tmp_p
         "actor_rollout_ref: {rollout: {name: sglang}}"
     )
     job = load("name: a\nnodes: 3\ngpus_per_node: 4\nconfig: mine.yaml\nverl: {}")
-    texts = verl_launch(job, RunFolder(tmp_path)).texts
+    texts = resolve(job, RunFolder(tmp_path), Target(Site())).plan.verl_overrides
     assert texts["trainer.nnodes"] == "trainer.nnodes=2" and "actor_rollout_ref.rollout.name" not in texts
 
 

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdma_launch.job.verl import verl_launch
+from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.site_file import Site
 from rdma_launch.verl.pools import allocation_for, pools_of
 
 SEPARATE = "trainer.v1.trainer_mode=separate_async actor_rollout_ref.rollout.nnodes=1"
@@ -61,6 +62,6 @@ def test_an_allocation_leaves_the_trainer_at_least_its_share(trainer_nodes, trai
 @pytest.mark.parametrize(("nodes", "trainer_nodes", "pretend_gpus"), [(1, 1, 2), (2, 1, 1), (3, 2, 1)])
 def test_on_the_cpu_ray_has_room_for_every_pool(load, nodes, trainer_nodes, pretend_gpus):
     keys = "{trainer.v1.trainer_mode: separate_async, actor_rollout_ref.rollout.nnodes: 1}"
-    launch = verl_launch(load(f"name: a\nnodes: {nodes}\nverl: {keys}"), RunFolder(Path("/run")))
-    assert launch.texts["trainer.nnodes"] == f"trainer.nnodes={trainer_nodes}"
-    assert (launch.ray_gpus, launch.ray_min_cpus) == (pretend_gpus, 3 * pretend_gpus + 3)
+    plan = resolve(load(f"name: a\nnodes: {nodes}\nverl: {keys}"), RunFolder(Path("/run")), Target(Site())).plan
+    assert plan.verl_overrides["trainer.nnodes"] == f"trainer.nnodes={trainer_nodes}"
+    assert (plan.ray_gpus, plan.ray_min_cpus) == (pretend_gpus, 3 * pretend_gpus + 3)

@@ -2,13 +2,15 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 
 from rdma_launch.errors import LaunchError
 from rdma_launch.job.load import load_job
-from rdma_launch.job.resume_settings import advice_to_train_on, settled, settled_for, with_the_steps_deciding
+from rdma_launch.job.resume_settings import settled_for, with_the_steps_deciding
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.verl.resume_rules import advice_to_train_on, checked_changes
 
 A = "actor_rollout_ref"
 STEPS, EPOCHS = "trainer.total_training_steps", "trainer.total_epochs"
@@ -30,7 +32,9 @@ def resume(tmp_path):
             (checkpoint / role).mkdir(parents=True, exist_ok=True)
             (checkpoint / role / "model_world_size_1_rank_0.pt").touch()
         new = load_job(job, [it if it.startswith("nodes") else f"verl.{it}" for it in sets])
-        return settled(load_job(job).verl, with_the_steps_deciding(new), checkpoint, True, finished)
+        new = with_the_steps_deciding(new)
+        changed = checked_changes(load_job(job).verl, new.verl_job, checkpoint, True, finished)
+        return replace(new, changed_since_checkpoint=changed)
 
     return resume
 
@@ -97,7 +101,7 @@ def test_the_critic_megatron_and_sft_have_their_own(resume, change, more):
 
 
 def test_the_advice_replaces_the_epochs_that_ended_the_run(resume, tmp_path):
-    advice = advice_to_train_on(resume(), 8)
+    advice = advice_to_train_on(resume().verl_job, 8)
     assert advice == f"To train on, add --set verl.{STEPS}=N, with N above 8."
     job = resume(f"{STEPS}=9", finished=True)
     (tmp_path / "stored.yaml").write_text(job.as_yaml())

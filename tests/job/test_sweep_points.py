@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.errors import InputError
-from rdma_launch.job.checkpoint_folder import stated_folder
 from rdma_launch.job.load import load_job
 from rdma_launch.job.sweep import grid, refuse_shared_checkpoints, split_values
 from rdma_launch.run.sweep import label_of
@@ -93,4 +92,4 @@ def test_points_are_refused_only_where_their_checkpoints_would_meet(tmp_path, fo
 def test_no_interpolation_breaks_the_search_for_a_folder(tmp_path_factory, text):
     job = tmp_path_factory.mktemp("job") / "job.yaml"
     job.write_text(json.dumps({"name": "a", "verl": {"trainer.default_local_dir": f"ckpt/{text}"}}))
-    assert stated_folder(load_job(job), Site()).startswith(str(job.parent / "ckpt"))
+    assert load_job(job).checkpoint_config(Site()).folder().startswith(str(job.parent / "ckpt"))

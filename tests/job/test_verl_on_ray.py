@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rdma_launch.job.checks.verl_on_ray import verl_on_ray_problems
+from rdma_launch.verl.job_rules import job_problems
 
 POOL = {"reward.reward_model": {"enable_resource_pool": True, "nnodes": 1}}
 VARIABLE = "+ray_kwargs.ray_init.runtime_env.env_vars."
@@ -31,5 +31,5 @@ VARIABLE = "+ray_kwargs.ray_init.runtime_env.env_vars."
 )
 def test_keys_that_would_fail_only_in_the_allocation(load, verl, more, found):
     job = load(json.dumps({"name": "a", "nodes": 2, "gpus_per_node": 8, "verl": verl, **more}))
-    problems = [(it.severity, found and found[1] in it.message) for it in verl_on_ray_problems(job)]
+    problems = [(it.severity, found and found[1] in it.message) for it in job_problems(job.verl_job)]
     assert problems == ([(found[0], True)] if found else [])

@@ -29,8 +29,9 @@ from labkit.enclosure import LabError
 from labkit.lab import Lab
 from rdma_launch.agent.environment import PLUGIN_MODULE, VLLM_ON_THE_CPU
 from rdma_launch.job.load import load_job
-from rdma_launch.job.verl import verl_launch
+from rdma_launch.job.resolve import Target, resolve
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.site_file import Site
 
 _ROOT = Path(__file__).resolve().parents[2]
 _KEYS = ["nodes=2", f"cpus_per_node={CPUS}", "memory=4G", "setup=[]"]
@@ -99,9 +100,9 @@ def ours(stack: Stack, lab: Lab, folder: Path) -> Path:
 
 
 def stock(stack: Stack, lab: Lab, folder: Path) -> Path:
-    verl = verl_launch(load_job(folder / "job.yaml", stack.job_keys), RunFolder(folder / "run"))
-    keys = [text for key, text in verl.texts.items() if "rdma_launch" not in f"{key}={text}"]
-    (folder / "driver.sh").write_text(shlex.join(["python", *verl.program.arguments, *keys]))
+    plan = resolve(load_job(folder / "job.yaml", stack.job_keys), RunFolder(folder / "run"), Target(Site())).plan
+    keys = [text for key, text in plan.verl_overrides.items() if "rdma_launch" not in f"{key}={text}"]
+    (folder / "driver.sh").write_text(shlex.join(["python", *plan.verl_program.arguments, *keys]))
     variables = {
         "VERL_PLATFORM": "cpu",
         "VERL_ENGINE_DEVICE": "cuda",
@@ -116,7 +117,7 @@ def stock(stack: Stack, lab: Lab, folder: Path) -> Path:
         **(VLLM_ON_THE_CPU if stack.keys else {}),
     }
     exports = shlex.join(["export", *(f"{name}={value}" for name, value in variables.items())])
-    head = script_head(f"--num-cpus={verl.ray_min_cpus} --num-gpus=1", str(stack.python))
+    head = script_head(f"--num-cpus={plan.ray_min_cpus} --num-gpus=1", str(stack.python))
     (folder / "job.sbatch").write_text(f"{head}{exports}\n{SYMMETRIC_RUN}")
     lab.run("sbatch", "--nodes=2", "--output=job.log", "job.sbatch", cwd=folder)
     return folder / "metrics.jsonl"

@@ -26,13 +26,13 @@ from rdma_launch.errors import LaunchError
 from rdma_launch.job import hub_download, staged
 from rdma_launch.job.checks.container import entry_here, why_closed
 from rdma_launch.job.defaults import read_defaults
-from rdma_launch.job.hub import OFFLINE_VARIABLES, HubModel, hub_cache, hub_models, job_variables, snapshot
+from rdma_launch.job.hub import OFFLINE_VARIABLES, HubModel, hub_cache, hub_models, snapshot
 from rdma_launch.job.interpreter import container_plan, job_python
 from rdma_launch.job.load import LoadedJob, with_staged
-from rdma_launch.job.verl import named_files
 from rdma_launch.recipes import PREPARE_DATA, is_recipes_script
 from rdma_launch.site_file import Site
 from rdma_launch.util.files import read_object, write_json
+from rdma_launch.verl.job import named_files
 from rdma_launch.verl.overrides import flatten
 
 _TIMEOUT_S = 60
@@ -52,7 +52,7 @@ class Item:
 class Fetcher:
     def __init__(self, loaded: LoadedJob, site: Site) -> None:
         self._loaded, self._site = loaded, site
-        variables = job_variables(loaded, site)
+        variables = loaded.variables(site)
         self.hub_cache = hub_cache(variables, loaded.folder)
         self._env = {name: value for name, value in variables.items() if name not in OFFLINE_VARIABLES}
         self._env["HF_HUB_CACHE"] = str(self.hub_cache)

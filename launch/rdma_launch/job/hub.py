@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.site_file import Site
 from rdma_launch.util.files import entries, read, read_object
 from rdma_launch.util.values import Place
 
@@ -33,10 +32,6 @@ class HubModel:
     @property
     def needs_weights(self) -> bool:
         return not self.key.endswith(("tokenizer_path", "hf_config_path"))
-
-
-def job_variables(loaded: LoadedJob, site: Site) -> dict[str, str]:
-    return {**os.environ, **site.env, **loaded.job.env}
 
 
 def hub_models(loaded: LoadedJob) -> Iterator[HubModel]:

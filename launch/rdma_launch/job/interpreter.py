@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Literal
 
 from rdma_launch.container import Bind, checkouts_on, is_path
-from rdma_launch.job.entry import program_of
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.verl import named_files, text_of
 from rdma_launch.plan import ContainerPlan
 from rdma_launch.site_file import Site
-from rdma_launch.verl.overrides import flatten
+from rdma_launch.verl.job import named_files
+from rdma_launch.verl.overrides import flatten, text_of
 
 RUNNER_MODULES = {"ray": ["ray"], "torchrun": ["torch"], "none": []}
 _FALL_BACK = 'command -v -- "$RDMA_LAUNCH_PYTHON" >/dev/null || RDMA_LAUNCH_PYTHON=python3\n'
@@ -81,10 +80,10 @@ def container_plan(loaded: LoadedJob) -> ContainerPlan | None:
         return [whole(path)] if path and "://" not in path else []
 
     # A reward function runs as a copy, and still reads the files beside its original.
-    as_typed = flatten(loaded.source.find("verl")) if loaded.job.verl is not None else {}
+    as_typed = flatten(loaded.source.find("verl")) if loaded.job.is_verl else {}
     named = [path for keys in (as_typed, loaded.verl) for _, path, _ in named_files(keys)]
     files = [whole(os.path.dirname(path) if path.endswith(".py") else path) for path in dict.fromkeys(named)]
-    program = program_of(loaded)
+    program = loaded.verl_job.program
     files += filter(None, [program.file and os.path.dirname(program.file), program.config_folder])
     files += checkouts_on(loaded.job.env, loaded.folder)
     return ContainerPlan(

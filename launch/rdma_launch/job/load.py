@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,9 +22,12 @@ from rdma_launch.job.model import OPTIONAL_OWN_OPTIONS, Container, Job, Profile,
 from rdma_launch.job.secrets import as_stored, holders_of_secrets, with_marks_filled, with_secrets_withheld
 from rdma_launch.job.source import parse, read_file
 from rdma_launch.job.staged import with_staged_data, with_staged_image
+from rdma_launch.site_file import Site
 from rdma_launch.slurm.formats import gpus_in_gres
 from rdma_launch.util.secrets import MARK
 from rdma_launch.util.values import Place, Value
+from rdma_launch.verl.checkpoint_config import CheckpointConfig
+from rdma_launch.verl.job import Profiling, VerlJob, program_of
 from rdma_launch.verl.overrides import VERL_SECTIONS, Override, Overrides, flatten
 
 _ONE_EACH = "Submit a job for each value, with --set."
@@ -34,6 +38,7 @@ _SECTIONS: dict[tuple[str | int, ...], type[Section]] = {
     ("profile",): Profile,
     ("timeouts",): Timeouts,
 }
+_FOR_VERL = {"name", "nodes", "gpus_per_node", "retries", "rdma", "preflight", "reward_transport", "entry"}
 _MOST_SHOWN = 50
 _AS_TYPED = ("env", "command", "setup")
 _USUAL_MISTAKES = {"gpus": "gpus_per_node", "cpus": "cpus_per_node", "mem": "memory", "nnodes": "nodes"}
@@ -60,6 +65,27 @@ class LoadedJob:
     folder: Path
     # On a resume, the keys of VERL that differ from those of the job that saved the checkpoint.
     changed_since_checkpoint: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def verl_job(self) -> VerlJob:
+        """The job as the `verl` package takes it. For a `command`, it has no keys."""
+        job, is_sft = self.job, self.job.runner == "torchrun"
+        program, in_config = program_of(job.entry, job.config, is_sft, self.folder), {}
+        if program.config_file:
+            # Hydra reads more than we do, and `check` asks it.
+            with contextlib.suppress(InputError):
+                in_config = flatten(read_file(Path(program.config_file)))
+        keys = job.model_dump(include=_FOR_VERL)
+        profile = Profiling(**job.profile.model_dump()) if job.profile else None
+        return VerlJob(self.source, self.folder, program, is_sft, self.verl, in_config, **keys, profile=profile)
+
+    def variables(self, site: Site) -> dict[str, str]:
+        """Return the environment that the job will get: this shell's, under the site's and the job's own."""
+        return {**os.environ, **site.env, **self.job.env}
+
+    def checkpoint_config(self, site: Site) -> CheckpointConfig:
+        """Return where the job's keys put its checkpoints, in that environment."""
+        return CheckpointConfig(self.verl_job, self.variables(site))
 
     def place(self, *path: str | int) -> Place:
         return self.source.find(*path).place
@@ -121,7 +147,7 @@ def validated(source: Value, folder: Path) -> LoadedJob:
 
     def loaded_from(keys: dict[str, Any]) -> LoadedJob:
         job = Job.model_validate(keys)
-        verl = flatten(source.find("verl")) if job.verl is not None else {}
+        verl = flatten(source.find("verl")) if job.is_verl else {}
         return LoadedJob(job, verl, source, folder)
 
     try:
@@ -164,16 +190,16 @@ def _strip(value: Value, section: str) -> Any:
 def _contradictions(loaded: LoadedJob) -> Iterator[Finding]:
     job, place = loaded.job, loaded.place
     named = [key for key in ("entry", "config") if getattr(job, key)]
-    if job.verl is None and named:
+    if not job.is_verl and named:
         fix = "Remove it: a `command` is run as it is." if job.command else "Add `verl`, if only as `verl: {}`."
         yield place(named[0]).problem(f"`{named[0]}` is for a `verl` job", fix)
-    elif job.verl is None and job.command is None:
+    elif not job.is_verl and job.command is None:
         yield place().problem("the job has nothing to run", "Add `verl` (VERL's keys) or `command` (a program).")
-    if job.verl is not None and job.command is not None:
+    if job.is_verl and job.command is not None:
         yield place("command").problem("both `verl` and `command` are given", "Keep one.")
-    if job.verl is not None and job.runner == "none":
+    if job.is_verl and job.runner == "none":
         yield place("runner").problem("`verl` runs on Ray", "Remove `runner`, or write `torchrun` for the SFT trainer.")
-    if job.verl is not None and "VERL_FILE_LOGGER_PATH" in job.env:
+    if job.is_verl and "VERL_FILE_LOGGER_PATH" in job.env:
         fix = "Remove it: that file is logs/attempt-N/verl-metrics.jsonl in the run folder."
         yield place("env", "VERL_FILE_LOGGER_PATH").problem("the launcher sets VERL_FILE_LOGGER_PATH", fix)
     if job.gpu_type and not job.gpus_per_node:
@@ -183,9 +209,9 @@ def _contradictions(loaded: LoadedJob) -> Iterator[Finding]:
     for option, fix in OPTIONAL_OWN_OPTIONS.items():
         if job.sbatch.get(option, "false").lower() != "false":
             yield place("sbatch", option).problem(f"`sbatch.{option}` can only be false, to leave it out", fix)
-    if job.reward_transport not in ("auto", "stock") and job.verl is not None and job.runner == "torchrun":
+    if job.reward_transport not in ("auto", "stock") and job.is_verl and loaded.verl_job.is_sft:
         yield place("reward_transport").problem("the SFT trainer has no rewards", "Remove `reward_transport`.")
-    if job.reward_transport not in ("auto", "stock") and job.verl is None:
+    if job.reward_transport not in ("auto", "stock") and not job.is_verl:
         fix = "Remove it. A `command` chooses for itself, with `rdma_launch.reward`."
         yield place("reward_transport").problem("`reward_transport` is for a `verl` job", fix)
 

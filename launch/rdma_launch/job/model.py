@@ -177,3 +177,7 @@ class Job(Section):
     config: Annotated[SlurmText, AfterValidator(_config)] | None = None
     command: Annotated[list[Argument], Field(min_length=1)] | None = None
     runner: Annotated[Literal["ray", "torchrun", "none"], BeforeValidator(_lower)] = "ray"
+
+    @property
+    def is_verl(self) -> bool:
+        return self.verl is not None

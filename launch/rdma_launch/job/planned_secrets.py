@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from rdma_launch.job.entry import program_of
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.secrets import NOT_STORED, as_stored, holders_of_secrets, secrets_of, site_env_withheld
 from rdma_launch.plan import PPO_MODULE
@@ -66,7 +65,7 @@ def _off_the_command_line(loaded: LoadedJob, env: dict[str, str]) -> Overrides:
 
     On the command line other users would see it, and Hydra would copy it into the run folder.
     """
-    program, verl = program_of(loaded), {}
+    program, verl = loaded.verl_job.program, {}
     for key, override in loaded.verl.items():
         secrets, for_ray = secrets_of(override.value), _RAY_INIT.match(key)
         stored = as_stored(override.value)

@@ -12,13 +12,11 @@ from pathlib import Path
 
 from rdma_launch.errors import InputError
 from rdma_launch.job.defaults import read_defaults
-from rdma_launch.job.entry import program_of
 from rdma_launch.job.interpreter import JobPython, container_plan, job_python
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.model import Job
 from rdma_launch.job.planned_secrets import withhold
-from rdma_launch.job.verl import named_files, profiler_of, ray_cpus_for_verl, verl_launch
-from rdma_launch.plan import JOB_PYTHON, SFT_MODULE, SHELL_STATE_VARIABLE, STOCK_SFT_MODULE, Plan
+from rdma_launch.plan import SFT_MODULE, SHELL_STATE_VARIABLE, STOCK_SFT_MODULE, Plan
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site, find_site, named_site_file, site_file_in_use
 from rdma_launch.slurm.formats import (
@@ -32,6 +30,7 @@ from rdma_launch.slurm.formats import (
 )
 from rdma_launch.slurm.nodes import NodeShape
 from rdma_launch.util.secrets import restored_by_bash
+from rdma_launch.verl.launch import ray_cpus_for_verl, starts_verl, with_verl
 
 CPUS_PER_GPU = 8
 MEMORY_PER_GPU_MIB = 64 * 1024
@@ -124,18 +123,11 @@ def run_folder_for(name: str, chosen: Path | None) -> RunFolder:
 def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
     loaded, site, carriers = withhold(loaded, target.site)
     job = loaded.job
-    verl = verl_launch(loaded, folder) if job.verl is not None else None
-    command = [JOB_PYTHON, *verl.program.arguments, *verl.texts.values()] if verl else job.command or []
+    command = job.command or []
     if job.runner == "torchrun":
         # Started by its own name, VERL's SFT trainer would turn NCCL's log off.
         command = [SFT_MODULE if word == STOCK_SFT_MODULE else word for word in command]
-    # Many users start VERL from a script or a module of their own, which we know by its overrides.
-    own_verl = any(re.match(r"verl\.|\+*(actor_rollout_ref|trainer)\.[\w.]+=", word) for word in command)
     options = sbatch_options(job, folder, target.site, target.shapes)
-    # VERL opens a critic or a reward model only when it is turned on.
-    needed = [
-        [key, path] for key, path, _ in named_files(loaded.verl) if not re.match(r"critic|(reward\.)?reward_model", key)
-    ]
     plan = Plan(
         name=job.name,
         run_dir=str(folder.path),
@@ -161,27 +153,20 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
         stall_timeout_s=job.timeouts.stall,
         preflight=job.preflight,
         # A program of the user's own may set variables before it imports torch.
-        preload=job.preload and verl is not None and job.runner == "ray",
+        preload=job.preload and job.is_verl and job.runner == "ray",
         retries=job.retries,
         sbatch=dict(options),
-        verl=verl is not None,
-        verl_overrides=verl.texts if verl else {},
-        verl_given=list(loaded.verl),
         verl_changed=list(loaded.changed_since_checkpoint),
-        verl_files=needed,
-        verl_program=program_of(loaded),
-        verl_wrapped={key: str(it) for key, it in loaded.verl.items() if verl and verl.overrides[key] != it},
-        verl_plugin=bool(verl and verl.needs_plugin),
-        verl_on_cpu=bool(verl and verl.on_cpu),
-        uses_vllm=bool(verl and verl.uses_vllm),
-        ray_gpus=verl.ray_gpus if verl else job.gpus_per_node,
-        ray_min_cpus=verl.ray_min_cpus if verl else own_verl * ray_cpus_for_verl(job.gpus_per_node),
+        verl_program=loaded.verl_job.program,
+        ray_gpus=job.gpus_per_node,
+        ray_min_cpus=ray_cpus_for_verl(job.gpus_per_node) if starts_verl(command) else 0,
         hcas=list(target.hcas),
         container=container_plan(loaded),
-        processes_per_node=verl.workers_per_node if verl else job.gpus_per_node or 1,
-        profiler=profiler_of(loaded, verl),
-        needs_wandb_key=bool(verl and verl.needs_wandb_key),
+        processes_per_node=job.gpus_per_node or 1,
+        profiler=job.profile.tool if job.profile else None,
     )
+    if job.is_verl:
+        plan = with_verl(plan, loaded.verl_job)
     script = render_script(options, folder, plan.workdir, job_python(loaded, target.site), job.setup)
     return Resolved(plan, options, script, carriers)
 
@@ -230,7 +215,7 @@ def default_share(job: Job, site: Site, shapes: Sequence[NodeShape]) -> tuple[in
     if gpus and shapes and not fitting:
         return None, None  # So that Slurm's refusal is about the GPUs, and not about a guess of ours.
     if not gpus:
-        cpus, memory = _WITHOUT_GPUS["verl" if job.verl is not None else job.runner]
+        cpus, memory = _WITHOUT_GPUS["verl" if job.is_verl else job.runner]
         cpus = min([cpus, *(shape.cpus for shape in fitting)])
         memory = min([memory, *(shape.memory_mib for shape in fitting)])
     else:

@@ -7,24 +7,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from rdma_launch.errors import InputError, LaunchError, name_some
-from rdma_launch.job.checkpoint_folder import first_checkpoint, saves, stated_folder
-from rdma_launch.job.checks.checkpoints import later_checkpoints
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.verl import text_of
 from rdma_launch.run.checkpoints import attempts_that_saved, checkpoints_of, newest_checkpoint, users_folder
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.metrics import last_step
-from rdma_launch.run.record import Record
+from rdma_launch.run.record import AttemptRecord, GoingBack, Record
 from rdma_launch.site_file import Site
 from rdma_launch.util.files import entries, tail
+from rdma_launch.verl.checkpoint_config import later_checkpoints
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints, step_of
-from rdma_launch.verl.overrides import literal
+from rdma_launch.verl.overrides import literal, text_of
 
 # VERL logs this with each step that it saves.
-_SIGN_OF_A_SAVE = b'"timing_s/save_checkpoint"'
+_SAVE_METRIC = b'"timing_s/save_checkpoint"'
 _SEARCHED_METRICS_BYTES = 32 << 20
 # A file's time is coarser than ours, and may be its server's.
 _CLOCK_SLACK_S = 2
@@ -49,7 +46,7 @@ class ResumePoint:
 
     checkpoint: Path | None
     # For `run.json`: the last step that stays in the metrics, and the last of the run folder's checkpoints.
-    going_back: dict[str, Any] | None = None
+    going_back: GoingBack | None = None
     # More for `--set`.
     assignments: list[str] = field(default_factory=list)
 
@@ -70,10 +67,10 @@ def choose_resume_point(
     else:
         point = chooser.back_at(named or chooser.checkpoint_of(request.from_step or 0))
     theirs = users_folder(folder, chooser.configured.path)
-    if request.from_scratch and loaded.job.verl is None and (theirs or _logged_a_save(folder)):
+    if request.from_scratch and not loaded.job.is_verl and (theirs or _logged_a_save(folder)):
         warn("the program has checkpoints outside the run folder, and starts again only if you have moved those away")
     start = None if request.from_scratch else point.checkpoint
-    if theirs and saves(loaded) and (later := later_checkpoints(Path(theirs), start)):
+    if theirs and loaded.verl_job.saves and (later := later_checkpoints(Path(theirs), start)):
         message = f"going back would write over {name_some(later)} in {theirs}"
         if not named:
             fix = f"The kit moves nothing in a folder of yours. Move them away, or add --set verl.{FOLDER_KEY}=NEW."
@@ -84,7 +81,8 @@ def choose_resume_point(
 
 class _Chooser:
     def __init__(self, folder: RunFolder, record: Record, loaded: LoadedJob, site: Site) -> None:
-        self._folder, self._record, self._loaded, self._site = folder, record, loaded, site
+        self._folder, self._record, self._loaded = folder, record, loaded
+        self._config = loaded.checkpoint_config(site)
         self._own = Checkpoints(folder.checkpoints)
         self.configured = checkpoints_of(folder, record)
         saving = [checkpoints_of(folder, it) for it in reversed(attempts_that_saved(record))]
@@ -100,9 +98,9 @@ class _Chooser:
             raise LaunchError.of(f"`{MODE_KEY}=disable` would start the run again", "To do that, add --from-scratch.")
         if mode == "disable" or (mode == "auto" and not text_of(verl, PATH_KEY)):
             return None
-        if mode != "resume_path" and self._loaded.job.runner == "ray":
+        if mode != "resume_path" and not self._loaded.verl_job.is_sft:
             raise InputError.of(f"VERL ignores `{PATH_KEY}` here", f"Add --set verl.{MODE_KEY}=resume_path.")
-        named = first_checkpoint(self._loaded, self._site)
+        named = self._config.first_checkpoint()
         if named is None or step_of(named) is None or not (os.path.isdir(named) or self._loaded.job.container):
             raise InputError.of(f"`{PATH_KEY}` names no checkpoint: {named}", "Give a global_step_N folder.")
         return named
@@ -117,7 +115,7 @@ class _Chooser:
             return ResumePoint(checkpoint)
         places = name_some([str(it.path) for it in self._places])
         fix = "Add --from-scratch to start again. What the run has so far then moves to superseded/ in its folder."
-        if self._loaded.job.verl is None:
+        if not self._loaded.job.is_verl:
             fix += " If the program finds its checkpoint in another place, add --saved-elsewhere."
         raise LaunchError.of(
             f"the run reached step {logged['step']}, but has no checkpoint that is whole in {places}", fix
@@ -137,11 +135,11 @@ class _Chooser:
                 raise InputError.of(f"{checkpoint} is not whole", "Give another checkpoint.")
             # The job keeps no path into the run folder, which may be renamed.
             return ResumePoint(checkpoint, {"step": step, "own_checkpoint": step}, self._forget())
-        if self._loaded.job.verl is None:
+        if not self._loaded.job.is_verl:
             raise LaunchError.of(f"the kit cannot make a `command` load {checkpoint}", "Tell it with --set command=...")
         # The steps so far led to this checkpoint only if the run itself saved it.
         is_its_own = self._holds(checkpoint) or self._saved_unnoticed(checkpoint)
-        going_back = {"step": step if is_its_own else 0, "own_checkpoint": None}
+        going_back: GoingBack = {"step": step if is_its_own else 0, "own_checkpoint": None}
         keys = [f"verl.{MODE_KEY}=resume_path", f"verl.{PATH_KEY}={literal(str(checkpoint)).content!s}"]
         return ResumePoint(checkpoint, going_back, keys)
 
@@ -150,12 +148,12 @@ class _Chooser:
         return ResumePoint(None if forgetting else self._first(), {"step": 0, "own_checkpoint": None}, forgetting)
 
     def _first(self) -> Path | None:
-        first = first_checkpoint(self._loaded, self._site)
+        first = self._config.first_checkpoint()
         return first if first and (os.path.isdir(first) or self._loaded.job.container) else None
 
     def _forget(self) -> list[str]:
         """Take back the keys that name one of the run's own checkpoints."""
-        first = first_checkpoint(self._loaded, self._site) if text_of(self._loaded.verl, PATH_KEY) else None
+        first = self._config.first_checkpoint() if text_of(self._loaded.verl, PATH_KEY) else None
         return [f"verl.{MODE_KEY}=auto", f"verl.{PATH_KEY}=null"] if first and self._holds(first) else []
 
     def _holds(self, checkpoint: Path) -> bool:
@@ -163,7 +161,7 @@ class _Chooser:
         return os.path.realpath(checkpoint.parent) in {os.path.realpath(it.path) for it in (self._own, *saving)}
 
     def _saved_unnoticed(self, checkpoint: Path) -> bool:
-        """Say whether it was written after an attempt began to use its folder. A fault may have cut off the news."""
+        """Say whether it was written after an attempt began to use its folder. A fault may have cut off the report."""
         theirs = users_folder(self._folder, checkpoint.parent)
         starts = [it.get("started_at") for it in self._record["attempts"] if it.get("checkpoint_dir") == theirs]
         if not (starts and starts[0] and checkpoint.is_dir()):
@@ -171,8 +169,8 @@ class _Chooser:
         return checkpoint.stat().st_mtime > datetime.fromisoformat(starts[0]).timestamp() - _CLOCK_SLACK_S
 
     def _may_have_saved(self) -> bool:
-        """Say whether there are signs of a checkpoint that cannot be judged from here."""
-        if self._loaded.job.verl is not None:
+        """Say whether there are traces of a checkpoint that cannot be judged from here."""
+        if self._loaded.job.is_verl:
             unseen = bool(self._loaded.job.container) and not self._places[0].path.exists()
             return unseen and self._places[0] != self._own
         has_files = os.path.isfile(self._own.path) or bool(entries(self._own.path))
@@ -180,18 +178,18 @@ class _Chooser:
 
 
 def _logged_a_save(folder: RunFolder) -> bool:
-    return _SIGN_OF_A_SAVE in tail(folder.metrics, _SEARCHED_METRICS_BYTES)
+    return _SAVE_METRIC in tail(folder.metrics, _SEARCHED_METRICS_BYTES)
 
 
 def with_checkpoint_folders(folder: RunFolder, record: Record, before: LoadedJob, now: LoadedJob, site: Site) -> Record:
     """Return the record with the folder that the job has now. The attempts of 0.1.0 did not note theirs."""
 
     def folder_of(loaded: LoadedJob) -> str | None:
-        stated = stated_folder(loaded, site)
+        stated = loaded.checkpoint_config(site).folder()
         if stated and "${" not in stated:
             return users_folder(folder, stated)
-        unchanged = stated == stated_folder(before, site)
+        unchanged = stated == before.checkpoint_config(site).folder()
         return record["checkpoint_dir"] if unchanged else None
 
-    attempts = [{"checkpoint_dir": folder_of(before), **attempt} for attempt in record["attempts"]]
-    return {**record, "attempts": attempts, "checkpoint_dir": folder_of(now) if saves(now) else None}
+    attempts: list[AttemptRecord] = [{"checkpoint_dir": folder_of(before), **attempt} for attempt in record["attempts"]]
+    return {**record, "attempts": attempts, "checkpoint_dir": folder_of(now) if now.verl_job.saves else None}

@@ -14,10 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.verl import text_of
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.util.files import replace_file, write_json
-from rdma_launch.verl.overrides import literal
+from rdma_launch.verl.overrides import literal, text_of
 
 # Each key that names reward code, and the folder of its copies.
 _KEYS = {

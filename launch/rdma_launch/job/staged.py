@@ -14,9 +14,9 @@ from rdma_launch.container import APPTAINER, PYXIS, is_path, reference
 from rdma_launch.job.defaults import read_defaults
 from rdma_launch.job.model import Job
 from rdma_launch.util.values import Value
+from rdma_launch.verl.job import DATA_KEYS
 from rdma_launch.verl.overrides import Overrides, literal
 
-DATA_KEYS = ("data.train_files", "data.val_files")
 _IMAGE_SUFFIXES = {APPTAINER: ".sif", PYXIS: ".sqsh"}
 
 
@@ -34,7 +34,7 @@ def image_file(image: str, runtime: str) -> Path:
 
 def data_urls(overrides: Overrides) -> Iterator[tuple[str, Value]]:
     for value in (overrides[key].value for key in DATA_KEYS if key in overrides):
-        for item in value.content if isinstance(value.content, list) else [value]:
+        for item in value.as_list:
             if isinstance(item.content, str) and re.match(r"(https?|hf)://(?!.*\$\{)", item.content):
                 yield item.content, item
 

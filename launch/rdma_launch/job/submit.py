@@ -13,7 +13,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from rdma_launch.errors import InputError, LaunchError
-from rdma_launch.job.checkpoint_folder import known_folder
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.model import Job
 from rdma_launch.job.resolve import Resolved, Target, planned_folder, resolve
@@ -86,7 +85,8 @@ def new_folder(name: str, run_dir: Path | None) -> Iterator[RunFolder]:
 def prepare(folder: RunFolder, loaded: LoadedJob, target: Target) -> Resolved:
     job = loaded.job
     resolved = resolve(with_reward_copies(loaded, folder), folder, target)
-    record = {**new_record(job.name, job.rdma, job.retries), "checkpoint_dir": known_folder(loaded, target.site)}
+    record = new_record(job.name, job.rdma, job.retries)
+    record["checkpoint_dir"] = loaded.checkpoint_config(target.site).known_folder()
     fill(folder, loaded, resolved, record)
     return resolved
 

@@ -13,8 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from rdma_launch.errors import InputError, LaunchError
-from rdma_launch.job.checkpoint_folder import differs_by_job, saves, stated_folder
-from rdma_launch.job.entry import stated_keys
 from rdma_launch.job.load import LoadedJob, with_keys
 from rdma_launch.job.resolve import Target
 from rdma_launch.job.submit import Standby, new_folder, prepare, with_shapes
@@ -30,6 +28,7 @@ from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.formats import Options, file_pattern
 from rdma_launch.slurm.queue import scancel
 from rdma_launch.util.values import Place
+from rdma_launch.verl.checkpoint_config import differs_by_job
 from rdma_launch.verl.checkpoints import FOLDER_KEY
 
 # Slurm's default MaxArraySize is 1001.
@@ -79,13 +78,13 @@ def refuse_shared_checkpoints(jobs: Sequence[LoadedJob], site: Site) -> None:
     """Where a path is not known yet, the same text counts as the same folder. Each point looks again as it starts."""
     seen = set()
     for index, loaded in enumerate(jobs):
-        folder = stated_folder(loaded, site, name=f"{loaded.job.name}-{index}")
-        if not folder or differs_by_job(folder) or not saves(loaded):
+        folder = loaded.checkpoint_config(site).folder(name=f"{loaded.job.name}-{index}")
+        if not folder or differs_by_job(folder) or not loaded.verl_job.saves:
             continue
         if folder in seen:
             message = f"the points would resume each other's checkpoints in {folder}"
             fix = f"Remove `{FOLDER_KEY}`: each point then saves in its own run folder."
-            raise stated_keys(loaded)[FOLDER_KEY].value.place.error(message, fix)
+            raise loaded.verl_job.stated[FOLDER_KEY].value.place.error(message, fix)
         seen.add(folder)
 
 

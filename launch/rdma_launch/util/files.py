@@ -63,6 +63,11 @@ def entries(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names, key=natural_order)]
 
 
+def absolute(path: str, folder: Path) -> str:
+    """Return where a path leads that a user typed in this folder. Links are not followed."""
+    return os.path.abspath(folder / os.path.expanduser(path))
+
+
 def natural_order(name: str) -> str:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(10), name)
 

@@ -41,6 +41,16 @@ class Value:
     def null(self) -> bool:
         return not self.quoted and self.content in ("", "~", "null", "Null", "NULL")
 
+    @property
+    def as_list(self) -> list[Value]:
+        """The items of a list. Any other value is a list of one."""
+        return self.content if isinstance(self.content, list) else [self]
+
+    @property
+    def as_mapping(self) -> dict[str, Value]:
+        """The entries of a mapping. Any other value has none."""
+        return self.content if isinstance(self.content, dict) else {}
+
     def find(self, *path: str | int) -> Value:
         """The value at that path, or the nearest one above it."""
         if path and isinstance(self.content, dict) and isinstance(path[0], str) and path[0] in self.content:

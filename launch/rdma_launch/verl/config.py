@@ -19,18 +19,9 @@ from rdma_launch.causes import BAD_CONFIG, UNKNOWN_CONFIG_KEY
 from rdma_launch.findings import Finding
 from rdma_launch.plan import Plan
 from rdma_launch.protocol import CheckPython, PythonChecked, Steps, answer, next_order
+from rdma_launch.verl import fit
 from rdma_launch.verl.checkpoints import step_of
-from rdma_launch.verl.fit import (
-    EPOCHS_KEY,
-    STEPS_KEY,
-    chosen_in,
-    enough_epochs,
-    fit_blindly,
-    fit_checkpoints,
-    fit_overrides,
-    one_subset,
-    value_in_overrides,
-)
+from rdma_launch.verl.overrides import EPOCHS_KEY, STEPS_KEY
 from rdma_launch.verl.program import ProgramConfig, Refused, flatten, source_for
 from rdma_launch.verl.rules import ignored_by_sft, ignored_keys, size_problems
 from rdma_launch.verl.source import Source
@@ -62,8 +53,8 @@ def _check_verl(plan: Plan, source: Source) -> PythonChecked:
     except Exception as error:  # Another VERL or Hydra may be laid out otherwise, and still train.
         kind = "" if type(error) is LookupError else f"{type(error).__name__}: "
         found = PythonChecked(unchecked=kind + _first_line(error))
-    value = functools.partial(value_in_overrides, plan)
-    overrides, checkpoints = fit_checkpoints(plan, fit_blindly(plan, source), value)
+    value = functools.partial(fit.value_in_overrides, plan)
+    overrides, checkpoints = fit.fit_checkpoints(plan, fit.fit_blindly(plan, source), value)
     return replace(found, overrides=overrides, checkpoints=checkpoints)
 
 
@@ -87,14 +78,14 @@ class _Check:
         self._defaults = dict(flatten(OmegaConf.to_container(self._config)))
         own = program.compose_verls_own(self._sft, self._groups)
         verls_own = self._defaults if own is None else dict(flatten(OmegaConf.to_container(OmegaConf.create(own))))
-        self._chosen = chosen_in(self._defaults, verls_own, program.keys_written())
-        self._overrides = {**fit_overrides(plan, source, self._defaults, self._chosen), **program.added}
+        self._chosen = fit.chosen_in(self._defaults, verls_own, program.keys_written())
+        self._overrides = {**fit.fit_overrides(plan, source, self._defaults, self._chosen), **program.added}
 
     def run(self) -> PythonChecked:
         self._apply_overrides()
         self._resolve_given()
-        self._overrides.update(enough_epochs(self._plan, self._chosen, self._value))
-        self._overrides.update(one_subset(self._defaults, self._value))
+        self._overrides.update(fit.enough_epochs(self._plan, self._chosen, self._value))
+        self._overrides.update(fit.one_subset(self._defaults, self._value))
         on_v1 = self._runs_the_v1_trainer()
         if not self._sft:  # These rules are the PPO trainer's.
             self._apply_rules(on_v1)
@@ -102,7 +93,7 @@ class _Check:
             self._problems += ignored_by_sft(self._plan.verl_given)
         stack = Stack(self._plan, self._source, self._value, self._overrides, on_v1)
         self._problems += [*stack.problems(), *stack.changes_that_cannot_apply(self._program.is_verls_ppo)]
-        self._overrides, checkpoints = fit_checkpoints(self._plan, self._overrides, self._value)
+        self._overrides, checkpoints = fit.fit_checkpoints(self._plan, self._overrides, self._value)
         steps = self._steps(checkpoints.starts_from)
         if steps and steps.after >= steps.last:
             # The older loops look at the step only after they have trained it, and VERL 0.5 loads no plug-in.

@@ -14,15 +14,11 @@ from typing import Any
 from rdma_launch.plan import Plan
 from rdma_launch.protocol import CheckpointSettings
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints, checkpoint_to_load, step_of
+from rdma_launch.verl.overrides import CALLBACK_KEY, EPOCHS_KEY, LOGGER_KEY, ROLLOUT_KEY, SAVE_KEY, STEPS_KEY, keep_key
 from rdma_launch.verl.rules import Lookup
 from rdma_launch.verl.source import Source
 from rdma_launch.verl.versions import FILE_LOGGER, PLUG_IN
 
-LOGGER_KEY = "trainer.logger"
-ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
-STEPS_KEY = "trainer.total_training_steps"
-EPOCHS_KEY = "trainer.total_epochs"
-_CALLBACK_KEY = "trainer.checkpoint_callback_class"
 _WORKERS_KEY = "trainer.use_legacy_worker_impl"
 # Where the older workers are still the default. They need a GPU, and the engines then have strategies of their own.
 _ENGINES_ON_THE_CPU = {
@@ -32,7 +28,6 @@ _ENGINES_ON_THE_CPU = {
         for role in ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic.model")
     },
 }
-_SAVE_KEY = "trainer.save_freq"
 _COUNT = re.compile(r".*\.(nnodes|n_gpus_per_node)")
 _UNSET = "???"
 
@@ -45,7 +40,7 @@ def chosen_in(config: Flat, verls_own: Flat, written: Collection[str]) -> Flat:
 
     A `save_freq` that the user's own files write counts even at VERL's value, since -1 is how to ask for no checkpoint.
     """
-    own = [_SAVE_KEY] if _SAVE_KEY in written else []
+    own = [SAVE_KEY] if SAVE_KEY in written else []
     return {key: value for key, value in config.items() if key in own or value != verls_own.get(key, _UNSET)}
 
 
@@ -83,7 +78,7 @@ def fit_overrides(plan: Plan, source: Source, config: Flat, chosen: Flat) -> dic
         overrides[LOGGER_KEY] = plan.verl_wrapped[LOGGER_KEY]
     if PLUG_IN.obstacle(source) or "trainer" not in config:
         return _without_the_plug_in(plan, overrides)
-    if _CALLBACK_KEY in overrides:
+    if CALLBACK_KEY in overrides:
         overrides.update(_for_the_plug_in(plan, config))
     return overrides
 
@@ -102,14 +97,14 @@ def fit_blindly(plan: Plan, source: Source) -> dict[str, str]:
     if LOGGER_KEY in overrides:
         overrides.update({key: f"++{text}" for key, text in _loggers(plan, source, []).items()})
     overrides = _without_the_plug_in(plan, overrides)
-    if _SAVE_KEY in overrides and _SAVE_KEY not in plan.verl_given and not plan.retries:
+    if SAVE_KEY in overrides and SAVE_KEY not in plan.verl_given and not plan.retries:
         # The config may have its own. The plug-in sees that, and takes ours only where nothing would be saved.
-        overrides["rdma_launch.save_freq"] = "++rdma_launch.save_freq=" + overrides.pop(_SAVE_KEY).partition("=")[2]
+        overrides["rdma_launch.save_freq"] = "++rdma_launch.save_freq=" + overrides.pop(SAVE_KEY).partition("=")[2]
     return overrides
 
 
 def _is_ours_to_keep(key: str, text: str, config: Flat, chosen: Flat) -> bool:
-    if key.startswith(("hydra.", "rdma_launch.")) or key == _CALLBACK_KEY:
+    if key.startswith(("hydra.", "rdma_launch.")) or key == CALLBACK_KEY:
         return True
     if key in chosen and not _COUNT.fullmatch(key) and "profiler." not in key:
         return False
@@ -131,13 +126,13 @@ def _loggers(plan: Plan, source: Source, otherwise: list[Any]) -> dict[str, str]
 
 def _for_the_plug_in(plan: Plan, config: Flat) -> dict[str, str]:
     """The plug-in calls the config's own callback."""
-    callback = None if _CALLBACK_KEY in plan.verl_given else config.get(_CALLBACK_KEY)
+    callback = None if CALLBACK_KEY in plan.verl_given else config.get(CALLBACK_KEY)
     return {"rdma_launch.callback": f"++rdma_launch.callback={callback!r}"} if callback else {}
 
 
 def _without_the_plug_in(plan: Plan, overrides: Mapping[str, str]) -> dict[str, str]:
-    kept = {key: text for key, text in overrides.items() if key != _CALLBACK_KEY and not key.startswith("rdma_launch.")}
-    return {**kept, **{key: text for key, text in plan.verl_wrapped.items() if key == _CALLBACK_KEY}}
+    kept = {key: text for key, text in overrides.items() if key != CALLBACK_KEY and not key.startswith("rdma_launch.")}
+    return {**kept, **{key: text for key, text in plan.verl_wrapped.items() if key == CALLBACK_KEY}}
 
 
 def fit_checkpoints(
@@ -152,9 +147,8 @@ def fit_checkpoints(
     if plan.resume_from and value(MODE_KEY) is not None and not _leads_on(starts_from, Path(plan.resume_from), folder):
         starts_from = Path(plan.resume_from)
         added = {MODE_KEY: f"++{MODE_KEY}=resume_path", PATH_KEY: f"++{PATH_KEY}={_quoted(plan.resume_from)}"}
-    keep_key = "trainer.max_ckpt_to_keep" if sft else "trainer.max_actor_ckpt_to_keep"
-    keep, every = value(keep_key), value(_SAVE_KEY)
-    is_ours = _SAVE_KEY in overrides and _SAVE_KEY not in plan.verl_given
+    keep, every = value(keep_key(sft)), value(SAVE_KEY)
+    is_ours = SAVE_KEY in overrides and SAVE_KEY not in plan.verl_given
     never = isinstance(every, int) and every <= 0 and not plan.retries
     settings = CheckpointSettings(
         folder=folder,
@@ -164,7 +158,7 @@ def fit_checkpoints(
         users_save_freq=None if is_ours else int(every) if isinstance(every, int) else 1,
         async_save=value("actor_rollout_ref.actor.checkpoint.async_save") is True,
         keep=int(keep) if isinstance(keep, int) and keep > 0 else None,
-        keeps_all=keep_key in plan.verl_given and not (isinstance(keep, int) and keep > 0),
+        keeps_all=keep_key(sft) in plan.verl_given and not (isinstance(keep, int) and keep > 0),
     )
     return {**overrides, **added}, settings
 

@@ -9,6 +9,15 @@ from dataclasses import dataclass
 from rdma_launch.util.values import Place, Value
 
 VERL_SECTIONS = ("actor_rollout_ref", "algorithm", "critic", "data", "reward", "trainer")
+CALLBACK_KEY = "trainer.checkpoint_callback_class"
+EPOCHS_KEY = "trainer.total_epochs"
+LOGGER_KEY = "trainer.logger"
+ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
+SAVE_KEY = "trainer.save_freq"
+STEPS_KEY = "trainer.total_training_steps"
+# The place of the values that the launcher adds.
+OURS = Place("rdma-launch")
+
 _KEY = re.compile(r"(\+\+|\+|~)?([A-Za-z_0-9][\w-]*(?:[./@][\w-]+)*)", re.ASCII)
 # Hydra reads these as numbers, booleans or null. A leading zero, as in 007, makes text.
 _DIGITS = r"[0-9](?:_?[0-9])*"
@@ -42,6 +51,25 @@ class Override:
 Overrides = dict[str, Override]
 
 
+def keep_key(is_sft: bool) -> str:
+    """Return the key that says how many checkpoints this trainer keeps."""
+    return "trainer.max_ckpt_to_keep" if is_sft else "trainer.max_actor_ckpt_to_keep"
+
+
+def text_of(overrides: Overrides, key: str) -> str | None:
+    return overrides[key].text if key in overrides else None
+
+
+def count_of(overrides: Overrides, key: str, default: int) -> int:
+    text = text_of(overrides, key) or ""
+    return int(text) if re.fullmatch(r"[0-9]{1,10}", text) else default
+
+
+def is_true(overrides: Overrides, key: str) -> bool:
+    """Say whether the key is given as true, in any case."""
+    return (text_of(overrides, key) or "").lower() == "true"
+
+
 def flatten(section: Value) -> Overrides:
     """Nested and dotted keys mean the same, so giving a key both ways is a duplicate."""
     overrides: Overrides = {}
@@ -56,7 +84,7 @@ def flatten(section: Value) -> Overrides:
 def literal(text: str) -> Value:
     """Text of ours, such as a path, in which `${` must not be resolved."""
     escaped = re.sub(r"(?<!\\)(\\*)\$\{", lambda found: found[1] * 2 + "\\${", text)
-    return Value(escaped, Place("rdma-launch"), quoted=True)
+    return Value(escaped, OURS, quoted=True)
 
 
 def render(value: Value) -> str:
@@ -75,14 +103,13 @@ def render(value: Value) -> str:
 
 
 def _walk(section: Value, above: str, prefix: str) -> Iterator[Override]:
-    assert isinstance(section.content, dict)
-    for name, value in section.content.items():
+    for name, value in section.as_mapping.items():
         found = _KEY.fullmatch(name)
         if not found:
             fix = "Write `key: value`, not `key=value`." if "=" in name else "Use letters, digits, `_`, `-` and `.`."
             raise value.place.error(f"Hydra cannot take the key {name!r}", fix)
         key, own_prefix = above + found[2], found[1] or prefix
-        if isinstance(value.content, dict) and value.content:
+        if value.as_mapping:
             yield from _walk(value, f"{key}.", own_prefix)
         else:
             yield Override(key, value, own_prefix)

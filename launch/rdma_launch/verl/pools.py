@@ -10,9 +10,17 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rdma_launch.verl.rules import pools_turned_on
+from rdma_launch.verl.rules import Lookup
 
 _VERLS_GPUS_PER_NODE = 8
+# Each section that can have GPUs of its own, and the key and value that give it some.
+_POOLS = {
+    "rollout": None,  # Only the fully asynchronous and one-step-off programs have it.
+    "actor_rollout_ref.rollout": ("trainer.v1.trainer_mode", "separate_async"),
+    "reward.reward_model": ("reward.reward_model.enable_resource_pool", "true"),
+    "reward_model": ("reward_model.enable_resource_pool", "true"),
+    "distillation": ("distillation.enabled", "true"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,11 @@ class Pool:
     @property
     def counts(self) -> dict[str, str]:
         return {f"{self.key}.nnodes": str(self.nodes), f"{self.key}.n_gpus_per_node": str(self.gpus_per_node)}
+
+
+def pools_turned_on(value: Lookup) -> list[str]:
+    """Return the sections whose `nnodes` and `n_gpus_per_node` are GPUs beside the trainer's."""
+    return [key for key, switch in _POOLS.items() if not switch or str(value(switch[0])).lower() == switch[1]]
 
 
 def pools_of(settings: Mapping[str, str], nodes: int, gpus_per_node: int, on_cpu: bool = False) -> list[Pool]:

@@ -23,21 +23,8 @@ _IGNORED = {
     "critic.fsdp.strategy": "Write `critic.strategy`, which replaces it.",
     "trainer.esi_redundant_time": "Remove it. With `retries`, the job saves before its time limit.",
 }
-# Each section that can have GPUs of its own, and the key and value that give it some.
-_POOLS = {
-    "rollout": None,  # Only the fully asynchronous and one-step-off programs have it.
-    _ROLLOUT: ("trainer.v1.trainer_mode", "separate_async"),
-    "reward.reward_model": ("reward.reward_model.enable_resource_pool", "true"),
-    "reward_model": ("reward_model.enable_resource_pool", "true"),
-    "distillation": ("distillation.enabled", "true"),
-}
 
 Lookup = Callable[[str], Any]
-
-
-def pools_turned_on(value: Lookup) -> list[str]:
-    """Return the sections whose `nnodes` and `n_gpus_per_node` are GPUs beside the trainer's."""
-    return [key for key, switch in _POOLS.items() if not switch or str(value(switch[0])).lower() == switch[1]]
 
 
 def ignored_keys(given: Sequence[str], legacy_reward: bool, on_v1: bool) -> Iterator[Finding]:

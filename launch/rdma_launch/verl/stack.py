@@ -14,30 +14,17 @@ from pathlib import Path
 from rdma_launch.causes import BAD_CONFIG
 from rdma_launch.findings import Finding
 from rdma_launch.plan import Plan
+from rdma_launch.verl import versions
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints
-from rdma_launch.verl.fit import LOGGER_KEY, ROLLOUT_KEY
-from rdma_launch.verl.rules import Lookup, pools_turned_on
+from rdma_launch.verl.launch import ROLLOUT_NAME
+from rdma_launch.verl.overrides import LOGGER_KEY, ROLLOUT_KEY
+from rdma_launch.verl.pools import pools_turned_on
+from rdma_launch.verl.rules import Lookup
 from rdma_launch.verl.source import Source
-from rdma_launch.verl.versions import (
-    FAST_REWARDS,
-    FILE_LOGGER,
-    FSDP_SETTINGS,
-    MEGATRON_SETTINGS,
-    NCCL_TIME,
-    RAY_TRAINER_LOOP,
-    SAVE_AND_STOP,
-    SAVE_ON_REQUEST,
-    SFT_SAVE_AND_STOP,
-    TRANSFORMERS_ROLLOUT,
-    V1_LOOP,
-    Feature,
-    cpu_feature,
-)
 
 # The subject of a missing package or program, which another host may have.
 _THIS_HOST = (os.uname().nodename,)
 _WORKERS_PYTHON = "ray_kwargs.ray_init.runtime_env.py_executable"
-_OWN_ROLLOUT = "transformers"
 _BEYOND_THE_OWN_ROLLOUT = ("quantization", "enable_rollout_routing_replay")
 # Gradients are clipped by the trainer, and not by the optimizer.
 _OPTIMIZER_KEY = re.compile(r"(actor_rollout_ref\.actor\.|critic\.)?optim\.(?!clip_grad$).+")
@@ -56,18 +43,18 @@ class Stack:
         if self._plan.runner == "ray":
             yield from self._workers_python() if self._value(_WORKERS_PYTHON) else self._packages()
             yield from self._hidden_from_the_launcher()
-            yield from self._own_rollout() if self._value(ROLLOUT_KEY) == _OWN_ROLLOUT else ()
+            yield from self._own_rollout() if self._value(ROLLOUT_KEY) == ROLLOUT_NAME else ()
         yield from self._saving()
 
     def goes_without(self) -> Finding | None:
         """Return one warning that names each feature which this job would have used, and cannot."""
-        plan, wanted = self._plan, [FILE_LOGGER]
+        plan, wanted = self._plan, [versions.FILE_LOGGER]
         if plan.runner == "torchrun":
-            wanted += [SFT_SAVE_AND_STOP] if plan.retries else []
+            wanted += [versions.SFT_SAVE_AND_STOP] if plan.retries else []
         else:
-            wanted += [FAST_REWARDS] if self._reward_transport() == "auto" else []
-            wanted += [NCCL_TIME] if plan.uses_gpus else []
-            saving = SAVE_AND_STOP if self._on_v1 else SAVE_ON_REQUEST
+            wanted += [versions.FAST_REWARDS] if self._reward_transport() == "auto" else []
+            wanted += [versions.NCCL_TIME] if plan.uses_gpus else []
+            saving = versions.SAVE_AND_STOP if self._on_v1 else versions.SAVE_ON_REQUEST
             wanted += [saving] if plan.retries else []
         by_obstacle: dict[str, list[str]] = {}
         for feature in wanted:
@@ -95,7 +82,7 @@ class Stack:
             if found := _OPTIMIZER_KEY.fullmatch(key):
                 obstacle = self._obstacle_to_the_optimizer(found[1])
             elif key in ("data.seed", "data.shuffle"):
-                loop = V1_LOOP if self._on_v1 else RAY_TRAINER_LOOP
+                loop = versions.V1_LOOP if self._on_v1 else versions.RAY_TRAINER_LOOP
                 obstacle = self._obstacle(loop) if is_verls_ppo else "this program may load its data in its own way"
             if obstacle:
                 message = f"`{key}` cannot change, since the checkpoint would override it: {obstacle}"
@@ -106,9 +93,9 @@ class Stack:
     def _obstacle_to_the_optimizer(self, role: str | None) -> str | None:
         strategy = self._value(f"{role or 'engine.'}strategy") or self._value("model.strategy")
         if strategy == "megatron":
-            return self._obstacle(MEGATRON_SETTINGS)
+            return self._obstacle(versions.MEGATRON_SETTINGS)
         if strategy in ("fsdp", "fsdp2"):
-            return self._obstacle(FSDP_SETTINGS)
+            return self._obstacle(versions.FSDP_SETTINGS)
         return f"the kit knows the checkpoints of FSDP and Megatron, and the job uses {strategy}"
 
     def _starts_from_a_checkpoint(self) -> bool:
@@ -118,9 +105,9 @@ class Stack:
         has_one = in_own_folder and isinstance(folder, str) and Checkpoints(Path(folder)).newest() is not None
         return mode != "disable" and bool(has_one or self._value(PATH_KEY))
 
-    def _obstacle(self, feature: Feature) -> str | None:
+    def _obstacle(self, feature: versions.Feature) -> str | None:
         obstacle = feature.obstacle(self._source)
-        if feature in (FAST_REWARDS, NCCL_TIME) and not self._on_v1:
+        if feature in (versions.FAST_REWARDS, versions.NCCL_TIME) and not self._on_v1:
             return _OTHER_TRAINER if self._source.find("verl.trainer.ppo.v1") else "this VERL has no v1 trainer"
         return obstacle
 
@@ -129,22 +116,22 @@ class Stack:
 
     def _required_features(self) -> Iterator[Finding]:
         plan = self._plan
-        if plan.verl_on_cpu and (obstacle := self._obstacle(cpu_feature(self._source))):
+        if plan.verl_on_cpu and (obstacle := self._obstacle(versions.cpu_feature(self._source))):
             yield Finding(
                 f"the job cannot train on the CPU: {obstacle}",
                 "Set `gpus_per_node`.",
                 keys=("gpus_per_node",),
                 id=BAD_CONFIG,
             )
-        elif self._value(ROLLOUT_KEY) == _OWN_ROLLOUT and (obstacle := self._obstacle(TRANSFORMERS_ROLLOUT)):
+        elif self._value(ROLLOUT_KEY) == ROLLOUT_NAME and (obstacle := self._obstacle(versions.TRANSFORMERS_ROLLOUT)):
             yield Finding(
-                f"the `{_OWN_ROLLOUT}` rollout cannot be used: {obstacle}",
+                f"the `{ROLLOUT_NAME}` rollout cannot be used: {obstacle}",
                 "Use `vllm`.",
                 keys=(ROLLOUT_KEY,),
                 id=BAD_CONFIG,
             )
         transport = self._reward_transport()
-        if transport in ("ucx", "tcp", "collective") and (obstacle := self._obstacle(FAST_REWARDS)):
+        if transport in ("ucx", "tcp", "collective") and (obstacle := self._obstacle(versions.FAST_REWARDS)):
             message = f"`reward_transport: {transport}` cannot be used: {obstacle}"
             yield Finding(message, "Write `auto`.", keys=("reward_transport",), id=BAD_CONFIG)
         for key in ("global_profiler.tool", "profiler.tool"):
@@ -161,7 +148,7 @@ class Stack:
         for name in _BEYOND_THE_OWN_ROLLOUT:
             if self._value(key := f"actor_rollout_ref.rollout.{name}"):
                 yield Finding(
-                    f"the `{_OWN_ROLLOUT}` rollout has no `{name}`",
+                    f"the `{ROLLOUT_NAME}` rollout has no `{name}`",
                     "Remove it, or use `vllm`.",
                     keys=(key,),
                     id=BAD_CONFIG,
@@ -231,7 +218,7 @@ class Stack:
         servers = [ROLLOUT_KEY, *(["reward.reward_model.rollout.name"] if value("reward.reward_model.enable") else [])]
         if not (keys := [key for key in servers if value(key) == "vllm"]):
             return
-        cpu_fix = f"`make setup-vllm` builds one: set `python` to it. Or use the `{_OWN_ROLLOUT}` rollout."
+        cpu_fix = f"`make setup-vllm` builds one: set `python` to it. Or use the `{ROLLOUT_NAME}` rollout."
         if not self._source.find("vllm"):
             fix = cpu_fix if self._plan.verl_on_cpu else "Install it, or set `python` to an environment that has it."
             yield Finding(

@@ -31,8 +31,11 @@ def check_job(
         of_cluster = pool.submit(lambda: [] if target.local or not queued else list(cluster_problems(loaded)))
         seen = look_at_environment(loaded, target)
         problems = [*job_file_problems(loaded, target), *key_problems(loaded, target, seen=seen), *of_cluster.result()]
-    problems += checkpoint_problems(loaded, target.site, seen.found.checkpoints, is_new, runs > 1)
-    problems += [*offline_problems(loaded, target.site), *room_problems(loaded, target.site, run_dir, runs)]
+    if loaded.job.is_verl:
+        problems += checkpoint_problems(loaded, target.site, seen.found.checkpoints, is_new, runs > 1)
+    problems += offline_problems(loaded, target.site)
+    if loaded.job.is_verl:
+        problems += room_problems(loaded, target.site, run_dir, runs)
     problems += sweep_problems(loaded, target, runs)
     return problems if target.local else [*problems, *run_folder_problems(loaded, run_dir)]
 

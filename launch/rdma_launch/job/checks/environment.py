@@ -16,26 +16,20 @@ from rdma_launch.causes import UNKNOWN_CONFIG_KEY
 from rdma_launch.container import NO_VERL_FIX, VERBS, verbs_fix
 from rdma_launch.findings import Finding
 from rdma_launch.job.checks.container import KIT_INSIDE, entry_here, why_closed
-from rdma_launch.job.entry import program_of
 from rdma_launch.job.interpreter import RUNNER_MODULES, container_plan, job_python
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.resolve import Target, resolve
-from rdma_launch.job.verl import profiler_of
 from rdma_launch.kit import helper_command
 from rdma_launch.plan import ContainerPlan
 from rdma_launch.protocol import CheckPython, PythonChecked, ask_helper
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.util.values import Place
+from rdma_launch.verl.job_rules import keys_from_guides
 
 _TIMEOUT_S = 30
 _HELPER = "rdma_launch.verl.config"
 _CHANGES_PACKAGES = r"\bpip|\buv\b|PYTHONPATH"
 _CHANGES_PYTHON = rf"{_CHANGES_PACKAGES}|activate|\bsource\b|(^|[\s;&])\.\s|\b(module|ml|spack)\b|conda|mamba|PATH"
-# Guides in wide use give these. No VERL has had them, so they need none to be found.
-_FROM_GUIDES = {
-    r"actor_rollout_ref\.strategy": "Write `actor_rollout_ref.actor.strategy`, and `critic.strategy` for the critic.",
-    r"(.*\.)?fsdp(_config)?\.comm_backend": "Remove it: FSDP always uses NCCL. For RDMA, write `rdma: require`.",
-}
 
 
 class _OutOfReach(Exception):
@@ -63,9 +57,9 @@ def look_at_environment(loaded: LoadedJob, target: Target) -> Answer:
 
 def environment_problems(loaded: LoadedJob, target: Target, answer: Answer, sizes: bool) -> Iterator[Finding]:
     job, container = loaded.job, container_plan(loaded)
-    guides = {key: fix for key in loaded.verl for pattern, fix in _FROM_GUIDES.items() if re.fullmatch(pattern, key)}
+    guides = keys_from_guides(loaded.verl)
     for key, fix in guides.items():
-        yield loaded.verl[key].value.place.problem(f"VERL has no key `{key}`, though some guides give it", fix)
+        yield loaded.verl_job.problem(key, f"VERL has no key `{key}`, though some guides give it", fix)
     changes = _CHANGES_PACKAGES if job.python or container else _CHANGES_PYTHON
     certain = not any(re.search(changes, line) for line in job.setup)
     # On a cluster the nodes may have what this host lacks, and `setup` may provide it anywhere.
@@ -73,12 +67,12 @@ def environment_problems(loaded: LoadedJob, target: Target, answer: Answer, size
         place = loaded.place("container" if container and not job.python else "python")
         yield place.problem(error.message, error.fix, error.severity or ("error" if target.local else "warning"))
     yield from _absences(loaded, answer.found.absent, target.local)
-    if job.verl is not None and (answer.found.unchecked or not certain):
+    if job.is_verl and (answer.found.unchecked or not certain):
         why = answer.found.unchecked or "`setup` may change the environment"
         message = f"VERL's keys cannot be checked here ({why}), so they are checked when the job starts"
         how = "check on a host that can run the image" if container else "set `python` to the job's environment"
         yield loaded.place("verl").problem(message, f"To check them now, {how}.", "warning")
-    if answer.found.unchecked and job.verl is not None and not job.setup:
+    if answer.found.unchecked and job.is_verl and not job.setup:
         yield from _program_files(loaded)
     # What this host's VERL lacks says nothing where `setup` may bring another.
     without = [answer.found.without] if certain and answer.found.without else []
@@ -93,7 +87,7 @@ def environment_problems(loaded: LoadedJob, target: Target, answer: Answer, size
 
 def _program_files(loaded: LoadedJob) -> Iterator[Finding]:
     """Only a warning, since the nodes or the image may have what this host lacks."""
-    program = program_of(loaded)
+    program = loaded.verl_job.program
     for key, path in {"entry": program.file, "config": program.config_file}.items():
         if path and not os.path.exists(path):
             yield loaded.place(key).problem(
@@ -123,8 +117,8 @@ def _absences(loaded: LoadedJob, absent: Sequence[str], local: bool) -> Iterator
 
 def _order(loaded: LoadedJob, target: Target) -> CheckPython:
     job = loaded.job
-    plan = resolve(loaded, RunFolder(Path("/run-folder")), target).plan if job.verl is not None else None
-    nsys = (plan.profiler if plan else profiler_of(loaded, None)) == "nsys"
+    plan = resolve(loaded, RunFolder(Path("/run-folder")), target).plan if job.is_verl else None
+    nsys = (plan.profiler if plan else job.profile and job.profile.tool) == "nsys"
     modules = [*RUNNER_MODULES[job.runner]]
     if plan:
         modules += ["verl", "nvtx"] if nsys else ["verl"]

@@ -13,12 +13,11 @@ from rdma_launch.fabric.gpus import read_gpus
 from rdma_launch.findings import Finding
 from rdma_launch.job.checks.container import container_problems
 from rdma_launch.job.checks.program import program_problems
-from rdma_launch.job.checks.verl_on_ray import verl_on_ray_problems
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.resolve import Target
-from rdma_launch.job.verl import ROLLOUT_KEY, count_of, named_files, on_cpu, text_of
+from rdma_launch.verl.job import named_files
+from rdma_launch.verl.job_rules import job_problems
 from rdma_launch.verl.rules import missing_file
-from rdma_launch.verl_plugin import ROLLOUT_NAME
 
 # With only a redirection, `exec` starts nothing.
 _EXEC_OF_A_COMMAND = re.compile(r"""(?:.*(?:;|&&))?\s*exec\s+(?![0-9]*[<>]|&>|\{\w+\}[<>])[^\n&|()'"]*""")
@@ -30,10 +29,8 @@ def job_file_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
     yield from _setup_that_never_ends(loaded)
     yield from container_problems(loaded, target.local)
     yield from program_problems(loaded, target)
-    if loaded.job.verl is not None:
-        yield from _verl_against_job(loaded)
-        yield from verl_on_ray_problems(loaded)
-        yield from _verl_against_retries(loaded)
+    if loaded.job.is_verl:
+        yield from job_problems(loaded.verl_job)
         # On a cluster, the nodes may have what this host lacks.
         yield from _verl_files(loaded, "error" if target.local else "warning")
     if target.local:
@@ -73,30 +70,6 @@ def _setup_that_never_ends(loaded: LoadedJob) -> Iterator[Finding]:
             yield loaded.place("setup", index).problem(message, fix)
 
 
-def _verl_against_job(loaded: LoadedJob) -> Iterator[Finding]:
-    job, verl = loaded.job, loaded.verl
-    limits = {"trainer.nnodes": ("nodes", job.nodes)}
-    if not on_cpu(loaded):
-        limits["trainer.n_gpus_per_node"] = ("gpus_per_node", job.gpus_per_node)
-    for key, (own_key, limit) in limits.items():
-        if count_of(verl, key, 0) > limit:
-            message = f"`{key}` is {verl[key].text}, but `{own_key}` is {limit}"
-            yield verl[key].value.place.problem(message, f"Set `{own_key}`, and leave `{key}` to the launcher.")
-    rollout = text_of(verl, ROLLOUT_KEY)
-    if on_cpu(loaded) and rollout in ("sglang", "trtllm"):
-        fix = f"Set `gpus_per_node`, or use the `{ROLLOUT_NAME}` rollout."
-        yield verl[ROLLOUT_KEY].value.place.problem(f"{rollout} needs GPUs, and this job runs on the CPU", fix)
-
-
-def _verl_against_retries(loaded: LoadedJob) -> Iterator[Finding]:
-    verl = loaded.verl
-    if not loaded.job.retries:
-        return
-    if text_of(verl, "trainer.save_freq") in ("0", "-1"):
-        message = "with no periodic checkpoints, a retry after a fault starts from the beginning"
-        yield verl["trainer.save_freq"].value.place.problem(message, "Remove `trainer.save_freq`.", "warning")
-
-
 def _verl_files(loaded: LoadedJob, severity: str) -> Iterator[Finding]:
     if loaded.job.setup:
         return  # It may stage or build them.
@@ -110,7 +83,7 @@ def _this_machine(loaded: LoadedJob) -> Iterator[Finding]:
     job = loaded.job
     if job.nodes > 1:
         yield loaded.place("nodes").problem(f"--local has one node, not {job.nodes}", "Add --set nodes=1.")
-    if job.gpus_per_node and not (job.verl is not None and on_cpu(loaded)):
+    if job.gpus_per_node and not (job.is_verl and loaded.verl_job.on_cpu):
         here = sum(gpu.granted for gpu in read_gpus(Path("/"), os.environ))
         # Some sandboxes and other vendors' drivers hide the PCI bus.
         unknown = not here and any(map(os.path.exists, ["/dev/nvidiactl", "/dev/kfd", "/dev/dxg"]))

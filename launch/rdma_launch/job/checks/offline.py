@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from rdma_launch.findings import Finding
-from rdma_launch.job.hub import OFFLINE_VARIABLES, hub_cache, hub_models, job_variables, snapshot
+from rdma_launch.job.hub import OFFLINE_VARIABLES, hub_cache, hub_models, snapshot
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.staged import data_urls
 from rdma_launch.site_file import Site
@@ -17,7 +17,7 @@ _MAY_STAGE = r"HF_|HUGGING|CACHE|download|\bsource\b|(^|[\s;&])\.\s|\b(module|ml
 
 
 def offline_problems(loaded: LoadedJob, site: Site) -> Iterator[Finding]:
-    job, variables = loaded.job, job_variables(loaded, site)
+    job, variables = loaded.job, loaded.variables(site)
     setup = "\n".join(job.setup)
     switches = (
         name
