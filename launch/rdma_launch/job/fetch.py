@@ -24,7 +24,7 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 from rdma_launch.container import PYXIS, apptainer_program, is_path, reference, runtime_for
 from rdma_launch.errors import LaunchError
 from rdma_launch.job import hub_download, staged
-from rdma_launch.job.checks.container import entry_here, why_closed
+from rdma_launch.job.checks.environment import entry_here, why_closed
 from rdma_launch.job.defaults import read_defaults
 from rdma_launch.job.hub import OFFLINE_VARIABLES, HubModel, hub_cache, hub_models, snapshot
 from rdma_launch.job.interpreter import container_plan, job_python

@@ -6,14 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rdma_launch.findings import Finding
-from rdma_launch.job.checks.checkpoints import checkpoint_problems
-from rdma_launch.job.checks.cluster import cluster_problems, run_folder_problems
+from rdma_launch.job.checks.cluster import cluster_problems, offline_problems, run_folder_problems
 from rdma_launch.job.checks.environment import Answer, environment_problems, look_at_environment
-from rdma_launch.job.checks.job_file import job_file_problems
-from rdma_launch.job.checks.offline import offline_problems
-from rdma_launch.job.checks.program import sweep_problems
-from rdma_launch.job.checks.room import room_problems
-from rdma_launch.job.checks.variables import variable_problems_of
+from rdma_launch.job.checks.job_file import job_file_problems, sweep_problems, variable_problems_of
+from rdma_launch.job.checks.room import checkpoint_problems, room_problems
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.resolve import Target
 

@@ -7,16 +7,28 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from rdma_launch.agent.environment import NO_KEY_FIX, OFFLINE_FOR_NO_KEY, wandb_would_prompt
+from rdma_launch.fabric.assess import switched_to_tcp
 from rdma_launch.fabric.gpus import read_gpus
+from rdma_launch.fabric.interfaces import host_only_name
 from rdma_launch.findings import Finding
-from rdma_launch.job.checks.container import container_problems
-from rdma_launch.job.checks.program import program_problems
+from rdma_launch.job.checks.environment import container_problems
 from rdma_launch.job.load import LoadedJob
+from rdma_launch.job.planned_secrets import withhold
 from rdma_launch.job.resolve import Target
+from rdma_launch.job.secrets import NOT_STORED
+from rdma_launch.nccl.log import shows_network
+from rdma_launch.nccl.variables import variable_problems
+from rdma_launch.util.files import read
+from rdma_launch.util.secrets import LOGINS, MARK
+from rdma_launch.util.values import Place
 from rdma_launch.verl.job import named_files
-from rdma_launch.verl.job_rules import job_problems
+from rdma_launch.verl.job_rules import job_problems, profile_problems
+from rdma_launch.verl.launch import needs_wandb_key, overrides_for
+from rdma_launch.verl.overrides import LOGGER_KEY
 from rdma_launch.verl.rules import missing_file
 
 # With only a redirection, `exec` starts nothing.
@@ -90,3 +102,93 @@ def _this_machine(loaded: LoadedJob) -> Iterator[Finding]:
         if here < job.gpus_per_node and not unknown:
             message = f"this machine has {here} GPU(s), not {job.gpus_per_node}"
             yield loaded.place("gpus_per_node").problem(message, f"Add --set gpus_per_node={here}.")
+
+
+def program_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
+    job = loaded.job
+    start = (job.command or [""])[:3]
+    if job.runner == "torchrun" and (os.path.basename(start[0]) == "torchrun" or "torch.distributed.run" in start):
+        fix = "Give only your program, as in [python, train.py]."
+        yield loaded.place("command").problem("`runner: torchrun` starts torchrun itself", fix)
+    if job.is_verl:
+        yield from profile_problems(loaded.verl_job)
+    elif job.profile:
+        for key in sorted(job.profile.model_fields_set - {"tool"}):
+            fix = "Remove it: a `command` chooses what to record, and writes to $RDMA_LAUNCH_PROFILE_DIR."
+            yield loaded.place("profile", key).problem(f"`profile.{key}` is for a `verl` job", fix)
+    yield from _secret_problems(loaded, target)
+    needs_key = job.is_verl and needs_wandb_key(overrides_for(loaded.verl_job, Path("/run-folder")))
+    if needs_key and not job.setup and wandb_would_prompt(loaded.variables(target.site)):
+        yield loaded.verl_job.problem(LOGGER_KEY, OFFLINE_FOR_NO_KEY, NO_KEY_FIX, "warning")
+
+
+def sweep_problems(loaded: LoadedJob, target: Target, runs: int) -> Iterator[Finding]:
+    name = "WANDB_RUN_ID"
+    place = loaded.place("env", name) if name in loaded.job.env else Place("the shell's environment")
+    given = loaded.variables(target.site).get(name)
+    if runs > 1 and given and not place.file.startswith("--sweep"):
+        fix = "Remove it. A `verl` job gives each point an id of its own."
+        yield place.problem("with this WANDB_RUN_ID, all points of the sweep would log to one W&B run", fix)
+
+
+def _secret_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
+    place = loaded.place
+    for name in LOGINS:
+        if loaded.job.env.get(name) == NOT_STORED:
+            message = f"{name} was not stored with the run, and this shell lacks it"
+            yield place("env", name).problem(message, f"Export {name}.", "warning")
+    planned = withhold(loaded, target.site).loaded
+    # What the program or Slurm must be given as an argument is beyond the kit's power to hide.
+    arguments = [
+        *((word, place("command", index)) for index, word in enumerate(planned.job.command or [])),
+        *((value, place("sbatch", option)) for option, value in planned.job.sbatch.items()),
+        *((str(override), override.value.place) for override in planned.verl.values()),
+    ]
+    for text, where in arguments:
+        if MARK.search(text):
+            fix = "Give it under `env`, and let the program read it there. In Hydra's keys, write ${oc.env:NAME}."
+            yield where.problem("this secret is not stored, but other users can see it as an argument", fix, "warning")
+
+
+def variable_problems_of(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
+    job = loaded.job
+    stated = {**target.site.env, **job.env}
+    for name, value in {**os.environ, **stated}.items():
+        problems = [
+            *variable_problems(name, value),
+            *(_variable_against_job(name, value, loaded) if name in stated else ()),
+        ]
+        if name not in stated and job.nodes > 1 and job.rdma != "off" and (switch := switched_to_tcp({name: value})):
+            # Only a warning, since `setup` may unset it.
+            problems.append(
+                Finding(f"{switch} puts the job on TCP", "Unset it, or say `rdma: off`.", severity="warning")
+            )
+        for problem in problems:
+            place = _place_of_variable(name, loaded, target)
+            yield replace(problem, file=place.file, line=place.line)
+
+
+def _place_of_variable(name: str, loaded: LoadedJob, target: Target) -> Place:
+    if name in loaded.job.env:
+        return loaded.place("env", name)
+    if name not in target.site.env:
+        return Place("the shell's environment")
+    text = (read(target.site_file) if target.site_file else None) or ""
+    found = re.search(rf"""\b{name}["']?\s*:""", text)
+    return Place(str(target.site_file or "the site file"), text.count("\n", 0, found.start()) + 1 if found else None)
+
+
+def _variable_against_job(name: str, value: str, loaded: LoadedJob) -> Iterator[Finding]:
+    job = loaded.job
+    if job.nodes > 1 and job.rdma != "off" and (switch := switched_to_tcp({name: value})):
+        severity = "error" if job.rdma == "require" else "warning"
+        yield Finding(f"{switch} puts the job on TCP", "Remove it, or say `rdma: off`.", severity=severity)
+    host_only = all(map(host_only_name, value.removeprefix("=").split(",")))
+    if job.nodes > 1 and name.endswith("_SOCKET_IFNAME") and host_only:
+        yield Finding(f"{name}={value} cannot reach another node", "Remove it, or use `interface`.")
+    if not shows_network({"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": "%p", name: value}):
+        fix = "Remove it. NCCL's warnings still reach the console, and the rest goes to `logs --nccl`."
+        yield Finding(f"{name}={value} hides which network NCCL uses", fix, severity="warning")
+    if name == "CUDA_VISIBLE_DEVICES" and job.gpus_per_node:
+        message = f"{name} replaces Slurm's choice, so two ranks or jobs may share a GPU"
+        yield Finding(message, "Remove it, and use `gpus_per_node`.", severity="warning")
