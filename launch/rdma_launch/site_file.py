@@ -24,6 +24,8 @@ VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 @dataclass(frozen=True)
 class Site:
+    """Holds a site file's settings. Without a file, each has its default."""
+
     fabric: str | None = None
     hcas: list[str] = field(default_factory=list)
     dscp: int | None = None
@@ -40,32 +42,36 @@ class Site:
 
 
 def named_site_file(given: Path | None = None) -> Path | None:
-    """The file that the user chose in place of the node's own, if any."""
+    """Return the file that the user chose in place of the node's own, if any."""
     named = given or os.environ.get(SITE_VARIABLE)
     return Path(named) if named else None
 
 
 def site_file_in_use(given: Path | None = None, root: Path = Path("/")) -> Path | None:
+    """Return the file that the user chose, or else the node's own if it has one."""
     return named_site_file(given) or (root / SITE_PATH if os.path.exists(root / SITE_PATH) else None)
 
 
 def find_site(given: Path | None = None, root: Path = Path("/")) -> Site:
+    """Read the site file that is in use, or return the defaults where there is none."""
     file = site_file_in_use(given, root)
     return load_site(file) if file else Site()
 
 
 def load_site(path: Path) -> Site:
+    """Read one site file. Raise InputError if it is missing or cannot be used."""
     return parse_site(read_text(path, "the site file", "Give a readable file.", LARGEST_FILE_KIB), str(path))
 
 
 def parse_site(text: str, file: str) -> Site:
+    """Return the site that a text in JSON or YAML describes. `file` names it in an error."""
     if not text.strip():
         # As a full disk leaves it. Taken for no policy, it would put the jobs' traffic in the wrong class.
         raise InputError.of("the site file is empty", "Run site.yml again. For no settings, write {}.", file)
     try:
         document = _decode(text, file)
     except _Duplicate as error:
-        raise InputError.of(f"duplicate key `{error}`", "Keep one.", file, _line_of(str(error), text)) from None
+        raise InputError.of(f"duplicate key `{error}`", "Keep one.", file, line_of(str(error), text)) from None
     if not isinstance(document, dict):
         raise InputError.of("the site file is not a mapping", 'Write, for instance, {"fabric": "roce"}.', file)
     values: dict[str, Any] = {}
@@ -76,12 +82,13 @@ def parse_site(text: str, file: str) -> Site:
             values[key] = convert(document[key])
         except ValueError as error:
             message = f"`{key}` has a value that cannot be used"
-            raise InputError.of(message, str(error), file, _line_of(key, text)) from None
+            raise InputError.of(message, str(error), file, line_of(key, text)) from None
     values.pop("format", None)
     return Site(**values, unknown_keys=sorted(set(document) - set(SITE_KEYS)))
 
 
-def _line_of(key: str, text: str) -> int | None:
+def line_of(key: str, text: str) -> int | None:
+    """Return the first line on which a site file's text has this key."""
     found = re.search(rf"""(?<!\w){re.escape(key)}["']?\s*:""", text)
     return text.count("\n", 0, found.start()) + 1 if found else None
 
@@ -136,12 +143,12 @@ def _text(value: object) -> str:
 
 
 def _word(value: object) -> str:
-    """Never str(value): through aliases, a list may hold billions of items."""
+    """Return a text in lower case. It never calls str(value): through aliases, a list may hold billions of items."""
     return value.strip().lower() if isinstance(value, str) else ""
 
 
 def _number(value: object) -> float:
-    """NaN for anything else, which lies in no range."""
+    """Return the number that a text spells, or else NaN, which lies in no range."""
     return float(word) if re.fullmatch(r"[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?", word := _word(value)) else math.nan
 
 

@@ -1,7 +1,5 @@
 """What the checks cost: `check` before the queue, and the preflight in the allocation. Both run in the lab."""
 
-from __future__ import annotations
-
 import json
 import statistics
 import sys

@@ -4,8 +4,6 @@ The baseline is `ray symmetric-run` and VERL's own command, with the same keys. 
 to run on a CPU at all: the platform and the rollout. Every run gets a fresh lab and a toy task that is already built.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

@@ -1,7 +1,5 @@
 """What the training program of a script runs in: its container, its Python, its variables and its set-up."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -36,6 +34,7 @@ _EXTENDS_PYTHON_PATH = re.compile(
 
 
 def put_container(draft: Draft, launch: Unwrapped, program: Program) -> None:
+    """Give the draft the image and mounts of the script's srun or apptainer, and note their other options."""
     place = program.place
     pyxis = {it: draft.take(f"sbatch.container-{it}") for it in ("image", "mounts")}
     images = launch.given("srun", "--container-image") or list(filter(None, [pyxis["image"]]))
@@ -55,6 +54,7 @@ def put_container(draft: Draft, launch: Unwrapped, program: Program) -> None:
 
 
 def put_python(draft: Draft, launch: Unwrapped, program: Program) -> None:
+    """Give the draft the Python that the script names by its path, or that `uv run` would use."""
     python = launch.words[0] if launch.is_python and "/" in launch.words[0] else None
     if "uv" in launch.options:
         chosen = [word for option in launch.options["uv"] if option[0] in _ALSO_FOR_UV_SYNC for word in option if word]
@@ -68,7 +68,7 @@ def put_python(draft: Draft, launch: Unwrapped, program: Program) -> None:
 
 
 def put_code_folder(draft: Draft, launch: Unwrapped, program: Program, job_folder: Path) -> None:
-    """`python -m` finds a checkout in the folder where it starts, and the job starts in its own."""
+    """Put the program's folder on PYTHONPATH if `python -m` found a checkout there. The job starts in its own."""
     module = next((after for word, after in zip(launch.words, launch.words[1:], strict=False) if word == "-m"), "")
     inside = [*launch.given("srun", "--container-workdir"), *launch.given("apptainer", "--pwd", "--cwd")]
     folder = inside[-1] if inside else str(program.folder)
@@ -99,9 +99,9 @@ def _behind_mounts(folder: str, draft: Draft) -> Path:
 
 
 def put_environment(draft: Draft, launch: Unwrapped, program: Program) -> None:
-    pairs = [
-        it.partition("=")[::2] for text in launch.given("apptainer", "--env") for it in re.split(r",(?=\w+=)", text)
-    ]
+    """Give the draft the program's variables and `setup`, but for those that the launcher sets."""
+    listed = (it for text in launch.given("apptainer", "--env") for it in re.split(r",(?=\w+=)", text))
+    pairs = [it.partition("=")[::2] for it in listed]
     added = {**dict(pairs), **dict(_ray_variables(launch, program, draft.findings)), **launch.env}
     env = {**program.env, **{name: (text, program.place) for name, text in added.items()}}
     for name, (text, _) in env.items():
@@ -112,9 +112,8 @@ def put_environment(draft: Draft, launch: Unwrapped, program: Program) -> None:
         elif draft.put(f"env.{name}", Value(text, place)) and _DERIVED.fullmatch(name):
             message = f"{name} is to win over what the launcher derives on each node"
             draft.findings.assume(place, message, "Remove it, unless `probe` gets it wrong.")
-    lines = [
-        (line, at) for line, at in draft.findings.setup if not _SET_BY_THE_LAUNCHER.match(line.removeprefix("export "))
-    ]
+    setup = draft.findings.setup
+    lines = [(line, at) for line, at in setup if not _SET_BY_THE_LAUNCHER.match(line.removeprefix("export "))]
     if "container.image" in draft.keys and "env.PYTHONPATH" not in draft.keys:
         # An image's own path would replace what `setup` exports, but stays behind what `env` gives.
         extending = [(found, at) for line, at in lines if (found := _EXTENDS_PYTHON_PATH.fullmatch(line))]

@@ -1,7 +1,5 @@
 """Walks a script as bash would, and notes the programs that it would start in place of starting them."""
 
-from __future__ import annotations
-
 import contextlib
 import fnmatch
 import itertools
@@ -11,27 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rdma_launch.errors import InputError
-from rdma_launch.from_script import gaps
+from rdma_launch.from_script import gaps, parser
 from rdma_launch.from_script.gaps import Findings, Program
-from rdma_launch.from_script.parser import (
-    DECLARATIONS,
-    Assignment,
-    Block,
-    Calculation,
-    Case,
-    Chain,
-    Command,
-    For,
-    Function,
-    If,
-    Simple,
-    Substitution,
-    Test,
-    Text,
-    While,
-    Word,
-    parse_script,
-)
+from rdma_launch.from_script.parser import Assignment, Command
 from rdma_launch.from_script.words import TooLarge, Words, holds, negated, substituted
 from rdma_launch.from_script.wrappers import unwrap
 from rdma_launch.util.files import ODD_SPACE, PLAIN_SPACES, read_text
@@ -54,10 +34,12 @@ GIVE_INPUTS = "Export the script's variables before `init`, and put its argument
 
 
 class _Jump(Exception):
-    """`exit`, `return`, `break` or `continue`."""
+    """Unwinds the walk for an `exit`, `return`, `break` or `continue`."""
 
 
 class Reader:
+    """Keeps the state that bash would have: variables, exports, functions and the working folder."""
+
     def __init__(self, findings: Findings, environ: Mapping[str, str], of_slurm: Mapping[str, str]) -> None:
         self._findings, self._environ, self._of_slurm = findings, environ, of_slurm
         self._words = Words(self._outer, self._substitute)
@@ -70,6 +52,7 @@ class Reader:
         self._unread: Place | None = None
 
     def read(self, text: str, file: str, arguments: Sequence[str]) -> None:
+        """Walk a script with these arguments, and add what it would start and set up to the findings."""
         try:
             self._script(text, file, arguments)
         except (TooLarge, RecursionError):
@@ -85,7 +68,7 @@ class Reader:
     def _parsed(self, text: str, file: str) -> Command:
         if (text, file) not in self._scripts:
             self._words.spend(len(text) * _COST_OF_PARSING)
-            self._scripts[text, file] = parse_script(text, file)
+            self._scripts[text, file] = parser.parse_script(text, file)
         self._words.spend(len(text))
         return self._scripts[text, file]
 
@@ -102,7 +85,7 @@ class Reader:
             self._findings.watch(name, self._environ[name])
         return self._environ.get(name)
 
-    def _substitute(self, it: Substitution) -> str:
+    def _substitute(self, it: parser.Substitution) -> str:
         return substituted(it, self._words, self._folder, self._findings, self._place)
 
     @contextlib.contextmanager
@@ -121,39 +104,39 @@ class Reader:
                 raise
 
     def _run(self, command: Command) -> bool | None:
-        """Whether it succeeds; None where only running it would tell."""
+        """Walk one command. Say whether it succeeds, or return None where only running it would tell."""
         self._place, self._steps = getattr(command, "place", self._place), self._steps + 1
         if self._steps > _MOST_STEPS:
             raise TooLarge
         match command:
-            case Simple():
+            case parser.Simple():
                 return self._simple(command)
-            case Block(commands, subshell):
+            case parser.Block(commands, subshell):
                 truth: bool | None = True
                 with self._subshell() if subshell else contextlib.nullcontext():
                     for each in commands:
                         truth = self._run(each)
                 return truth
-            case Chain():
+            case parser.Chain():
                 return self._chain(command)
-            case Test():
+            case parser.Test():
                 return holds(list(self._test_words(command)), self._folder, patterns=True)
-            case Calculation(place, expression):
+            case parser.Calculation(place, expression):
                 if (number := self._words.number(expression)) is None:
                     self._findings.leave(place, "this `((…))` cannot be worked out here")
                     for names in _ASSIGNED_IN_ARITHMETIC.findall(self._words.text(expression)):
                         self._words.variables["".join(names)] = [gaps.gap(gaps.COMPUTED, "a `((…))`")]
                 return None if number is None else number != 0
-            case If(place, condition, then, otherwise):
+            case parser.If(place, condition, then, otherwise):
                 return self._run(then if self._decided(condition, place) else otherwise)
-            case Case():
+            case parser.Case():
                 return self._case(command)
-            case For() | While():
+            case parser.For() | parser.While():
                 with self._catching("break"):
                     for _ in self._rounds(command):
                         with self._catching("continue"):
                             self._run(command.body)
-            case Function(name, body):
+            case parser.Function(name, body):
                 self._functions[name] = body
         return True
 
@@ -163,7 +146,7 @@ class Reader:
             return bool(self._findings.guess(place))
         return truth
 
-    def _chain(self, chain: Chain) -> bool | None:
+    def _chain(self, chain: parser.Chain) -> bool | None:
         if chain.left is None:
             return negated(self._run(chain.right))
         left = self._run(chain.left)
@@ -174,7 +157,7 @@ class Reader:
             return self._run(chain.right) and None
         return left
 
-    def _test_words(self, test: Test) -> Iterator[str]:
+    def _test_words(self, test: parser.Test) -> Iterator[str]:
         before = ""
         for word in test.words:
             if before == "=~":
@@ -185,7 +168,7 @@ class Reader:
                 before = self._words.text(word)
             yield before
 
-    def _case(self, case: Case) -> bool | None:
+    def _case(self, case: parser.Case) -> bool | None:
         subject = gaps.as_bash_sees(self._words.text(case.subject))
         if not gaps.known(subject):
             self._findings.assume(case.place, f"{gaps.why_unknown(subject)}, so this `case` takes its default branch")
@@ -196,8 +179,8 @@ class Reader:
                 return self._run(body)
         return True
 
-    def _rounds(self, loop: For | While) -> Iterator[None]:
-        if isinstance(loop, For):
+    def _rounds(self, loop: parser.For | parser.While) -> Iterator[None]:
+        if isinstance(loop, parser.For):
             counter = [gaps.gap(gaps.COMPUTED, "the loop's count")]
             items = counter if loop.items is None else self._words.fields(loop.items)
             for item in counter if any(re.search(r"\{.*(\.\.|,).*\}", it) for it in items) else items:
@@ -209,12 +192,12 @@ class Reader:
                 return
             yield
 
-    def _simple(self, command: Simple) -> bool | None:
+    def _simple(self, command: parser.Simple) -> bool | None:
         plain = [word for word in command.words if not isinstance(word, Assignment)]
         if self._hooks_conda(plain):
             return True
         words = self._words.fields(plain)
-        if words and words[0] in DECLARATIONS:
+        if words and words[0] in parser.DECLARATIONS:
             self._declare(words, [word for word in command.words if isinstance(word, Assignment)])
             return True
         if not words:
@@ -234,10 +217,10 @@ class Reader:
                 self._exported.pop(name, None)
         return truth
 
-    def _hooks_conda(self, words: Sequence[Word]) -> bool:
-        """`conda activate` needs this line before it, so `setup` gets it."""
+    def _hooks_conda(self, words: Sequence[parser.Word]) -> bool:
+        """Say whether this loads conda's hook. `conda activate` needs that line before it, so `setup` gets it."""
         match words:
-            case [[Text("eval" | "source" | "." as name)], [Substitution(source), *rest]]:
+            case [[parser.Text("eval" | "source" | "." as name)], [parser.Substitution(source), *rest]]:
                 ending = self._words.text(tuple(rest))
                 if _CONDA_HOOK.fullmatch(source) and re.fullmatch(r"[\w./-]*", ending):
                     self._findings.setup.append((f'{name} "$({source}){ending}"', self._place))
@@ -255,7 +238,8 @@ class Reader:
                 self._findings.leave(self._place, f"an item of `{it.name}`, whose index is no number")
                 self._set(it.name, [gaps.gap(gaps.COMPUTED, f"the index of `{it.name}`")])
                 return
-            values[index : index + 1] = ["".join(values[index : index + 1]) * it.append + words.text(it.value)]
+            start = "".join(values[index : index + 1]) if it.append else ""
+            values[index : index + 1] = [start + words.text(it.value)]
         self._set(it.name, values)
 
     def _set(self, name: str, values: list[str]) -> None:
@@ -268,7 +252,7 @@ class Reader:
             self._export(name)
 
     def _export(self, name: str) -> None:
-        """What builds on the node's own variables, such as PATH, must be left to `setup`."""
+        """Export a variable. One that builds on the node's own, such as PATH, must be left to `setup`."""
         value = "".join(self._words.values(name)[:1])
         word = None if gaps.known(value) or self._findings.is_secret(name, value) else gaps.as_shell_word(value)
         if word:
@@ -292,12 +276,11 @@ class Reader:
         for name, equals, value in named:
             if equals:
                 self._set(name, [value])
+        exports = words[0] == "export" or "x" in flags
         for name in names:
             if "A" in flags:
                 self._set(name, [gaps.gap(gaps.COMPUTED, f"the associative array `{name}`")])
-            elif (words[0] == "export" or "x" in flags) and self._words.values(name) != [
-                gaps.gap(gaps.ON_THE_NODE, name)
-            ]:
+            elif exports and self._words.values(name) != [gaps.gap(gaps.ON_THE_NODE, name)]:
                 self._export(name)
 
     def _call(self, words: list[str]) -> bool | None:
@@ -320,9 +303,8 @@ class Reader:
             case ["exit" | "return" | "break" | "continue" as jump, *_]:
                 raise _Jump(jump)
             case ["shift", *count]:
-                variables["@"] = variables["@"][
-                    int(count[0]) if count and re.fullmatch("[0-9]{1,6}", count[0]) else 1 :
-                ]
+                shifted = int(count[0]) if count and re.fullmatch("[0-9]{1,6}", count[0]) else 1
+                variables["@"] = variables["@"][shifted:]
             case ["set", "--", *arguments]:
                 variables["@"] = arguments
             case ["unset", *names]:
@@ -359,7 +341,7 @@ class Reader:
             self._findings.setup.append((" ".join(filter(None, quoted)), self._place))
 
     def _start(self, words: list[str]) -> None:
-        """A shell script that this one starts is read too, inside the same wrappers."""
+        """Note a program that the script starts. If it is a shell script, read it too, inside the same wrappers."""
         place, first = self._place, len(self._findings.programs)
         inner = unwrap(words).words
         match inner:
@@ -367,7 +349,7 @@ class Reader:
                 flags = list(itertools.takewhile(lambda word: word.startswith("-"), rest))
                 rest, inline = rest[len(flags) :], any(re.fullmatch(r"-\w*c\w*", flag) for flag in flags)
             case _:
-                rest, inline = inner * "".join(inner[:1]).endswith(".sh"), False
+                rest, inline = inner if inner and inner[0].endswith(".sh") else [], False
         if rest and inline:
             with self._subshell():
                 self._words.variables["@"] = rest[2:]
@@ -375,11 +357,7 @@ class Reader:
         elif rest and (text := self._text_of(rest[0])):
             self._script(text, rest[0], rest[1:])
         else:
-            env = {
-                name: ("".join(self._words.values(name)[:1]), at)
-                for name, at in self._exported.items()
-                if self._words.values(name)
-            }
+            env = {name: (values[0], at) for name, at in self._exported.items() if (values := self._words.values(name))}
             self._words.spend(sum(len(name) + len(value) for name, (value, _) in env.items()))
             self._findings.programs.append(Program(place, words, env, self._folder))
             return
@@ -397,6 +375,7 @@ class Reader:
 
 
 def script_text(path: Path) -> str:
+    """Read a script, with Unix line ends. Refuse a binary file, and indentation that bash would misread."""
     text = re.sub(r"\r\n?", "\n", read_text(path, "the script", "Give --from a shell script.", _LARGEST_SCRIPT_KIB))
     if "\0" in text:
         raise Place(str(path)).error("this is no text file", "Give --from a shell script.")

@@ -1,7 +1,5 @@
 """A user's own defaults, which lie between the site file and the job."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,26 +16,30 @@ KEYS = (*_JOB_KEYS, "hcas", *_FOLDER_KEYS)
 
 @dataclass(frozen=True)
 class Defaults:
+    """Holds the user's defaults.yaml: keys for every job, a choice of cards, and the kit's folders."""
+
     job_keys: dict[str, Value] = field(default_factory=dict)
     hcas: tuple[str, ...] = ()
     run_root: Path = Path("runs")
     cache: Path = field(default_factory=lambda: _base_folder("XDG_CACHE_HOME", "~/.cache"))
 
     def fill_in(self, job: dict[str, Value]) -> None:
-        """A key that the job has, even as null, is the job's. Mappings are merged name by name."""
+        """Add the defaults to a job. A key that it has, even as null, stays; mappings are merged name by name."""
         for key, default in self.job_keys.items():
             own = job.get(key)
             if own is None and not (key == "python" and "container" in job):
                 job[key] = default
-            elif own and isinstance(own.content, dict) and isinstance(default.content, dict):
-                job[key] = Value({**default.content, **own.content}, own.place)
+            elif own and isinstance(own.content, dict):
+                job[key] = Value({**default.as_mapping, **own.content}, own.place)
 
 
 def defaults_file() -> Path:
+    """Return the file's path by the XDG rules, whether or not it exists."""
     return _base_folder("XDG_CONFIG_HOME", "~/.config") / "defaults.yaml"
 
 
 def read_defaults() -> Defaults:
+    """Read and check the user's defaults. Without a file, return the built-in ones."""
     if not os.path.exists(defaults_file()):
         return Defaults()
     source = read_file(defaults_file(), "your defaults", "Mend the file, or remove it.")

@@ -1,39 +1,36 @@
 """Brings a job's image, models and data to this host, for nodes that cannot download them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib
-import http.client
+import inspect
 import os
 import re
 import shutil
+import ssl
 import subprocess
 import sys
 import tempfile
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import httpx
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from rdma_launch.container import PYXIS, apptainer_program, is_path, reference, runtime_for
 from rdma_launch.errors import LaunchError
-from rdma_launch.job import hub_download, staged
+from rdma_launch.job import staged
 from rdma_launch.job.checks.environment import entry_here, why_closed
 from rdma_launch.job.defaults import read_defaults
-from rdma_launch.job.hub import OFFLINE_VARIABLES, HubModel, hub_cache, hub_models, snapshot
+from rdma_launch.job.hub import OFFLINE_VARIABLES, hub_cache, hub_models, snapshot
 from rdma_launch.job.interpreter import container_plan, job_python
 from rdma_launch.job.load import LoadedJob, with_staged
 from rdma_launch.recipes import PREPARE_DATA, is_recipes_script
 from rdma_launch.site_file import Site
 from rdma_launch.util.files import read_object, write_json
 from rdma_launch.verl.job import named_files
-from rdma_launch.verl.overrides import flatten
 
 _TIMEOUT_S = 60
 _PREPARED = ".fetched.json"
@@ -42,6 +39,8 @@ _ONLINE = "Check the name, and that this host is online or has `https_proxy` set
 
 @dataclass(frozen=True)
 class Item:
+    """Is one thing to download: an image, a model or data."""
+
     kind: str
     name: str
     # Where it lies, once it is whole.
@@ -50,28 +49,29 @@ class Item:
 
 
 class Fetcher:
+    """Lists what a job would download, and fetches it with the job's own variables and Python."""
+
     def __init__(self, loaded: LoadedJob, site: Site) -> None:
         self._loaded, self._site = loaded, site
         variables = loaded.variables(site)
-        self.hub_cache = hub_cache(variables, loaded.folder)
+        self._hub_cache = hub_cache(variables, loaded.folder)
         self._env = {name: value for name, value in variables.items() if name not in OFFLINE_VARIABLES}
-        self._env["HF_HUB_CACHE"] = str(self.hub_cache)
+        self._env["HF_HUB_CACHE"] = str(self._hub_cache)
 
     def items(self) -> Iterator[Item]:
-        """The image first, since its Python may be the only one that can fetch the rest."""
+        """Yield the image first, since its Python may be the only one that can fetch the rest."""
         loaded = self._loaded
         image = str(loaded.source.find("container", "image").content)
         if loaded.job.container and not is_path(image, loaded.folder):
             runtime = runtime_for(image, loaded.job.container.runtime, local=False)
-            yield _file(
-                "image", image, staged.image_file(image, runtime), functools.partial(self._pull, image, runtime)
-            )
+            pull = functools.partial(self._pull, image, runtime)
+            yield _file("image", image, staged.image_file(image, runtime), pull)
         models = sorted(hub_models(loaded), key=lambda model: model.needs_weights)
         for model in {model.name: model for model in models}.values():
-            find = functools.partial(snapshot, model, self.hub_cache)
-            yield Item("model", model.name, find, functools.partial(self._model, model))
-        written = flatten(loaded.source.find("verl")) if loaded.job.verl else {}
-        for url in dict(staged.data_urls(written)):
+            find = functools.partial(snapshot, model, self._hub_cache)
+            fetch = functools.partial(self._from_hub, "model" if model.needs_weights else "files", model.name)
+            yield Item("model", model.name, find, fetch)
+        for url in dict(staged.data_urls(loaded.verl_as_typed)):
             get = self._hub_file if url.startswith("hf://") else _download
             yield _file("data", _without_secrets(url), staged.data_file(url), functools.partial(get, url))
         if is_recipes_script(loaded.folder / PREPARE_DATA):
@@ -88,16 +88,12 @@ class Fetcher:
         if code := subprocess.run([*command, reference(image, runtime)], env=self._env, stdout=sys.stderr).returncode:
             raise LaunchError.of(f"{os.path.basename(program)} ended with code {code}", _ONLINE)
 
-    def _model(self, model: HubModel) -> None:
-        self._from_hub("model" if model.needs_weights else "files", model.name)
-
     def _hub_file(self, url: str, draft: Path) -> None:
         self._from_hub("data", url, str(draft))
 
     def _from_hub(self, *arguments: str) -> None:
-        done = self._in_python_with(
-            "huggingface_hub", ["-c", Path(hub_download.__file__).read_text("utf-8"), *arguments]
-        )
+        program = f"{inspect.getsource(_hub_download)}\nimport sys; {_hub_download.__name__}(*sys.argv[1:])"
+        done = self._in_python_with("huggingface_hub", ["-c", program, *arguments])
         if done.returncode:
             said = done.stdout.strip().rpartition("\n")[2] or f"the download ended with code {done.returncode}"
             raise LaunchError.of(said, f"{_ONLINE} For what is gated or private, export HF_TOKEN.")
@@ -119,14 +115,14 @@ class Fetcher:
             raise LaunchError.of(f"{PREPARE_DATA} ended with code {code}", _ONLINE)
 
     def _in_python_with(self, module: str, arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
-        """The job's Python if it has that module, or else the launcher's. Progress goes straight to stderr."""
+        """Run the job's Python if it has that module, or else the launcher's. Progress goes straight to stderr."""
         loaded = with_staged(self._loaded)
-        self.hub_cache.mkdir(parents=True, exist_ok=True)
+        self._hub_cache.mkdir(parents=True, exist_ok=True)
         pythons = [([sys.executable], self._env)]
         if not (container := container_plan(loaded)):
             pythons.insert(0, ([job_python(loaded, self._site).path], self._env))
         elif not why_closed(container, local=False):
-            seen = replace(container, inputs=[*container.inputs, str(self.hub_cache), str(read_defaults().cache)])
+            seen = replace(container, inputs=[*container.inputs, str(self._hub_cache), str(read_defaults().cache)])
             entry = entry_here(seen, False, loaded.folder, self._env)
             pythons.insert(0, ([*entry.prefix, container.python], dict(entry.environ)))
         has_it = f"import importlib.util as u, sys; sys.exit(not u.find_spec({module!r}))"
@@ -150,7 +146,7 @@ def _existing(path: Path) -> Path | None:
 
 def _file(kind: str, name: str, path: Path, write: Callable[[Path], None]) -> Item:
     def fetch() -> None:
-        """A job never sees a part of it."""
+        """Write the file beside its place and then move it, so that a job never sees a part of it."""
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".fetching-", dir=path.parent) as folder:
             write(draft := Path(folder, path.name))
@@ -165,17 +161,45 @@ def _without_secrets(url: str) -> str:
 
 def _download(url: str, draft: Path) -> None:
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
+    # A site's own certificates are in the system's store. The file is wanted byte for byte.
+    trusted, headers = ssl.create_default_context(), {"Accept-Encoding": "identity"}
+    size = received = 0
     try:
         with (
-            urllib.request.urlopen(url, timeout=_TIMEOUT_S) as response,
+            httpx.stream("GET", url, headers=headers, verify=trusted, follow_redirects=True, timeout=_TIMEOUT_S) as got,
             open(draft, "wb") as file,
-            Progress(*columns, console=Console(stderr=True)) as progress,
         ):
-            task = progress.add_task("", total=response.length)
-            while data := response.read(1 << 20):
-                progress.advance(task, file.write(data))
-            if response.length:
-                raise LaunchError.of(f"the server stopped {response.length} bytes before the end", "Try again.")
-    except (urllib.error.URLError, http.client.HTTPException, ValueError) as error:
-        said = type(error).__name__ if isinstance(error, (ValueError, http.client.InvalidURL)) else error
-        raise LaunchError.of(str(said), _ONLINE) from None
+            if not got.is_success:
+                raise LaunchError.of(f"HTTP Error {got.status_code}: {got.reason_phrase}", _ONLINE)
+            size = int(got.headers.get("Content-Length", 0))
+            with Progress(*columns, console=Console(stderr=True)) as progress:
+                task = progress.add_task("", total=size or None)
+                for data in got.iter_raw():
+                    received += file.write(data)
+                    progress.update(task, completed=received)
+    except (httpx.HTTPError, ImportError) as error:  # A SOCKS proxy needs a further package, which the error names.
+        if isinstance(error, httpx.RemoteProtocolError) and received < size:
+            raise LaunchError.of(f"the server stopped {size - received} bytes before the end", "Try again.") from None
+        raise LaunchError.of(str(error) or type(error).__name__, _ONLINE) from None
+    except (httpx.InvalidURL, ValueError) as error:
+        raise LaunchError.of(type(error).__name__, _ONLINE) from None  # Its text may quote a secret in the address.
+
+
+def _hub_download(kind: str, name: str, target: str = "") -> None:
+    """Fetch `model NAME`, `files NAME` or `data URL FILE`. Another Python runs this as text, so it stands alone."""
+    import importlib
+    import shutil
+
+    hub = importlib.import_module("huggingface_hub")
+    weights = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.onnx*", "*.gguf"]
+    try:
+        if kind == "data":
+            it = hub.HfFileSystem().resolve_path(name)
+            file = hub.hf_hub_download(it.repo_id, it.path_in_repo, repo_type=it.repo_type, revision=it.revision)
+            shutil.copyfile(file, target)
+        else:
+            # All of a model, whatever its formats: offline, the library refuses a snapshot that lacks a file.
+            hub.snapshot_download(name, ignore_patterns=weights if kind == "files" else None)
+    except Exception as error:  # Its errors differ from one release to the next.
+        print(f"{type(error).__name__}: " + " ".join(str(error).split())[:300])
+        raise SystemExit(1) from None

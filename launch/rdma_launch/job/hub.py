@@ -1,7 +1,5 @@
 """A job's models, and Hugging Face's cache as the job will see it."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -9,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.util.files import entries, read, read_object
+from rdma_launch.util.files import absolute, entries, read, read_object
 from rdma_launch.util.values import Place
 
 OFFLINE_VARIABLES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_DATASETS_OFFLINE")
@@ -25,6 +23,8 @@ _CACHE_VARIABLES = {
 
 @dataclass(frozen=True)
 class HubModel:
+    """Is a model that one of the job's keys names by its id on the Hub."""
+
     key: str
     name: str
     place: Place
@@ -35,7 +35,7 @@ class HubModel:
 
 
 def hub_models(loaded: LoadedJob) -> Iterator[HubModel]:
-    """Also those among the overrides of a `command`."""
+    """Yield the Hub's models among VERL's keys, and among the overrides of a `command`."""
     given = [(key, it.text or "", it.value.place) for key, it in loaded.verl.items()]
     for index, word in enumerate(loaded.job.command or []):
         given.append((*word.lstrip("+").partition("=")[::2], loaded.place("command", index)))
@@ -45,12 +45,13 @@ def hub_models(loaded: LoadedJob) -> Iterator[HubModel]:
 
 
 def hub_cache(variables: Mapping[str, str], workdir: Path) -> Path:
+    """Return the folder in which huggingface_hub looks, given these variables."""
     named = (os.path.join(variables[name], below) for name, below in _CACHE_VARIABLES.items() if variables.get(name))
-    return Path(os.path.abspath(workdir / os.path.expanduser(next(named, "~/.cache/huggingface/hub"))))
+    return Path(absolute(next(named, "~/.cache/huggingface/hub"), workdir))
 
 
 def snapshot(model: HubModel, cache: Path) -> Path | None:
-    """The model's folder in the cache, if it is whole."""
+    """Return the model's folder in the cache, if it is whole."""
     home = cache / f"models--{model.name.replace('/', '--')}"
     folder = home / "snapshots" / (read(home / "refs/main") or "none")
     whole = os.path.exists(folder / "config.json") and weight_files(folder) if model.needs_weights else entries(folder)
@@ -58,7 +59,7 @@ def snapshot(model: HubModel, cache: Path) -> Path | None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """None of them, if a shard is missing."""
+    """Return the files of a model's weights, or none of them if a shard is missing."""
     for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin")):
         shards = read_object(folder / f"{stem}{suffix}.index.json").get("weight_map")
         names = set(map(str, shards.values())) if isinstance(shards, dict) else {stem + suffix}

@@ -1,7 +1,5 @@
 """The Python that a job gets, on the nodes or in its container."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import re
@@ -15,8 +13,9 @@ from rdma_launch.container import Bind, checkouts_on, is_path
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.plan import ContainerPlan
 from rdma_launch.site_file import Site
+from rdma_launch.util.files import absolute
 from rdma_launch.verl.job import named_files
-from rdma_launch.verl.overrides import flatten, text_of
+from rdma_launch.verl.overrides import text_of
 
 RUNNER_MODULES = {"ray": ["ray"], "torchrun": ["torch"], "none": []}
 _FALL_BACK = 'command -v -- "$RDMA_LAUNCH_PYTHON" >/dev/null || RDMA_LAUNCH_PYTHON=python3\n'
@@ -32,7 +31,7 @@ _OUTPUT_KEYS = ("trainer.default_local_dir", "trainer.rollout_data_dir", "traine
 
 @dataclass(frozen=True)
 class JobPython:
-    """With the lines of shell that mend the choice on a node, where the job did not make it."""
+    """Names a Python, and has the lines of shell that mend the choice on a node where the job did not make it."""
 
     path: str
     source: Literal["job", "site", "guess"]
@@ -51,45 +50,42 @@ class JobPython:
 
 
 def job_python(loaded: LoadedJob, site: Site) -> JobPython:
-    """With a container this is only the supervisor's, for which any will do: `python` is then the image's."""
+    """Choose the job's Python. With a container it is only the supervisor's, and `python` is the image's."""
     job = loaded.job
     stated = None if job.container else job.python or site.python
     if stated:
-        return JobPython(stated_python(stated, loaded.folder), "job" if job.python else "site")
+        return JobPython(_stated_python(stated, loaded.folder), "job" if job.python else "site")
     # The launcher's own, unless it was installed apart from what the runner needs.
     suffices = job.container or all(map(importlib.util.find_spec, RUNNER_MODULES[job.runner]))
     # site.yml installs the launcher in isolated mode, with a Python that only login hosts have.
     return JobPython(sys.executable if suffices and not sys.flags.isolated else site.python or "python3", "guess")
 
 
-def stated_python(stated: str, folder: Path) -> str:
+def _stated_python(stated: str, folder: Path) -> str:
     # Links are not followed: a virtual environment's Python is one.
-    return os.path.abspath(folder / os.path.expanduser(stated)) if "/" in stated else stated
+    return absolute(stated, folder) if "/" in stated else stated
 
 
 def container_plan(loaded: LoadedJob) -> ContainerPlan | None:
+    """Return the job's image and every path that must be mounted in it, or None for a job without one."""
     container = loaded.job.container
     if not container:
         return None
 
-    def whole(path: str) -> str:
-        return os.path.abspath(loaded.folder / os.path.expanduser(path))
-
     def folders(key: str) -> list[str]:
         path = _known_start(text_of(loaded.verl, key) or "", {**os.environ, **loaded.job.env})
-        return [whole(path)] if path and "://" not in path else []
+        return [absolute(path, loaded.folder)] if path and "://" not in path else []
 
     # A reward function runs as a copy, and still reads the files beside its original.
-    as_typed = flatten(loaded.source.find("verl")) if loaded.job.is_verl else {}
-    named = [path for keys in (as_typed, loaded.verl) for _, path, _ in named_files(keys)]
-    files = [whole(os.path.dirname(path) if path.endswith(".py") else path) for path in dict.fromkeys(named)]
-    program = loaded.verl_job.program
+    named = [path for keys in (loaded.verl_as_typed, loaded.verl) for _, path, _ in named_files(keys)]
+    files = [absolute(os.path.dirname(it) if it.endswith(".py") else it, loaded.folder) for it in dict.fromkeys(named)]
+    program, image = loaded.verl_job.program, container.image
     files += filter(None, [program.file and os.path.dirname(program.file), program.config_folder])
     files += checkouts_on(loaded.job.env, loaded.folder)
     return ContainerPlan(
-        image=whole(container.image) if is_path(container.image, loaded.folder) else container.image,
+        image=absolute(image, loaded.folder) if is_path(image, loaded.folder) else image,
         runtime=container.runtime,
-        python=stated_python(loaded.job.python or "python3", loaded.folder),
+        python=_stated_python(loaded.job.python or "python3", loaded.folder),
         binds=[Bind.parse(text, loaded.folder) for text in container.mounts],
         inputs=[str(loaded.folder), *files, *folders("trainer.resume_from_path")],
         outputs=[folder for key in _OUTPUT_KEYS for folder in folders(key)],

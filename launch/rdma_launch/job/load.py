@@ -1,13 +1,11 @@
-"""From a job file and `--set` to a validated job."""
-
-from __future__ import annotations
+"""Turns a job file, `--set` and the user's defaults into a validated job. `resolve.py` takes it from there."""
 
 import contextlib
 import functools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,13 +49,15 @@ _WANTED = {
     "model": "a mapping, such as {key: value}",
 }
 
-# The job file's list of those that belong to no key.
+# The job file's list of the placeholders that belong to no key.
 UNRESOLVED_KEY = "unresolved"
 _PLACEHOLDER = re.compile(r"<fill in: (.*)>", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class LoadedJob:
+    """Holds a valid job, its `verl` section as overrides, the values as typed, and where its paths start."""
+
     job: Job
     verl: Overrides
     source: Value
@@ -78,6 +78,11 @@ class LoadedJob:
         profile = Profiling(**job.profile.model_dump()) if job.profile else None
         return VerlJob(self.source, self.folder, program, is_sft, self.verl, in_config, **keys, profile=profile)
 
+    @property
+    def verl_as_typed(self) -> Overrides:
+        """VERL's keys before fetched data and reward copies took the place of what they name."""
+        return flatten(self.source.find("verl")) if self.job.is_verl else {}
+
     def variables(self, site: Site) -> dict[str, str]:
         """Return the environment that the job will get: this shell's, under the site's and the job's own."""
         return {**os.environ, **site.env, **self.job.env}
@@ -87,15 +92,16 @@ class LoadedJob:
         return CheckpointConfig(self.verl_job, self.variables(site))
 
     def place(self, *path: str | int) -> Place:
+        """Return where the key at that path was given, or else the nearest key above it."""
         return self.source.find(*path).place
 
     def as_yaml(self) -> str:
-        """The job with `--set` applied, and its secrets withheld. It means the same when it is read again."""
+        """Return the job as it is stored: with `--set` applied, and its secrets withheld."""
         return dump(as_stored(self.source))
 
 
 class FaultyJob(InputError):
-    """`rest` is the job without its faulty keys, where that makes one, so that other checks can still speak."""
+    """Reports faulty keys. `rest` is the job without them, where that makes one, for the other checks to look at."""
 
     rest: LoadedJob | None = None
 
@@ -109,12 +115,13 @@ def load_job(
         what = "the job file is empty" if source.null else "a job file is a mapping of keys to values"
         raise source.place.error(what, "`rdma-launch init` writes one.")
     for assignment in assignments:
-        assign(source.content, assignment)
+        _assign(source.content, assignment)
     for key, text in (swept or {}).items():
-        assign(source.content, f"{key}={text}", "--sweep")
+        _assign(source.content, f"{key}={text}", "--sweep")
     if defaults:
         read_defaults().fill_in(source.content)
-    refuse_placeholders(source)
+    if problems := list(_placeholder_problems(source, "")):
+        raise InputError(*problems)
     source = with_marks_filled(source, {**_default_variables(), **os.environ})
     source = with_secrets_withheld(source, except_in=None if defaults else str(path))
     for value, _ in holders_of_secrets(source):
@@ -123,26 +130,94 @@ def load_job(
     return validated(source, Path(os.path.abspath(path)).parent)
 
 
+def with_keys(loaded: LoadedJob, texts: Mapping[str, str]) -> LoadedJob:
+    """Return the same job with some plain text of ours, under keys such as `name` and `env.NAME`."""
+    root = dict(loaded.source.as_mapping)
+    for key, text in texts.items():
+        _put(root, key, Value(text, loaded.place(), quoted=True))
+    return validated(Value(root, loaded.place()), loaded.folder)
+
+
+def _assign(root: dict[str, Value], assignment: str, option: str = "--set") -> None:
+    key, equals, text = assignment.partition("=")
+    place = Place(f"{option} {key}")
+    if not equals or not key:
+        raise place.error("no value is given", "Write --set KEY=VALUE, as in --set nodes=2.")
+    if re.search("[\ud800-\udfff]", assignment):
+        raise Place(option).error("this is not UTF-8 text", "Check the terminal's encoding.")
+    section, _, rest = key.partition(".")
+    if section.lstrip("+~") in VERL_SECTIONS:
+        raise place.error(f"unknown key `{section}`", f"VERL's keys go under `verl`: {option} verl.{key}=...")
+    structured = text.startswith(("[", "{", "'", '"')) and not (section == "env" and rest)
+    _put(root, key, _placed(parse(text, place.file), place) if structured else Value(text, place))
+
+
+def _put(root: dict[str, Value], key: str, value: Value) -> None:
+    (section, _, rest), place = key.partition("."), value.place
+    if not rest:
+        root[section] = value
+        return
+    current = root.get(section)
+    entries = dict(current.as_mapping) if current else {}
+    if section == "verl":
+        overrides = flatten(Value(entries, place))
+        for name, override in flatten(Value({rest: value}, place)).items():
+            prefix = override.prefix or (overrides[name].prefix if name in overrides else "").strip("~")
+            overrides[name] = Override(name, override.value, prefix)
+        entries = {override.prefix + name: override.value for name, override in overrides.items()}
+    else:
+        entries[rest] = value
+    root[section] = Value(entries, current.place if current else place)
+
+
+def _placed(value: Value, place: Place) -> Value:
+    content = value.content
+    if isinstance(content, dict):
+        content = {key: _placed(item, place) for key, item in content.items()}
+    elif isinstance(content, list):
+        content = [_placed(item, place) for item in content]
+    return Value(content, place, value.quoted)
+
+
+def placeholder(place: Place, why: str) -> Value:
+    """Return what `init --from` writes for a value that it could not take from that place in a script."""
+    where = ":".join(str(part) for part in (place.file, place.line) if part)
+    return Value(f"<fill in: {where}: {why}>", place, quoted=True)
+
+
+def is_placeholder(value: Value) -> bool:
+    """Say whether the user has yet to fill this value in."""
+    return isinstance(value.content, str) and bool(_PLACEHOLDER.fullmatch(value.content))
+
+
+def _placeholder_problems(value: Value, key: str) -> Iterator[Finding]:
+    if isinstance(value.content, dict):
+        for name, item in value.content.items():
+            yield from _placeholder_problems(item, f"{key}.{name}" if key else name)
+    elif isinstance(value.content, list):
+        for item in value.content:
+            yield from _placeholder_problems(item, key)
+    elif (found := _PLACEHOLDER.fullmatch(value.content)) and key == UNRESOLVED_KEY:
+        fix = "Add what the job needs of it, and remove this entry."
+        yield value.place.problem(f"`init --from` did not understand a part of the script ({found[1]})", fix)
+    elif found:
+        fix = "Write the value here, or remove it if the job can do without."
+        yield value.place.problem(f"`{key}` is not filled in ({found[1]})", fix)
+
+
 def _default_variables() -> dict[str, str]:
-    """A secret in the user's defaults need not be exported too."""
+    """Return the variables in the user's defaults, so that a secret there need not be exported too."""
     env = read_defaults().job_keys.get("env")
-    given = env.content if env and isinstance(env.content, dict) else {}
+    given = env.as_mapping if env else {}
     texts = {name: it.content for name, it in given.items() if isinstance(it.content, str)}
     return {name: text for name, text in texts.items() if not MARK.search(text)}
 
 
-def with_keys(loaded: LoadedJob, texts: Mapping[str, str]) -> LoadedJob:
-    """The same job with some plain text of ours, under keys such as `name` and `env.NAME`."""
-    assert isinstance(loaded.source.content, dict)
-    root = dict(loaded.source.content)
-    for key, text in texts.items():
-        put(root, key, Value(text, loaded.place(), quoted=True))
-    return validated(Value(root, loaded.place()), loaded.folder)
-
-
 def validated(source: Value, folder: Path) -> LoadedJob:
-    assert isinstance(source.content, dict)
-    keys = {key: _plain(item, key) for key, item in source.content.items() if not item.null}
+    """Return the job that these values make, or raise FaultyJob with every fault in them."""
+    keys = {key: _plain(item, key) for key, item in source.as_mapping.items() if not item.null}
+    if isinstance(keys.get("setup"), str):
+        keys["setup"] = [keys["setup"]]
 
     def loaded_from(keys: dict[str, Any]) -> LoadedJob:
         job = Job.model_validate(keys)
@@ -152,7 +227,7 @@ def validated(source: Value, folder: Path) -> LoadedJob:
     try:
         loaded = loaded_from(keys)
     except ValidationError as error:
-        faulty = FaultyJob(*explain(error.errors(), source))
+        faulty = FaultyJob(*_explain(error.errors(), source))
         bad_keys = {detail["loc"][0] for detail in error.errors()}
         with contextlib.suppress(ValidationError, InputError):
             faulty.rest = loaded_from({"name": "job", **{key: keys[key] for key in keys.keys() - bad_keys}})
@@ -165,23 +240,15 @@ def validated(source: Value, folder: Path) -> LoadedJob:
 
 
 def with_staged(loaded: LoadedJob) -> LoadedJob:
-    """With what `fetch` has brought. Its source stays as it was written."""
-    return LoadedJob(
-        with_staged_image(loaded.job, loaded.folder), with_staged_data(loaded.verl), loaded.source, loaded.folder
-    )
+    """Return the job with what `fetch` has brought. Its source stays as it was written."""
+    return replace(loaded, job=with_staged_image(loaded.job, loaded.folder), verl=with_staged_data(loaded.verl))
 
 
 def _plain(value: Value, section: str) -> Any:
-    if section == "setup" and isinstance(value.content, str):
-        return [value.content]
-    return _strip(value, section)
-
-
-def _strip(value: Value, section: str) -> Any:
     if isinstance(value.content, dict):
-        return {key: _strip(item, section) for key, item in value.content.items()}
+        return {key: _plain(item, section) for key, item in value.content.items()}
     if isinstance(value.content, list):
-        return [_strip(item, section) for item in value.content]
+        return [_plain(item, section) for item in value.content]
     # An sbatch option with nothing after it is a flag.
     return "true" if section == "sbatch" and value.null else value.content
 
@@ -215,55 +282,14 @@ def _contradictions(loaded: LoadedJob) -> Iterator[Finding]:
         yield place("reward_transport").problem("`reward_transport` is for a `verl` job", fix)
 
 
-def assign(root: dict[str, Value], assignment: str, option: str = "--set") -> None:
-    key, equals, text = assignment.partition("=")
-    place = Place(f"{option} {key}")
-    if not equals or not key:
-        raise place.error("no value is given", "Write --set KEY=VALUE, as in --set nodes=2.")
-    if re.search("[\ud800-\udfff]", assignment):
-        raise Place(option).error("this is not UTF-8 text", "Check the terminal's encoding.")
-    section, _, rest = key.partition(".")
-    if section.lstrip("+~") in VERL_SECTIONS:
-        raise place.error(f"unknown key `{section}`", f"VERL's keys go under `verl`: {option} verl.{key}=...")
-    structured = text.startswith(("[", "{", "'", '"')) and not (section == "env" and rest)
-    put(root, key, _placed(parse(text, place.file), place) if structured else Value(text, place))
-
-
-def put(root: dict[str, Value], key: str, value: Value) -> None:
-    (section, _, rest), place = key.partition("."), value.place
-    if not rest:
-        root[section] = value
-        return
-    current = root.get(section)
-    entries = dict(current.content) if current and isinstance(current.content, dict) else {}
-    if section == "verl":
-        overrides = flatten(Value(entries, place))
-        for name, override in flatten(Value({rest: value}, place)).items():
-            prefix = override.prefix or (overrides[name].prefix if name in overrides else "").strip("~")
-            overrides[name] = Override(name, override.value, prefix)
-        entries = {override.prefix + name: override.value for name, override in overrides.items()}
-    else:
-        entries[rest] = value
-    root[section] = Value(entries, current.place if current else place)
-
-
-def _placed(value: Value, place: Place) -> Value:
-    content = value.content
-    if isinstance(content, dict):
-        content = {key: _placed(item, place) for key, item in content.items()}
-    elif isinstance(content, list):
-        content = [_placed(item, place) for item in content]
-    return Value(content, place, value.quoted)
-
-
-def explain(details: list[ErrorDetails], source: Value) -> list[Finding]:
-    problems = sorted((_explain(it, source) for it in details[:_MOST_SHOWN]), key=lambda it: it.line or 0)
+def _explain(details: list[ErrorDetails], source: Value) -> list[Finding]:
+    problems = sorted((_explain_one(it, source) for it in details[:_MOST_SHOWN]), key=lambda it: it.line or 0)
     if more := len(details) - len(problems):
         problems.append(Place(source.place.file).problem(f"{more} more faults", "Is this the right file?"))
     return problems
 
 
-def _explain(detail: ErrorDetails, source: Value) -> Finding:
+def _explain_one(detail: ErrorDetails, source: Value) -> Finding:
     path = tuple(part for part in detail["loc"] if part != "[key]")
     place, key, kind = source.find(*path).place, ".".join(map(str, path)), detail["type"]
     if kind == "extra_forbidden":
@@ -286,36 +312,5 @@ def _explain(detail: ErrorDetails, source: Value) -> Finding:
         fix = f"Write {_WANTED[kind.partition('_')[0]]}."
     else:
         fix = f"{detail['msg'].replace('Input', 'It')}."
-    return place.problem(
-        f"`{key}` cannot be{shown or ' this'}" if "[key]" not in detail["loc"] else f"`{key}` cannot be set", fix
-    )
-
-
-def placeholder(place: Place, why: str) -> Value:
-    """Return one for what a script has at that place."""
-    where = ":".join(str(part) for part in (place.file, place.line) if part)
-    return Value(f"<fill in: {where}: {why}>", place, quoted=True)
-
-
-def is_placeholder(value: Value) -> bool:
-    return isinstance(value.content, str) and bool(_PLACEHOLDER.fullmatch(value.content))
-
-
-def refuse_placeholders(job: Value) -> None:
-    if problems := list(_problems(job, "")):
-        raise InputError(*problems)
-
-
-def _problems(value: Value, key: str) -> Iterator[Finding]:
-    if isinstance(value.content, dict):
-        for name, item in value.content.items():
-            yield from _problems(item, f"{key}.{name}" if key else name)
-    elif isinstance(value.content, list):
-        for item in value.content:
-            yield from _problems(item, key)
-    elif (found := _PLACEHOLDER.fullmatch(value.content)) and key == UNRESOLVED_KEY:
-        fix = "Add what the job needs of it, and remove this entry."
-        yield value.place.problem(f"`init --from` did not understand a part of the script ({found[1]})", fix)
-    elif found:
-        fix = "Write the value here, or remove it if the job can do without."
-        yield value.place.problem(f"`{key}` is not filled in ({found[1]})", fix)
+    what = " set" if "[key]" in detail["loc"] else shown or " this"
+    return place.problem(f"`{key}` cannot be{what}", fix)

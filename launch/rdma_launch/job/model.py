@@ -1,7 +1,5 @@
 """The job file's keys and their types. Every scalar arrives as the text that was typed."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -121,10 +119,14 @@ Seconds = Annotated[float, Field(ge=1, le=86400)]
 
 
 class Section(BaseModel):
+    """Is a mapping in the job file: it refuses unknown keys, and cannot be changed."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Timeouts(Section):
+    """Holds how many seconds the job waits for each thing. `schema.py` says what for."""
+
     start: Seconds = 300
     silence: Seconds = 60
     placement: Seconds = 120
@@ -134,6 +136,8 @@ class Timeouts(Section):
 
 
 class Container(Section):
+    """Names the image that the job runs in, and what is mounted into it."""
+
     image: SlurmText
     runtime: Annotated[Literal["pyxis", "apptainer"] | None, BeforeValidator(_lower)] = None
     mounts: Annotated[list[Annotated[SlurmText, AfterValidator(_mount)]], BeforeValidator(_listed)] = []
@@ -141,6 +145,8 @@ class Container(Section):
 
 
 class Profile(Section):
+    """Says which steps and ranks a profiler records."""
+
     tool: Annotated[Literal["nsys", "torch"], BeforeValidator(_lower)] = "torch"
     # The first step also compiles and warms up.
     steps: Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1), BeforeValidator(_listed)] = [2]
@@ -149,6 +155,8 @@ class Profile(Section):
 
 
 class Job(Section):
+    """Holds a valid job file, with the default of each key that it leaves out."""
+
     name: SlurmText
     nodes: int = Field(1, ge=1, le=100_000)
     gpus_per_node: int = Field(0, ge=0, le=1024)

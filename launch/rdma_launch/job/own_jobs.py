@@ -1,7 +1,5 @@
 """The jobs that the kit makes up itself, to measure the cluster."""
 
-from __future__ import annotations
-
 import json
 import math
 import tempfile
@@ -31,7 +29,7 @@ _MINUTES_BESIDES_ROUNDS = 30
 
 
 def own_job(keys: Mapping[str, object], assignments: Sequence[str], like: Path | None = None) -> LoadedJob:
-    """`keys` are defaults, which `assignments` change. `like` is a user's job file, whose setting it takes."""
+    """Make a job of `keys`, which `assignments` change. `like` is a user's job file, whose setting it takes."""
     defaults = [assignment(key, value) for key, value in keys.items()]
     if like:
         dropped = [f"{key}=" for key in Job.model_fields if key not in (*_SETTING, *_SHARE)]
@@ -42,22 +40,25 @@ def own_job(keys: Mapping[str, object], assignments: Sequence[str], like: Path |
 
 
 def own_command(module: str, argument: object) -> str:
-    """The assignment that runs a module of the kit, with one argument in JSON."""
+    """Return the assignment that runs a module of the kit, with one argument in JSON."""
     return assignment("command", [JOB_PYTHON, "-m", module, json.dumps(argument)])
 
 
 def assignment(key: str, value: object) -> str:
+    """Return the text for `--set` that gives the key this value."""
     return f"{key}={json.dumps(value)}"
 
 
 class FabricJob:
+    """Makes the job of `fabric test`, on those of the chosen nodes that can take part."""
+
     def __init__(self, request: Request, like: Path | None, assignments: Sequence[str]) -> None:
         self.request, self._like, self._assignments = request, like, list(assignments)
         self._job = own_job(_KEYS, assignments, like).job
         self.nodes: list[str] = []
 
     def choose_nodes(self, wanted: str | None, only_idle: bool) -> None:
-        """`wanted` is a host list or a count. Without it, the whole partition."""
+        """Choose the nodes of a host list, or so many of them. Without `wanted`, take the whole partition."""
         count = int(wanted) if wanted and wanted.isascii() and wanted.isdigit() else None
         named = list(dict.fromkeys(host_names(wanted))) if wanted and count is None else []
         self._partition = _partition_of(read_partitions(), self._job.partition, named)
@@ -76,7 +77,7 @@ class FabricJob:
         self._require_two()
 
     def leave_out_lost(self, blamed: Mapping[str, str]) -> bool:
-        """Those that a failed attempt blames, and those that Slurm has given up since. Whether there are any."""
+        """Drop the nodes that a failed attempt blames or Slurm has given up since. Say whether there were any."""
         before = len(self.nodes)
         self._leave_out(dead={node: why for node, why in blamed.items() if node in self.nodes})
         listed = {node.name: node for partition in read_partitions().values() for node in partition.nodes}
@@ -85,6 +86,7 @@ class FabricJob:
         return len(self.nodes) < before
 
     def loaded(self) -> LoadedJob:
+        """Return the job for the chosen nodes, which by default takes each of them whole."""
         gpus = min(gpus_in_gres(self._listed[node].gres, self._job.gpu_type) for node in self.nodes)
         keys = {**_KEYS, "time": self._minutes(), "partition": self._partition.name, "sbatch.no-requeue": True}
         if "gpus_per_node" not in self._job.model_fields_set and "gres" not in self._job.sbatch:
@@ -94,6 +96,7 @@ class FabricJob:
         return own_job(keys, [*self._assignments, *self.fixed_keys()], self._like)
 
     def fixed_keys(self) -> list[str]:
+        """Return the assignments that the user cannot change: the nodes, and the test's own command."""
         host_list = host_list_of(self.nodes)
         keys = {"nodes": len(self.nodes), "sbatch.nodelist": host_list, "sbatch.exclude": False}
         # The test does the preflight's work, and must go on where that would stop.

@@ -1,7 +1,5 @@
 """The job as its plan and script are made from it: without secrets, each of which gets a way to where it is needed."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,6 +18,8 @@ _RAY_INIT = re.compile(r"(?:ray_kwargs\.)?ray_init\.(?:runtime_env\.env_vars\.([
 
 
 class WithoutSecrets(NamedTuple):
+    """Holds a job and a site that are safe to write down, and the secrets that were taken out of them."""
+
     loaded: LoadedJob
     site: Site
     # The variables that carry the secrets, for the environment of whatever starts the script.
@@ -31,9 +31,7 @@ def withhold(loaded: LoadedJob, site: Site) -> WithoutSecrets:
     of_the_site = site_env_withheld(site.env, loaded.source, Place("the site file"))
     secrets = {**secrets_of(of_the_site), **secrets_of(loaded.source)}
     carriers = {CARRIER_PREFIX + name: secret for name, secret in secrets.items()}
-    stored_env = as_stored(of_the_site).content
-    assert isinstance(stored_env, dict)
-    site = replace(site, env={name: str(it.content) for name, it in stored_env.items()})
+    site = replace(site, env={name: str(it.content) for name, it in as_stored(of_the_site).as_mapping.items()})
     sections = {}
     for section in type(loaded.job).model_fields.keys() & loaded.job.model_fields_set - {"verl"}:
         if stored := {str(it.content): its.text for it, its in holders_of_secrets(loaded.source.find(section))}:
@@ -83,7 +81,10 @@ def _off_the_command_line(loaded: LoadedJob, env: dict[str, str]) -> Overrides:
 
 
 def _by_name(entry: str, carriers: dict[str, str]) -> str:
-    """Slurm keeps sbatch's options where others can read them. Given only a name, it takes the value from us."""
+    """Return an entry of `--export` without its secret, since others can read sbatch's options.
+
+    Given only a name, Slurm takes the value from our environment.
+    """
     name, _, text = entry.partition("=")
     if not MARK.search(text):
         return entry

@@ -1,7 +1,5 @@
 """A job as a cluster file for `ray up`, on machines that have no Slurm."""
 
-from __future__ import annotations
-
 import getpass
 import re
 import shlex
@@ -48,6 +46,7 @@ _MAIN = (
 
 
 def cluster_config(loaded: LoadedJob, folder: RunFolder, target: Target, hosts: Sequence[str]) -> dict[str, Any]:
+    """Return the config that starts the job's Ray on these hosts, of which the first is the head."""
     job = loaded.job
     if job.runner != "ray":
         raise loaded.place("runner").error("`ray up` is for jobs that run on Ray", "Remove `runner`.")
@@ -97,5 +96,6 @@ def secrets_needed(loaded: LoadedJob, folder: RunFolder, target: Target) -> list
 
 
 def cluster_file(config: dict[str, Any]) -> str:
+    """Return the config as YAML, under a header that says how to run the job."""
     run = f"bash ~/.rdma-launch/{config['cluster_name']}/job.sh"
     return _HEADER.format(run=run) + yaml.safe_dump(config, sort_keys=False, width=1 << 30)

@@ -1,6 +1,4 @@
-"""Turns a job into a plan and a script. Changes nothing, and needs neither Slurm nor VERL."""
-
-from __future__ import annotations
+"""Turns a job into a plan and a script, for `submit.py`. Changes nothing, and needs neither Slurm nor VERL."""
 
 import os
 import re
@@ -19,15 +17,8 @@ from rdma_launch.job.planned_secrets import withhold
 from rdma_launch.plan import SFT_MODULE, SHELL_STATE_VARIABLE, STOCK_SFT_MODULE, Plan
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.site_file import Site, find_site, named_site_file, site_file_in_use
-from rdma_launch.slurm.formats import (
-    Options,
-    directives,
-    file_pattern,
-    gpus_in_gres,
-    parse_memory,
-    parse_time,
-    uncarriable,
-)
+from rdma_launch.slurm import formats
+from rdma_launch.slurm.formats import Options
 from rdma_launch.slurm.nodes import NodeShape
 from rdma_launch.util.secrets import restored_by_bash
 from rdma_launch.verl.launch import ray_cpus_for_verl, starts_verl, with_verl
@@ -81,7 +72,7 @@ trap - EXIT
 
 @dataclass(frozen=True)
 class Target:
-    """Where a job is to run."""
+    """Says where a job is to run: the site, and this machine or Slurm's nodes."""
 
     site: Site
     site_chosen: bool = False
@@ -91,19 +82,17 @@ class Target:
     hcas: Sequence[str] = ()
 
     @classmethod
-    def find(cls, given_site_file: Path | None, local: bool) -> Target:
+    def find(cls, given_site_file: Path | None, local: bool) -> "Target":
+        """Return the target that the site file and the user's defaults describe. Slurm is not asked."""
         chosen = named_site_file(given_site_file) is not None
-        return cls(
-            find_site(given_site_file),
-            chosen,
-            local,
-            site_file=site_file_in_use(given_site_file),
-            hcas=read_defaults().hcas,
-        )
+        site, file = find_site(given_site_file), site_file_in_use(given_site_file)
+        return cls(site, chosen, local, site_file=file, hcas=read_defaults().hcas)
 
 
 @dataclass(frozen=True)
 class Resolved:
+    """Holds all that starts a job: its plan, its sbatch options and its script."""
+
     plan: Plan
     options: Options
     script: str
@@ -111,23 +100,30 @@ class Resolved:
     tokens: dict[str, str] = field(default_factory=dict, repr=False)
 
 
+def planned_folder(name: str, run_dir: Path | None) -> RunFolder:
+    """Return the folder that a new run would get: `run_dir`, or one under the user's `run_root`."""
+    return run_folder_for(name, run_dir or read_defaults().run_root / run_folder_for(name, None).path.name)
+
+
 def run_folder_for(name: str, chosen: Path | None) -> RunFolder:
+    """Return the chosen folder, or one named after the job and the time. Refuse a path that Slurm cannot carry."""
     slug = re.sub(r"[^\w.-]+", "-", name)[:48].strip("-.") or "job"
     path = Path(os.path.abspath(chosen or f"runs/{slug}-{datetime.now():%Y%m%d-%H%M%S}"))
     # In an output path, a backslash switches Slurm's patterns off and is then dropped.
-    if why := uncarriable(str(path)) or ("a backslash" if "\\" in str(path) else None):
+    if why := formats.uncarriable(str(path)) or ("a backslash" if "\\" in str(path) else None):
         raise InputError.of(f"Slurm cannot carry {why} in the run folder {str(path)!r}", "Give another --run-dir.")
     return RunFolder(path)
 
 
 def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
+    """Return the plan and the script of a job that runs in this folder, with a mark in place of each secret."""
     loaded, site, carriers = withhold(loaded, target.site)
     job = loaded.job
     command = job.command or []
     if job.runner == "torchrun":
         # Started by its own name, VERL's SFT trainer would turn NCCL's log off.
         command = [SFT_MODULE if word == STOCK_SFT_MODULE else word for word in command]
-    options = sbatch_options(job, folder, target.site, target.shapes)
+    options = _sbatch_options(job, folder, target.site, target.shapes)
     plan = Plan(
         name=job.name,
         run_dir=str(folder.path),
@@ -143,8 +139,8 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
         site=asdict(site),
         site_chosen=target.site_chosen,
         cpus_per_node=job.cpus_per_node,
-        memory_mib=parse_memory(job.memory) if job.memory else None,
-        time_limit_s=parse_time(job.time) if job.time else None,
+        memory_mib=formats.parse_memory(job.memory) if job.memory else None,
+        time_limit_s=formats.parse_time(job.time) if job.time else None,
         start_timeout_s=job.timeouts.start,
         silence_timeout_s=job.timeouts.silence,
         placement_timeout_s=job.timeouts.placement,
@@ -167,24 +163,24 @@ def resolve(loaded: LoadedJob, folder: RunFolder, target: Target) -> Resolved:
     )
     if job.is_verl:
         plan = with_verl(plan, loaded.verl_job)
-    script = render_script(options, folder, plan.workdir, job_python(loaded, target.site), job.setup)
+    script = _render_script(options, folder, plan.workdir, job_python(loaded, target.site), job.setup)
     return Resolved(plan, options, script, carriers)
 
 
-def sbatch_options(job: Job, folder: RunFolder, site: Site, shapes: Sequence[NodeShape] = ()) -> Options:
+def _sbatch_options(job: Job, folder: RunFolder, site: Site, shapes: Sequence[NodeShape] = ()) -> Options:
     left_out = {name for name, value in job.sbatch.items() if value.lower() == "false"}
-    if gpus_in_gres(job.sbatch.get("gres", "")):
+    if formats.gpus_in_gres(job.sbatch.get("gres", "")):
         left_out.add("gpus-per-node")  # Slurm refuses the two together.
     extra = {
         name: None if text.lower() == "true" else text for name, text in job.sbatch.items() if name not in left_out
     }
-    cpus, memory_mib = default_share(job, site, shapes)
+    cpus, memory_mib = _default_share(job, site, shapes)
     whole_node = "exclusive" in extra and extra["exclusive"] is None
     if job.cpus_per_node or whole_node or "cpus-per-gpu" in extra:
         cpus = job.cpus_per_node
     if job.memory or whole_node:
         # --exclusive alone grants every CPU, but not the memory.
-        memory_mib = parse_memory(job.memory or "0")
+        memory_mib = formats.parse_memory(job.memory or "0")
     if not job.memory and extra.keys() & {"mem-per-cpu", "mem-per-gpu"}:
         memory_mib = None
     gpus = ":".join(filter(None, [job.gpu_type, str(job.gpus_per_node)]))
@@ -199,7 +195,7 @@ def sbatch_options(job: Job, folder: RunFolder, site: Site, shapes: Sequence[Nod
         "partition": job.partition,
         "account": job.account,
         "qos": job.qos,
-        "output": file_pattern(str(folder.job_log)),
+        "output": formats.file_pattern(str(folder.job_log)),
         "open-mode": "append",
     }
     if job.retries and "requeue" not in left_out and "no-requeue" not in extra:
@@ -208,8 +204,8 @@ def sbatch_options(job: Job, folder: RunFolder, site: Site, shapes: Sequence[Nod
     return {**ours, **extra}
 
 
-def default_share(job: Job, site: Site, shapes: Sequence[NodeShape]) -> tuple[int | None, int | None]:
-    """CPUs and MiB: the same share of a node as the job has of its GPUs, so that the other GPUs stay usable."""
+def _default_share(job: Job, site: Site, shapes: Sequence[NodeShape]) -> tuple[int | None, int | None]:
+    """Return CPUs and MiB: the same share of a node as the job has of its GPUs, so that the others stay usable."""
     gpus = job.gpus_per_node
     fitting = [shape for shape in shapes if shape.gpus >= gpus and shape.cpus]
     if gpus and shapes and not fitting:
@@ -231,7 +227,7 @@ def _size(mib: int) -> str:
     return f"{mib // 1024}G" if mib and mib % 1024 == 0 else f"{mib}M" if mib else "0"
 
 
-def render_script(options: Options, folder: RunFolder, workdir: str, python: JobPython, setup: Sequence[str]) -> str:
+def _render_script(options: Options, folder: RunFolder, workdir: str, python: JobPython, setup: Sequence[str]) -> str:
     setup_text = _SETUP.format(
         state=SHELL_STATE_VARIABLE,
         workdir=shlex.quote(workdir),
@@ -241,7 +237,7 @@ def render_script(options: Options, folder: RunFolder, workdir: str, python: Job
         after=python.after_setup,
     )
     return _TEMPLATE.format(
-        directives="\n".join(directives(options)),
+        directives="\n".join(formats.directives(options)),
         run=shlex.quote(str(folder.path)),
         python=shlex.quote(python.path),
         fall_back=python.fall_back,
@@ -254,7 +250,3 @@ def render_script(options: Options, folder: RunFolder, workdir: str, python: Job
 
 def _one_line(text: str) -> str:
     return restored_by_bash(shlex.quote(text)).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")
-
-
-def planned_folder(name: str, run_dir: Path | None) -> RunFolder:
-    return run_folder_for(name, run_dir or read_defaults().run_root / run_folder_for(name, None).path.name)

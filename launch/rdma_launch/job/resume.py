@@ -1,7 +1,5 @@
 """Starts another attempt of a run that has ended."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +27,7 @@ from rdma_launch.util.files import read_object, replace_file, write_json
 
 @dataclass(frozen=True)
 class Resumption:
-    """A resume that has been found possible, and has changed nothing yet."""
+    """Holds a resume that has been found possible, and has changed nothing yet."""
 
     folder: RunFolder
     loaded: LoadedJob
@@ -43,7 +41,7 @@ class Resumption:
 def plan_resume(
     folder: RunFolder, assignments: Sequence[str], site_file: Path | None, request: Request, warn: Callable[[str], None]
 ) -> Resumption:
-    """Take the job as it was submitted, and not as its file may be now."""
+    """Decide how a run goes on. The job is taken as it was submitted, and not as its file may be now."""
     require_own(folder.path, "It would run that user's commands as you. To do so, resume a copy of your own.")
     submission, status = Submission.read(folder), _require_ended(folder)
     plan = read_plan(folder.plan)
@@ -102,10 +100,9 @@ def _reopened(record: Record, loaded: LoadedJob, point: ResumePoint, all_nodes: 
     close_lost_attempt(record)
     blamed = record["attempts"][-1].get("blamed", []) if record["attempts"] else []
     avoid = [] if all_nodes else list(dict.fromkeys([*record["recovery"]["excluded_nodes"], *blamed]))
-    record.update(
-        {"name": loaded.job.name, "state": "pending", "exit_code": None, "reason": None, "fix": None, "cause": None}
-    )
-    record.update({"diagnosis": [], "interrupted": False, "recovery": new_recovery(loaded.job.retries, avoid)})
+    record.update({"exit_code": None, "reason": None, "fix": None, "cause": None, "diagnosis": []})
+    record["interrupted"] = False
+    record.update({"name": loaded.job.name, "state": "pending", "recovery": new_recovery(loaded.job.retries, avoid)})
     record["transport"]["requested"] = loaded.job.rdma
     if point.going_back:
         record.update({"going_back": point.going_back, "began_with": len(record["attempts"]) + 1})
@@ -114,7 +111,7 @@ def _reopened(record: Record, loaded: LoadedJob, point: ResumePoint, all_nodes: 
 
 @contextlib.contextmanager
 def _claimed(folder: RunFolder, ready: Resumption) -> Iterator[None]:
-    """Making a folder is atomic on NFS too, so of two resumes at once only one goes on."""
+    """Hold the run against another resume. Making a folder is atomic on NFS too, so only one goes on."""
     claim = folder.path / ".resuming"
     owner = claim / "owner.json"
     if Submission(**read_object(owner)).alive_here() is False:

@@ -1,7 +1,5 @@
 """Where a resumed run goes on from: what the user asked for, held against the checkpoints that there are."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,7 +27,7 @@ _CLOCK_SLACK_S = 2
 
 @dataclass(frozen=True)
 class Request:
-    """The options of `resume` that say where to go on from."""
+    """Holds the options of `resume` that say where to go on from."""
 
     from_step: int | None = None
     from_scratch: bool = False
@@ -42,7 +40,7 @@ class Request:
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """The checkpoint that the next attempt loads, where one is known, and what the run needs for that."""
+    """Holds the checkpoint that the next attempt loads, where one is known, and what the run needs for that."""
 
     checkpoint: Path | None
     # For `run.json`: the last step that stays in the metrics, and the last of the run folder's checkpoints.
@@ -54,7 +52,7 @@ class ResumePoint:
 def choose_resume_point(
     folder: RunFolder, record: Record, loaded: LoadedJob, site: Site, request: Request, warn: Callable[[str], None]
 ) -> ResumePoint:
-    """Change nothing, and raise where the run cannot do as it is told."""
+    """Return where the run goes on from. Change nothing, and raise where it cannot do as it is told."""
     chooser = _Chooser(folder, record, loaded, site)
     named = chooser.named_by_keys(request)
     if sum([request.from_step is not None, request.from_scratch, request.saved_elsewhere, named is not None]) > 1:
@@ -80,6 +78,8 @@ def choose_resume_point(
 
 
 class _Chooser:
+    """Finds the resume point for each kind of request, in every folder in which the run may have saved."""
+
     def __init__(self, folder: RunFolder, record: Record, loaded: LoadedJob, site: Site) -> None:
         self._folder, self._record, self._loaded = folder, record, loaded
         self._config = loaded.checkpoint_config(site)

@@ -1,9 +1,4 @@
-"""Which changes a resumed job can make to its settings, given the checkpoint that it goes on from.
-
-The plug-in applies the optimizer's settings and the order of the data. The rest is refused here.
-"""
-
-from __future__ import annotations
+"""Finds the settings with which a run saved its checkpoint, for `verl/resume_rules.py` to compare a resume with."""
 
 import contextlib
 import os
@@ -23,7 +18,7 @@ from rdma_launch.verl.resume_rules import advice_to_train_on, checked_changes
 
 
 def settled_for(folder: RunFolder, record: Record, loaded: LoadedJob, checkpoint: Path | None) -> LoadedJob:
-    """Return what `settled` makes of the job for this run. `checkpoint` is the one that will be loaded, if any."""
+    """Return the job with its changes since `checkpoint` noted, or refuse one that would not take effect."""
     if not loaded.job.is_verl:
         return loaded
     loaded = with_the_steps_deciding(loaded)
@@ -50,7 +45,7 @@ def advice_for(folder: RunFolder) -> str:
 
 
 def with_the_steps_deciding(loaded: LoadedJob) -> LoadedJob:
-    """A last step that `--set` gives replaces the job's `total_epochs`, which could end the run before it."""
+    """Drop the job's `total_epochs` if `--set` gives a last step, since they could end the run before it."""
 
     def is_set_now(key: str) -> bool:
         return text_of(loaded.verl, key) is not None and loaded.verl[key].value.place.file.startswith("--set")

@@ -1,7 +1,5 @@
 """Copies a job's reward code into its run folder, so that a later edit does not change a queued job."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import json
@@ -15,7 +13,7 @@ from pathlib import Path
 
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.util.files import replace_file, write_json
+from rdma_launch.util.files import absolute, replace_file, write_json
 from rdma_launch.verl.overrides import literal, text_of
 
 # Each key that names reward code, and the folder of its copies.
@@ -35,13 +33,13 @@ run_copy(globals(), {original!a}, {copies!a}, {modules!a})
 
 
 def with_reward_copies(loaded: LoadedJob, folder: RunFolder, warn: Callable[[str], None] = lambda _: None) -> LoadedJob:
-    """A run that has copies keeps them, unless `--set` names the file anew."""
+    """Return the job with copies in place of its reward code. A run keeps its own, unless `--set` names the file."""
     verl = dict(loaded.verl)
     for key, name in _KEYS.items():
         text = (text_of(verl, key) or "").removeprefix("file://")
         if not text or "${" in text or "://" in text:
             continue
-        original, copies = Path(os.path.abspath(loaded.folder / os.path.expanduser(text))), folder.path / name
+        original, copies = Path(absolute(text, loaded.folder)), folder.path / name
         if (copies / _ENTRY).exists() and verl[key].value.place.file == str(folder.job):
             _renew_entry(copies / _ENTRY)
             if changed := next(_changed(copies), None):
@@ -87,7 +85,7 @@ def _changed(folder: Path) -> Iterator[str]:
 
 
 def _imported(file: Path, roots: Sequence[Path]) -> dict[str, Path]:
-    """The modules in `roots` that the file imports, directly or through others."""
+    """Return the modules in `roots` that the file imports, directly or through others."""
     found: dict[str, Path] = {}
     unread = [(file, "")]
     while unread:
@@ -103,7 +101,7 @@ def _imported(file: Path, roots: Sequence[Path]) -> dict[str, Path]:
 
 
 def _names_imported(file: Path, package: str) -> Iterator[str]:
-    """With the packages above each, and all that may be a module in `from a import b`."""
+    """Yield each module that the file imports, the packages above it, and all that may be one in `from a import b`."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -4,8 +4,6 @@ An editor types YAML's scalars, and the launcher does not: to the editor, `time:
 pydantic derives from the model is widened to whatever the launcher reads the same way.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from rdma_launch.job.model import Job
@@ -60,6 +58,7 @@ _ALSO: dict[str, Schema] = {"profile.ranks": {"const": "all"}}
 
 
 def job_schema() -> Schema:
+    """Return the schema in draft 7, with a description of each key."""
     derived = Job.model_json_schema()
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",

@@ -1,7 +1,5 @@
 """Finds the secrets in a job file, and gives the job in the form that may be stored: with a mark in place of each."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -65,8 +63,7 @@ def with_secrets_withheld(job: Value, except_in: str | None = None) -> Value:
 
 def site_env_withheld(env: Mapping[str, str], job: Value, place: Place) -> Value:
     """Treat the site file's variables as the job's own are. A secret that the job's `env` replaces is left out."""
-    own = job.find("env").content if isinstance(job.content, dict) and "env" in job.content else {}
-    replaced = env.keys() & own if isinstance(own, dict) else set()
+    replaced = env.keys() & job.find("env").as_mapping if "env" in job.as_mapping else set()
     moot = {name for name in replaced if find_secrets(env[name], name) or MARK.search(env[name])}
     section = Value({name: Value(text, place) for name, text in env.items() if name not in moot}, place)
     filled = with_marks_filled(Value({"env": section}, place), os.environ)
@@ -85,8 +82,10 @@ def as_stored(value: Value, mark_for: Callable[[str], str] = mark) -> Value:
 
 
 def holders_of_secrets(value: Value) -> Iterator[tuple[Value, Withheld]]:
+    """Yield each text below this value that has a secret, with the form in which it is stored."""
     if isinstance(value.content, str):
-        yield from [(value, value.withheld)] if value.withheld else []
+        if value.withheld:
+            yield value, value.withheld
         return
     for item in value.content.values() if isinstance(value.content, dict) else value.content:
         yield from holders_of_secrets(item)
@@ -117,6 +116,7 @@ class SecretNames:
                 self._secrets[self._name_for(secret, name, "script")] = secret
 
     def withheld(self, value: Value, section: str, name: str) -> Value:
+        """Return the value with its stored form noted, if it has a secret. `name` is its key in that section."""
         text = str(value.content)
         if value.withheld or text == NOT_STORED or not (spans := self._spans(text, name)):
             return value
@@ -167,9 +167,8 @@ def _changed(job: Value, change: _Change) -> Value:
             return replace(value, content=[walk(item, section, its_name) for its_name, item in named])
         return change(value, section, name)
 
-    assert isinstance(job.content, dict)
-    sections = {it: walk(job.content[it], it, "") for it in _SECTIONS if it in job.content}
-    return replace(job, content={**job.content, **sections})
+    sections = {it: walk(job.as_mapping[it], it, "") for it in _SECTIONS if it in job.as_mapping}
+    return replace(job, content={**job.as_mapping, **sections})
 
 
 def _names_of(items: list[Value], name: str) -> Iterator[str]:

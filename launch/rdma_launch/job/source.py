@@ -1,9 +1,7 @@
-"""Reads a job file into text, lists and mappings that remember their line.
+"""Reads YAML into text, lists and mappings that remember their line, and writes those as YAML again.
 
 YAML's own typing is never applied: it would turn `4:00:00` into 14400, `off` into false and `007` into 7.
 """
-
-from __future__ import annotations
 
 import re
 from pathlib import Path
@@ -24,10 +22,12 @@ _FEWER = "Use fewer aliases, and put long lists in a file of their own."
 
 
 def read_file(path: Path, what: str = "the job file", if_absent: str = "`rdma-launch init` writes one.") -> Value:
+    """Read and parse a file. `what` names it in an error, and `if_absent` is the fix if it cannot be opened."""
     return parse(read_text(path, what, if_absent, LARGEST_FILE_KIB), str(path))
 
 
 def parse(text: str, file: str) -> Value:
+    """Return the values in a YAML text. Raise InputError at the line of a fault, or past a limit."""
     try:
         _check_size(text, file)
         root = yaml.compose(text, yaml.BaseLoader)
@@ -43,7 +43,7 @@ def parse(text: str, file: str) -> Value:
 
 
 def _check_size(text: str, file: str) -> None:
-    """Before composing, which recurses and keeps all of it."""
+    """Refuse a text that is too deep or too long before it is composed, which recurses and keeps all of it."""
     depth = nodes = 0
     for event in yaml.parse(text, yaml.BaseLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -74,12 +74,14 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> InputErr
 
 
 class _Converter:
+    """Turns PyYAML's nodes into values, with aliases and `<<` written out."""
+
     def __init__(self, file: str) -> None:
         self._file = file
         self._count = self._characters = 0
 
     def convert(self, node: yaml.Node, at: yaml.Node, above: tuple[str, ...]) -> Value:
-        """`above` has the keys that lead to it."""
+        """Return a node's value, placed at the node `at`. `above` has the keys that lead to it."""
         place = Place(self._file, at.start_mark.line + 1)
         self._count += 1
         self._characters += sum(map(len, above)) + len(node.value)
@@ -109,7 +111,7 @@ class _Converter:
                 raise place.error(f"the key {name[:60]!a} holds a space that YAML reads as a letter", PLAIN_SPACES)
             value = self.convert(item, key, (*above, name))
             if name == "<<":
-                for source in value.content if isinstance(value.content, list) else [value]:
+                for source in value.as_list:
                     if not isinstance(source.content, dict):
                         raise value.place.error("`<<` merges mappings only", "Point it at a mapping.")
                     merged.update({key: it for key, it in source.content.items() if key not in merged})
@@ -132,6 +134,7 @@ class _Converter:
 
 
 def dump(value: Value) -> str:
+    """Return the value as YAML that means the same when it is read again."""
     return str(yaml.serialize(_to_node(value), allow_unicode=True, width=120))
 
 

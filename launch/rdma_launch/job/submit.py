@@ -1,7 +1,5 @@
 """Makes the run folder, and hands its script to Slurm or to bash."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
@@ -32,27 +30,10 @@ from rdma_launch.util.files import append_file, open_private, replace_file, writ
 _kit = functools.cache(build_kit)
 
 
-def require_sbatch() -> None:
-    if not shutil.which("sbatch"):
-        raise LaunchError.of(
-            "there is no sbatch on the PATH, so nothing was queued",
-            "Submit from a Slurm login node, or add --local to run on this machine.",
-        )
-
-
-def with_shapes(target: Target, loaded: LoadedJob) -> Target:
-    job = loaded.job
-    if not target.local and not (job.cpus_per_node and job.memory):
-        with contextlib.suppress(SlurmError):  # sbatch will say more about a controller that is down.
-            partition = job.partition or os.environ.get("SBATCH_PARTITION")
-            shapes = node_shapes(partition, job.gpu_type, clusters_for_a_job(job.sbatch), threads_for_a_job(job.sbatch))
-            return replace(target, shapes=shapes)
-    return target
-
-
 def submit(
     loaded: LoadedJob, target: Target, run_dir: Path | None, allocation: Allocation | None = None
 ) -> tuple[RunFolder, Submission]:
+    """Start a new run: in the queue, in this allocation, or on this machine."""
     target = with_shapes(target, loaded)
     with new_folder(loaded.job.name, run_dir) as folder:
         resolved = prepare(folder, loaded, target)
@@ -64,9 +45,29 @@ def submit(
     return folder, Submission.read(folder)
 
 
+def require_sbatch() -> None:
+    """Raise LaunchError unless this host can queue a job."""
+    if not shutil.which("sbatch"):
+        raise LaunchError.of(
+            "there is no sbatch on the PATH, so nothing was queued",
+            "Submit from a Slurm login node, or add --local to run on this machine.",
+        )
+
+
+def with_shapes(target: Target, loaded: LoadedJob) -> Target:
+    """Return the target with the sizes of Slurm's nodes, if the job leaves its CPUs or memory to us."""
+    job = loaded.job
+    if not target.local and not (job.cpus_per_node and job.memory):
+        with contextlib.suppress(SlurmError):  # sbatch will say more about a controller that is down.
+            partition = job.partition or os.environ.get("SBATCH_PARTITION")
+            shapes = node_shapes(partition, job.gpu_type, clusters_for_a_job(job.sbatch), threads_for_a_job(job.sbatch))
+            return replace(target, shapes=shapes)
+    return target
+
+
 @contextlib.contextmanager
 def new_folder(name: str, run_dir: Path | None) -> Iterator[RunFolder]:
-    """It is removed again if what follows fails."""
+    """Make a folder for a new run, and remove it again if what follows fails."""
     wanted = planned_folder(name, run_dir)
     existed = wanted.path.is_dir()
     folder = _claim(wanted, exactly=run_dir is not None)
@@ -83,6 +84,7 @@ def new_folder(name: str, run_dir: Path | None) -> Iterator[RunFolder]:
 
 
 def prepare(folder: RunFolder, loaded: LoadedJob, target: Target) -> Resolved:
+    """Write all that a new run needs into its folder, and start nothing."""
     job = loaded.job
     resolved = resolve(with_reward_copies(loaded, folder), folder, target)
     record = new_record(job.name, job.rdma, job.retries)
@@ -92,7 +94,7 @@ def prepare(folder: RunFolder, loaded: LoadedJob, target: Target) -> Resolved:
 
 
 def _claim(wanted: RunFolder, exactly: bool) -> RunFolder:
-    """The record is created exclusively, so two submits never share a folder."""
+    """Take the folder, or one with a number added. Its record is created exclusively, so no two submits share one."""
     for number in itertools.count(1):
         folder = RunFolder(Path(f"{wanted.path}-{number}")) if number > 1 else wanted
         try:
@@ -111,6 +113,7 @@ def _claim(wanted: RunFolder, exactly: bool) -> RunFolder:
 
 
 def fill(folder: RunFolder, loaded: LoadedJob, resolved: Resolved, record: Record) -> None:
+    """Write the job, its script, the kit, the plan and the record, and export the job's secrets."""
     origin = f"# As submitted, with --set applied. Its paths start at {str(loaded.folder)!a}.\n"
     os.environ.update(resolved.tokens)  # Whatever starts the script next hands them down.
     replace_file(folder.job, (origin + loaded.as_yaml()).encode())
@@ -122,8 +125,8 @@ def fill(folder: RunFolder, loaded: LoadedJob, resolved: Resolved, record: Recor
     append_file(folder.job_log, b"")
 
 
-def allocation_for(jobs: Sequence[Job], wanted: bool | None, tell: Callable[[str], None]) -> Allocation | None:
-    """The allocation around this shell, if the jobs are to run in it. Unasked, a batch job's is not taken."""
+def allocation_for(jobs: Sequence[Job], wanted: bool | None, notify: Callable[[str], None]) -> Allocation | None:
+    """Return the allocation around this shell, if the jobs are to run in it. Unasked, a batch job's is not taken."""
     job_id = os.environ.get("SLURM_JOB_ID")
     if wanted and not job_id:
         raise LaunchError.of("this shell is in no allocation", "Run `salloc` first, or leave --here out.")
@@ -138,18 +141,18 @@ def allocation_for(jobs: Sequence[Job], wanted: bool | None, tell: Callable[[str
     if not wanted and (allocation.batch or not allocation.shares):
         return None
     for job in jobs:
-        if (fitting := len(nodes_for(job, allocation))) < job.nodes:
+        if (fitting := len(_nodes_for(job, allocation))) < job.nodes:
             sizes = {"gpus_per_node": job.gpus_per_node, "cpus_per_node": job.cpus_per_node, "memory": job.memory}
             asked = "".join(f", `{key}: {size}`" for key, size in sizes.items() if size)
             message = f"allocation {job_id} has {fitting} node(s) for a job of `nodes: {job.nodes}`{asked}"
             if wanted:
                 raise LaunchError.of(message, "Ask `salloc` for more, or for less with --set.")
-            tell(f"{message}, so it goes to the queue")
+            notify(f"{message}, so it goes to the queue")
             return None
     return allocation
 
 
-def nodes_for(job: Job, allocation: Allocation) -> list[str]:
+def _nodes_for(job: Job, allocation: Allocation) -> list[str]:
     # Some sites hand out GPUs without Slurm's count of them, and some do not count memory.
     gpus = 0 if "gpus-per-node" in job.sbatch and "gres" not in job.sbatch else job.gpus_per_node
     cpus, memory = job.cpus_per_node or 0, parse_memory(job.memory or "0")
@@ -162,11 +165,11 @@ def nodes_for(job: Job, allocation: Allocation) -> list[str]:
 
 
 class Standby:
-    """A run's process, which holds its place until `go`. If the launcher dies first, it ends without running."""
+    """Starts a run's process, which holds its place until `go`. If the launcher dies first, it ends without running."""
 
     def __init__(self, folder: RunFolder, job: Job | None = None, allocation: Allocation | None = None) -> None:
         script = folder.script
-        command = step_command(script, nodes_for(job, allocation)) if job and allocation else ["bash", str(script)]
+        command = step_command(script, _nodes_for(job, allocation)) if job and allocation else ["bash", str(script)]
         mark = new_mark()
         with open_private(folder.job_log) as log:
             self._process = subprocess.Popen(
@@ -182,6 +185,7 @@ class Standby:
         self.submission.write(folder)
 
     def go(self) -> Submission:
+        """Let the process run its script."""
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:  # It may have been cancelled.
             pipe.write(b"\n")

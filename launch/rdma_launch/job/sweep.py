@@ -1,7 +1,5 @@
 """From `--sweep` to a job for each point, and from those to Slurm's arrays."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math
@@ -46,7 +44,7 @@ exec bash "$script"
 
 
 def grid(axes: Sequence[str]) -> list[dict[str, str]]:
-    """Every combination, with the last key changing fastest."""
+    """Return every combination of the swept values, with the last key changing fastest."""
     values: dict[str, list[str]] = {}
     for axis in axes:
         key, _, text = axis.partition("=")
@@ -63,7 +61,7 @@ def grid(axes: Sequence[str]) -> list[dict[str, str]]:
 
 
 def split_values(text: str) -> list[str]:
-    """At commas, but for those in brackets, in quotes or after a backslash."""
+    """Split the text at commas, but for those in brackets, in quotes or after a backslash."""
     values, depth = [""], 0
     for piece in _PIECE.findall(text):
         depth = max(0, depth + (piece in ("[", "{")) - (piece in ("]", "}")))
@@ -75,7 +73,10 @@ def split_values(text: str) -> list[str]:
 
 
 def refuse_shared_checkpoints(jobs: Sequence[LoadedJob], site: Site) -> None:
-    """Where a path is not known yet, the same text counts as the same folder. Each point looks again as it starts."""
+    """Raise InputError if two points would save in one folder.
+
+    Where a path is not known yet, the same text counts as the same folder. Each point looks again as it starts.
+    """
     seen = set()
     for index, loaded in enumerate(jobs):
         folder = loaded.checkpoint_config(site).folder(name=f"{loaded.job.name}-{index}")
@@ -95,7 +96,7 @@ def submit_sweep(
     throttle: int,
     allocation: Allocation | None = None,
 ) -> tuple[Sweep, list[Standby]]:
-    """All of it or none. Without the queue, each point's process waits for the caller's `go`."""
+    """Submit all points or none. Without the queue, each point's process waits for the caller's `go`."""
     name, standbys = points[0][1].job.name, []
     with new_folder(name, run_dir) as home:
         made = [Point(index, values, point_folder(home.path, index)) for index, (values, _) in enumerate(points)]
@@ -130,7 +131,7 @@ def _prepared(sweep: Sweep, jobs: Sequence[LoadedJob], target: Target) -> Iterat
 
 
 def _queue(sweep: Sweep, options: Sequence[Options], throttle: int) -> Sweep:
-    """An array's tasks all ask for the same, so points that differ in that go in arrays of their own."""
+    """Queue the points. An array's tasks all ask for the same, so points that differ go in arrays of their own."""
     home, first = RunFolder(sweep.path), sweep.folders[0]
     text = _ARRAY_SCRIPT.format(folder=shlex.quote(str(sweep.path)), prefix=POINT_PREFIX, script=first.script.name)
     # Should this command be cut off, a point whose turn never came shows as one that Slurm does not have.
@@ -159,7 +160,7 @@ def _queue(sweep: Sweep, options: Sequence[Options], throttle: int) -> Sweep:
 
 
 def _after(job_id: str, options: Mapping[str, str | None]) -> str:
-    """Slurm cannot mix `?` and `,`; and the earlier array has waited for the user's condition already."""
+    """Return the dependency on an earlier array. Slurm cannot mix `?` and `,`, and that one waited for the user's."""
     own = options.get("dependency") or ""
     return f"afterany:{job_id}" + (f",{own}" if own and "?" not in own else "")
 

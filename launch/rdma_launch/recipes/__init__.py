@@ -1,7 +1,5 @@
 """The job files that `init` starts from. In a checkout, `files` is a link to examples/."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +12,7 @@ PREPARE_DATA = "prepare_data.py"
 
 
 def recipes() -> dict[str, str]:
-    """Each recipe's name, and the first line of its job file."""
+    """Return each recipe's name, with the first line of its job file."""
     return {
         job.parent.name: job.read_text("utf-8").partition("\n")[0].lstrip("# ")
         for job in sorted(_FILES.glob("*/job.yaml"))
@@ -22,13 +20,13 @@ def recipes() -> dict[str, str]:
 
 
 def is_recipes_script(script: Path) -> bool:
-    """By its first line, so that it is known when it has been edited, or came with another release."""
+    """Say whether a recipe wrote it. The first line tells, even after an edit or from another release."""
     ours = read(next(_FILES.glob(f"*/{script.name}"))) or ""
     return (read(script) or "").partition("\n")[0] == ours.partition("\n")[0]
 
 
 def write_recipe(name: str, output: Path) -> list[Path]:
-    """Writes the job file and, beside it, the scripts that it names. Never writes over the user's work."""
+    """Write the job file and, beside it, the scripts that it names. Return the files that are new."""
     if name not in recipes():
         raise InputError.of(f"there is no recipe {name!r}", suggest(name, recipes()))
     scripts = {output.parent / script.name: script.read_bytes() for script in sorted((_FILES / name).glob("*.py"))}
@@ -36,6 +34,7 @@ def write_recipe(name: str, output: Path) -> list[Path]:
 
 
 def write_job(output: Path, job: bytes, scripts: Mapping[Path, bytes]) -> list[Path]:
+    """Write a job file and those of its scripts that are not there yet. Never write over the user's work."""
     try:
         wanted = {path: data for path, data in scripts.items() if not path.is_file() or path.read_bytes() != data}
         wanted = {output: job, **wanted}

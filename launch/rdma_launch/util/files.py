@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import itertools
 import json
@@ -26,12 +25,11 @@ _LEFT_BEHIND = {
 }
 
 _CHUNK_BYTES = 1 << 20
-
-
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse.", "dvs")
 
 
 def read(path: Path) -> str | None:
+    """Return the stripped text of a file's first MiB, or None where it is empty or cannot be read."""
     try:
         with open(path, encoding="utf-8", errors="replace") as file:
             return file.read(1 << 20).strip() or None
@@ -40,13 +38,13 @@ def read(path: Path) -> str | None:
 
 
 def read_count(path: Path) -> int | None:
-    """A number that is not negative: the kernel writes -1 for unknown."""
+    """Return the number in a file, unless it is negative: the kernel writes -1 for unknown."""
     text = read(path) or ""
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """A JSON object; an empty one where the file is missing or holds anything else."""
+    """Return a file's JSON object, or an empty one where the file is missing or holds anything else."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -55,7 +53,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def entries(folder: Path) -> list[Path]:
-    """A folder's entries, with mlx5_2 before mlx5_10."""
+    """Return a folder's entries, with mlx5_2 before mlx5_10, or none where it cannot be read."""
     try:
         names = os.listdir(folder)
     except OSError:
@@ -69,11 +67,12 @@ def absolute(path: str, folder: Path) -> str:
 
 
 def natural_order(name: str) -> str:
+    """Return a key that sorts the numbers in names by their value."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(10), name)
 
 
 def tail(path: Path, most_bytes: int) -> bytes:
-    """The end of a file; nothing when it cannot be read."""
+    """Return the end of a file, or nothing when it cannot be read."""
     try:
         with open(path, "rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - most_bytes))
@@ -83,6 +82,7 @@ def tail(path: Path, most_bytes: int) -> bytes:
 
 
 def read_text(path: Path, what: str, if_absent: str, most_kib: int) -> str:
+    """Read a file that a user gave, in UTF-8 or UTF-16. Raise InputError, with `if_absent` if it does not open."""
     try:
         with open(path, "rb") as file:
             data = file.read(most_kib * 1024 + 1)
@@ -91,34 +91,34 @@ def read_text(path: Path, what: str, if_absent: str, most_kib: int) -> str:
     if len(data) > most_kib * 1024:
         size = f"{most_kib} KiB" if most_kib % 1024 else f"{most_kib // 1024} MiB"
         raise InputError.of(f"this file is larger than {size}", "Check that this is the right file.", str(path))
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding)
+        # It is shown only the place of a byte-order mark, or it would take a binary file's NULs for UTF-16.
+        return data.decode(json.detect_encoding(data[:3]))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError.of("this is not UTF-8 text", "Save the file as UTF-8.", str(path), line) from None
 
 
 def left_behind(text: str, line: int | None) -> str | None:
-    """The fix for a syntax error on that line. A parser often notices one only a line or two later."""
+    """Return the fix for what copying left near that line. A parser often notices it only a line or two later."""
     near = "\n".join(text.splitlines()[max(0, line - 3) : line]) if line else ""
     return next((fix for pattern, fix in _LEFT_BEHIND.items() if re.search(pattern, near)), None)
 
 
 def open_private(path: Path, flags: int = os.O_APPEND) -> BinaryIO:
-    """Opens a file that only its owner can read, without touching the umask that the job inherits."""
+    """Open a file that only its owner can read, without touching the umask that the job inherits."""
     make_private_folder(path.parent)
     return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o600), "wb")
 
 
 def make_private_folder(path: Path) -> None:
-    """Make it and those above it, each for its owner alone."""
+    """Make the folder and those above it, each for its owner alone."""
     for folder in reversed(list(itertools.takewhile(lambda it: not it.exists(), [path, *path.parents]))):
         folder.mkdir(mode=0o700, exist_ok=True)
 
 
 def append_file(path: Path, data: bytes) -> None:
-    """All of it or none, so that a write can be repeated when a full disk has room again."""
+    """Append all of the data or none, so that a write can be repeated when a full disk has room again."""
     file = open_private(path)
     size = os.fstat(file.fileno()).st_size
     try:
@@ -131,7 +131,7 @@ def append_file(path: Path, data: bytes) -> None:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Write a private file so that readers see the old one or the new one, never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with open_private(draft, os.O_TRUNC) as file:
@@ -142,17 +142,19 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Replace a file with the value as strict, indented JSON."""
     replace_file(path, strict_json.dumps(value, indent=2).encode() + b"\n")
 
 
 class Follower:
-    """Opens the file anew for each read: on NFS, that is what shows another host's writes."""
+    """Follows a growing file. It opens it anew for each read: on NFS, that is what shows another host's writes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._offset = 0
 
     def read(self) -> bytes:
+        """Return the next piece that is new. A file that has shrunk is read from its start."""
         try:
             with open(self.path, "rb") as file:
                 if os.fstat(file.fileno()).st_size < self._offset:
@@ -166,17 +168,18 @@ class Follower:
 
 
 class Lines:
-    """Whole lines, from data that arrives in pieces."""
+    """Makes whole lines of data that arrives in pieces."""
 
     def __init__(self) -> None:
         self._partial = b""
 
     def add(self, data: bytes) -> list[bytes]:
+        """Take in a piece, and return the lines that it completes."""
         *lines, self._partial = (self._partial + data).split(b"\n")
         return lines
 
     def rest(self, longer_than: int = 0) -> list[bytes]:
-        """Takes the line that has no end yet."""
+        """Take the line that has no end yet, if it is longer than this."""
         if len(self._partial) <= longer_than:
             return []
         line, self._partial = self._partial, b""
@@ -184,16 +187,21 @@ class Lines:
 
 
 class LineFollower:
+    """Follows a growing file line by line."""
+
     def __init__(self, path: Path) -> None:
         self._follower, self._lines = Follower(path), Lines()
 
     def new_lines(self) -> Iterator[bytes]:
+        """Yield the lines that have been completed since the last call."""
         while data := self._follower.read():
             yield from self._lines.add(data)
 
 
 @dataclass(frozen=True)
 class Mount:
+    """Is one row of the kernel's table of mounts."""
+
     point: str
     kind: str
     options: list[str]
@@ -204,10 +212,12 @@ class Mount:
 
 
 def read_mounts() -> str:
+    """Return this process's table of mounts, as text for `mount_of`."""
     return read(Path("/proc/self/mounts")) or ""
 
 
 def mount_of(path: Path, mounts: str) -> Mount | None:
+    """Return the mount in that table on which the path lies."""
     rows = [row for row in map(str.split, mounts.splitlines()) if len(row) > 3]
     found = [Mount(unescape(row[1]), row[2], row[3].split(",")) for row in rows]
     above = [mount for mount in found if path.is_relative_to(mount.point)]
@@ -216,5 +226,5 @@ def mount_of(path: Path, mounts: str) -> Mount | None:
 
 
 def unescape(field: str) -> str:
-    """The kernel writes a space in a path as \\040."""
+    """Return the path in a field of the kernel's, which writes a space as \\040."""
     return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)

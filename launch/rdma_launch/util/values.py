@@ -10,19 +10,23 @@ from ..findings import Finding
 
 @dataclass(frozen=True)
 class Place:
+    """Says where a value was given: a file and its line, or an option such as `--set nodes`."""
+
     file: str
     line: int | None = None
 
     def problem(self, message: str, fix: str, severity: str = "error") -> Finding:
+        """Return a finding that stands here."""
         return Finding(message, fix, self.file, self.line, severity)
 
     def error(self, message: str, fix: str) -> InputError:
+        """Return an error that stands here, for the caller to raise."""
         return InputError(self.problem(message, fix))
 
 
 @dataclass(frozen=True)
 class Withheld:
-    """A text that holds secrets as it may be stored, with a mark for each, and the secrets by their names."""
+    """Holds a text as it may be stored, with a mark for each secret, and the secrets by their names."""
 
     text: str
     secrets: dict[str, str] = field(repr=False)
@@ -30,7 +34,7 @@ class Withheld:
 
 @dataclass(frozen=True)
 class Value:
-    """A mapping's values are placed at their keys."""
+    """Is a text, a list or a mapping as it was typed. A mapping's values are placed at their keys."""
 
     content: str | list[Value] | dict[str, Value]
     place: Place
@@ -52,7 +56,7 @@ class Value:
         return self.content if isinstance(self.content, dict) else {}
 
     def find(self, *path: str | int) -> Value:
-        """The value at that path, or the nearest one above it."""
+        """Return the value at that path, or the nearest one above it."""
         if path and isinstance(self.content, dict) and isinstance(path[0], str) and path[0] in self.content:
             return self.content[path[0]].find(*path[1:])
         if path and isinstance(self.content, list) and isinstance(path[0], int) and path[0] < len(self.content):

@@ -72,6 +72,7 @@ class CheckpointConfig:
 
 
 def differs_by_job(folder: str) -> bool:
+    """Say whether a path has a part that each job fills in otherwise, such as its id or the time."""
     return bool(re.search(rf"\$\{{ *(now:|oc\.env: *({_OF_EACH_JOB})\b)", folder))
 
 

@@ -15,15 +15,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.causes import BAD_CONFIG, UNKNOWN_CONFIG_KEY
+from rdma_launch.causes import UNKNOWN_CONFIG_KEY
+from rdma_launch.errors import InputError
 from rdma_launch.findings import Finding
 from rdma_launch.plan import Plan
 from rdma_launch.protocol import CheckPython, PythonChecked, Steps, answer, next_order
 from rdma_launch.verl import fit
 from rdma_launch.verl.checkpoints import step_of
 from rdma_launch.verl.overrides import EPOCHS_KEY, STEPS_KEY
-from rdma_launch.verl.program import ProgramConfig, Refused, flatten, source_for
-from rdma_launch.verl.rules import ignored_by_sft, ignored_keys, size_problems
+from rdma_launch.verl.program import ProgramConfig, flatten, source_for
+from rdma_launch.verl.rules import Sizes, bad_config, ignored_by_sft, ignored_keys
 from rdma_launch.verl.source import Source
 from rdma_launch.verl.stack import Stack
 from rdma_launch.verl.versions import has_legacy_workers
@@ -48,8 +49,8 @@ def main() -> None:
 def _check_verl(plan: Plan, source: Source) -> PythonChecked:
     try:
         return _Check(plan, source).run()
-    except Refused as refusal:
-        found = PythonChecked(findings=(refusal.problem,))
+    except InputError as refusal:
+        found = PythonChecked(findings=refusal.problems)
     except Exception as error:  # Another VERL or Hydra may be laid out otherwise, and still train.
         kind = "" if type(error) is LookupError else f"{type(error).__name__}: "
         found = PythonChecked(unchecked=kind + _first_line(error))
@@ -115,7 +116,10 @@ class _Check:
             return OmegaConf.select(self._config, key)
 
     def _steps(self, checkpoint: str | None) -> Steps | None:
-        """Only VERL's own programs are sure to end with `total_training_steps`. For the others, the plug-in tells."""
+        """Return the steps to train. Only VERL's own programs are sure to end with `total_training_steps`.
+
+        For the others, the plug-in reports them.
+        """
         last, is_verls = self._value(STEPS_KEY), self._program.is_verls_ppo or self._plan.verl_program.is_stock
         if not is_verls or not isinstance(last, int) or self._value("trainer.val_only"):
             return None
@@ -134,7 +138,7 @@ class _Check:
             choices = sorted(choice for key in groups for choice in program.choices(key))
             message = f"VERL cannot take {' '.join(groups.values())}: {_first_line(error)}"
             fix = self._older_way(" ".join(groups.values())) or f"Use one of: {', '.join(choices)}."
-            self._problems.append(Finding(message, fix, keys=tuple(groups), id=BAD_CONFIG))
+            self._problems.append(bad_config(message, fix, *groups))
             return config
 
     def _older_way(self, text: str) -> str | None:
@@ -172,7 +176,7 @@ class _Check:
                 OmegaConf.select(self._config, key)
             except InterpolationKeyError as error:
                 fix = "Write \\${ for plain text."
-                self._problems.append(Finding(f"`{key}`: {_first_line(error)}", fix, keys=(key,), id=BAD_CONFIG))
+                self._problems.append(bad_config(f"`{key}`: {_first_line(error)}", fix, key))
             except OmegaConfBaseException:
                 pass  # Such as ${now:...}, which only a running Hydra resolves.
 
@@ -188,12 +192,12 @@ class _Check:
         return bool(re.search(r"\bTaskRunnerV1\b|\bppo\.v1\b", self._program.text))
 
     def _apply_rules(self, on_v1: bool) -> None:
-        """The rules are those of VERL's own trainer with its model engines. Elsewhere they can only warn."""
+        """Apply the rules of VERL's own trainer with its model engines. Elsewhere they can only warn."""
         legacy_reward = "reward" not in self._defaults or "migrate_legacy_reward" in self._program.text
         problems = list(ignored_keys(self._plan.verl_given, legacy_reward, on_v1))
         # A program with a top-level `rollout` streams its samples, and has batches of another kind.
         if "actor_rollout_ref.actor" in self._defaults and "rollout" not in self._defaults:
-            problems[:0] = size_problems(self._value)
+            problems[:0] = Sizes(self._value).problems()
         if not self._program.is_verls_ppo or has_legacy_workers(self._source):
             note = " (so it is with VERL's newest trainer; this job has another)"
             problems = [replace(it, severity="warning", message=it.message + note) for it in problems]
@@ -206,32 +210,21 @@ def _refused(key: str, text: str, defaults: Mapping[str, Any], error: Exception)
         fix = f"Did you mean `{near}`?" if near else "Remove it. If your own code reads it, write `+` before it."
         return Finding(f"VERL has no key `{key}`", fix, keys=(key,), id=UNKNOWN_CONFIG_KEY)
     if text.startswith("+"):
-        return Finding(
-            f"`+` adds a key, and VERL already has `{key}`", "Drop the `+`.", keys=(key,), id=UNKNOWN_CONFIG_KEY
-        )
-    return Finding(
-        f"`{key}`: {_first_line(error)}",
-        "Give it the shape that it has in VERL's config.",
-        keys=(key,),
-        id=BAD_CONFIG,
-    )
+        message = f"`+` adds a key, and VERL already has `{key}`"
+        return Finding(message, "Drop the `+`.", keys=(key,), id=UNKNOWN_CONFIG_KEY)
+    return bad_config(f"`{key}`: {_first_line(error)}", "Give it the shape that it has in VERL's config.", key)
 
 
 def _suspect(key: str, given: Any, defaults: Mapping[str, Any], package: Path | None) -> Iterator[Finding]:
-    """What Hydra takes without a word."""
+    """Yield a finding on a key or a value that Hydra takes without a word, and that is likely a mistake."""
     if key in defaults:
         if isinstance(defaults[key], (int, float)) and isinstance(given, str) and "${" not in given:
             kind = "true or false" if isinstance(defaults[key], bool) else "a number"
             if isinstance(defaults[key], bool) and given.lower() in _MEANT_AS_FALSE:
-                yield Finding(
-                    f"`{key}` is text here, which VERL takes for true",
-                    "Write false, unquoted.",
-                    keys=(key,),
-                    id=BAD_CONFIG,
-                )
+                yield bad_config(f"`{key}` is text here, which VERL takes for true", "Write false, unquoted.", key)
             else:
                 message = f"`{key}` is text here, and {kind} in VERL"
-                yield Finding(message, "Write it without quotes.", keys=(key,), severity="warning", id=BAD_CONFIG)
+                yield bad_config(message, "Write it without quotes.", key, severity="warning")
         return
     if not package:
         return
@@ -241,7 +234,7 @@ def _suspect(key: str, given: Any, defaults: Mapping[str, Any], package: Path | 
     if defaults.get(parent) and not _FREE_FORM.search(parent) and parts[known].encode() not in _words(package):
         near = _nearest(key, defaults)
         fix = f"Did you mean `{near}`, with no `+`?" if near else "Remove it, unless your own code reads it."
-        yield Finding(f"`+` hides that VERL never reads `{key}`", fix, keys=(key,), severity="warning", id=BAD_CONFIG)
+        yield bad_config(f"`+` hides that VERL never reads `{key}`", fix, key, severity="warning")
 
 
 def _nearest(key: str, defaults: Mapping[str, Any]) -> str | None:

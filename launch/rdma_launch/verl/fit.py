@@ -7,14 +7,24 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from rdma_launch.plan import Plan
 from rdma_launch.protocol import CheckpointSettings
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints, checkpoint_to_load, step_of
-from rdma_launch.verl.overrides import CALLBACK_KEY, EPOCHS_KEY, LOGGER_KEY, ROLLOUT_KEY, SAVE_KEY, STEPS_KEY, keep_key
+from rdma_launch.verl.overrides import (
+    CALLBACK_KEY,
+    EPOCHS_KEY,
+    LOGGER_KEY,
+    ROLLOUT_KEY,
+    SAVE_KEY,
+    STEPS_KEY,
+    keep_key,
+    literal,
+    render,
+)
 from rdma_launch.verl.rules import Lookup
 from rdma_launch.verl.source import Source
 from rdma_launch.verl.versions import FILE_LOGGER, PLUG_IN
@@ -62,7 +72,7 @@ def one_subset(config: Flat, value: Lookup) -> dict[str, str]:
 
 
 def fit_overrides(plan: Plan, source: Source, config: Flat, chosen: Flat) -> dict[str, str]:
-    """What the user chose in the program's config beats our default."""
+    """Return the overrides that this config and this VERL can take. The user's choices there beat our defaults."""
     overrides = {}
     for key, text in plan.verl_overrides.items():
         if key in plan.verl_given or _is_ours_to_keep(key, text, config, chosen):
@@ -84,7 +94,7 @@ def fit_overrides(plan: Plan, source: Source, config: Flat, chosen: Flat) -> dic
 
 
 def fit_blindly(plan: Plan, source: Source) -> dict[str, str]:
-    """For a config that cannot be read. Another program gets only what it needs, in a form that any config takes."""
+    """Fit the overrides without the config. Another program gets only what it needs, in a form that any takes."""
     if plan.verl_program.is_stock:
         overrides = {**plan.verl_overrides, **_loggers(plan, source, ["console"])}
         return _without_the_plug_in(plan, overrides) if PLUG_IN.obstacle(source) else overrides
@@ -113,7 +123,7 @@ def _is_ours_to_keep(key: str, text: str, config: Flat, chosen: Flat) -> bool:
 
 
 def _loggers(plan: Plan, source: Source, otherwise: list[Any]) -> dict[str, str]:
-    """Steps are read from the `file` logger where that works, and else from the console."""
+    """Return the override for the loggers. Steps are read from `file` where that works, and else from the console."""
     given = plan.verl_wrapped.get(LOGGER_KEY)
     names = re.findall(r"[\w.-]+", given.partition("=")[2]) if given else map(str, otherwise)
     loggers = [name for name in names if name not in ("null", "None")]
@@ -125,7 +135,7 @@ def _loggers(plan: Plan, source: Source, otherwise: list[Any]) -> dict[str, str]
 
 
 def _for_the_plug_in(plan: Plan, config: Flat) -> dict[str, str]:
-    """The plug-in calls the config's own callback."""
+    """Return the override that makes the plug-in call the config's own callback."""
     callback = None if CALLBACK_KEY in plan.verl_given else config.get(CALLBACK_KEY)
     return {"rdma_launch.callback": f"++rdma_launch.callback={callback!r}"} if callback else {}
 
@@ -136,7 +146,7 @@ def _without_the_plug_in(plan: Plan, overrides: Mapping[str, str]) -> dict[str, 
 
 
 def fit_checkpoints(
-    plan: Plan, overrides: Mapping[str, str], value: Callable[[str], Any]
+    plan: Plan, overrides: Mapping[str, str], value: Lookup
 ) -> tuple[dict[str, str], CheckpointSettings]:
     """Return the overrides to run with, and the settings that the supervisor needs. `value` reads the config."""
     sft = plan.runner == "torchrun"
@@ -146,7 +156,8 @@ def fit_checkpoints(
     # The job's own keys say how the run begins, and one that has a checkpoint has begun.
     if plan.resume_from and value(MODE_KEY) is not None and not _leads_on(starts_from, Path(plan.resume_from), folder):
         starts_from = Path(plan.resume_from)
-        added = {MODE_KEY: f"++{MODE_KEY}=resume_path", PATH_KEY: f"++{PATH_KEY}={_quoted(plan.resume_from)}"}
+        path = render(literal(plan.resume_from))
+        added = {MODE_KEY: f"++{MODE_KEY}=resume_path", PATH_KEY: f"++{PATH_KEY}={path}"}
     keep, every = value(keep_key(sft)), value(SAVE_KEY)
     is_ours = SAVE_KEY in overrides and SAVE_KEY not in plan.verl_given
     never = isinstance(every, int) and every <= 0 and not plan.retries
@@ -181,7 +192,3 @@ def _leads_on(loaded: Path | None, newest: Path, folder: str | None) -> bool:
         return False
     step, known = step_of(loaded) or 0, step_of(newest) or 0
     return step == known or (step > known and folder is not None and Checkpoints(Path(folder)).named() == step)
-
-
-def _quoted(path: str) -> str:
-    return "'" + path.replace("'", "\\'").replace("${", "\\${") + "'"

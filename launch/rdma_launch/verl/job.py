@@ -98,7 +98,7 @@ def program_of(entry: str | None, config: str | None, is_sft: bool, job_folder: 
 
 
 def named_files(overrides: Overrides) -> Iterator[tuple[str, str, Place]]:
-    """The key, the path and its place, for each file or folder that the job must be able to see."""
+    """Yield the key, the path and its place, for each file or folder that the job must be able to see."""
     for key in (key for key in (*_FILE_KEYS, *_MODEL_KEYS) if key in overrides):
         for item in overrides[key].value.as_list:
             path = item.content

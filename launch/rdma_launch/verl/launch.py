@@ -80,14 +80,12 @@ def with_verl(plan: Plan, job: VerlJob) -> Plan:
     """Return the plan with VERL's command, and with what the nodes must provide for it."""
     overrides = overrides_for(job, Path(plan.run_dir))
     # VERL opens a critic or a reward model only when it is turned on.
-    needed = [
-        [key, path] for key, path, _ in named_files(job.given) if not re.match(r"critic|(reward\.)?reward_model", key)
-    ]
+    optional = re.compile(r"critic|(reward\.)?reward_model")
     plan = replace(
         plan.with_overrides({key: str(override) for key, override in overrides.items()}),
         verl=True,
         verl_given=list(job.given),
-        verl_files=needed,
+        verl_files=[[key, path] for key, path, _ in named_files(job.given) if not optional.match(key)],
         verl_wrapped={key: str(it) for key, it in job.given.items() if overrides[key] != it},
         verl_plugin=job.on_cpu,
         verl_on_cpu=job.on_cpu,
@@ -180,9 +178,8 @@ def _ppo_defaults(job: VerlJob) -> Defaults:
     if not job.retries:
         defaults[SAVE_KEY] = str(ONLY_THE_LAST_STEP)
     if profile := job.profile:
-        defaults.update(
-            _under("global_profiler", {"tool": profile.tool, "steps": profile.steps, "save_path": _PROFILE_FOLDER})
-        )
+        keys: Defaults = {"tool": profile.tool, "steps": profile.steps, "save_path": _PROFILE_FOLDER}
+        defaults.update(_under("global_profiler", keys))
         for role in _PROFILED_ROLES:  # The rollout follows the actor.
             defaults.update(_under(f"{role}.profiler", _profiled_ranks(profile)))
     return defaults
@@ -204,9 +201,8 @@ def _cpu_defaults(given: Overrides) -> Defaults:
 def _sft_defaults(job: VerlJob) -> Defaults:
     defaults: Defaults = {**_SFT_CPU_DEFAULTS} if job.on_cpu else {}
     if profile := job.profile:
-        defaults.update(
-            _under("profiler", {"tool": profile.tool, "save_path": _PROFILE_FOLDER, **_profiled_ranks(profile)})
-        )
+        keys: Defaults = {"tool": profile.tool, "save_path": _PROFILE_FOLDER, **_profiled_ranks(profile)}
+        defaults.update(_under("profiler", keys))
         # This trainer records one span of steps.
         defaults["trainer.profile_interval"] = [min(profile.steps), max(profile.steps)]
     return defaults

@@ -1,4 +1,4 @@
-"""The job's `verl` section as Hydra overrides."""
+"""VERL's keys as Hydra overrides: from a job's values to Hydra's text, and back."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ _DICT_KEY = re.compile(r"([^,:\[\]{}]+):")
 
 @dataclass(frozen=True)
 class Override:
+    """Is one dotted key with its value. As text, it is Hydra's argument."""
+
     key: str
     value: Value
     prefix: str = ""  # Hydra's: + adds a key, ++ adds or replaces it, ~ deletes it
@@ -57,10 +59,12 @@ def keep_key(is_sft: bool) -> str:
 
 
 def text_of(overrides: Overrides, key: str) -> str | None:
+    """Return a key's text, or None where it is not given, is null, or is a list or a mapping."""
     return overrides[key].text if key in overrides else None
 
 
 def count_of(overrides: Overrides, key: str, default: int) -> int:
+    """Return a key's whole number, or the default where it has none."""
     text = text_of(overrides, key) or ""
     return int(text) if re.fullmatch(r"[0-9]{1,10}", text) else default
 
@@ -71,7 +75,7 @@ def is_true(overrides: Overrides, key: str) -> bool:
 
 
 def flatten(section: Value) -> Overrides:
-    """Nested and dotted keys mean the same, so giving a key both ways is a duplicate."""
+    """Return a section's overrides by dotted key. Giving a key both nested and dotted is a duplicate."""
     overrides: Overrides = {}
     for override in _walk(section, "", ""):
         if first := overrides.get(override.key):
@@ -82,12 +86,13 @@ def flatten(section: Value) -> Overrides:
 
 
 def literal(text: str) -> Value:
-    """Text of ours, such as a path, in which `${` must not be resolved."""
+    """Return a value for text of ours, such as a path, in which `${` must not be resolved."""
     escaped = re.sub(r"(?<!\\)(\\*)\$\{", lambda found: found[1] * 2 + "\\${", text)
     return Value(escaped, OURS, quoted=True)
 
 
 def render(value: Value) -> str:
+    """Write a value in Hydra's grammar, so that Hydra reads what was typed."""
     content = value.content
     if isinstance(content, list):
         return f"[{','.join(map(render, content))}]"
@@ -122,7 +127,7 @@ def _inner_key(key: str, value: Value) -> str:
 
 
 def parse_value(text: str, place: Place) -> Value | None:
-    """None where Hydra would refuse it, or read it as a sweep or a function."""
+    """Read a value in Hydra's grammar. Return None where Hydra would refuse it, or see a sweep or a function."""
     try:
         value, rest = _value(text, place)
     except (ValueError, RecursionError):
@@ -131,7 +136,7 @@ def parse_value(text: str, place: Place) -> Value | None:
 
 
 def plain_text(text: str, place: Place) -> Value:
-    """It is quoted only where it would otherwise be read as a number, a boolean or null."""
+    """Return text as a value that is quoted only where it would be read as a number, a boolean or null."""
     bare = Value(text, place)
     return bare if render(bare).startswith("'") else Value(text, place, quoted=True)
 
@@ -157,7 +162,7 @@ def _collection(text: str, place: Place) -> tuple[Value, str]:
     while not rest.startswith(closer):
         if items and not rest.startswith(","):
             raise ValueError
-        rest, key = rest[bool(items) :], str(len(items))
+        rest, key = rest[1:] if items else rest, str(len(items))
         if closer == "}":
             if not (found := _DICT_KEY.match(rest)):
                 raise ValueError

@@ -25,6 +25,8 @@ _POOLS = {
 
 @dataclass(frozen=True)
 class Pool:
+    """Is a set of GPUs that VERL reserves for one part of the job, the same number on each of its nodes."""
+
     # The section that has its `nnodes` and `n_gpus_per_node`.
     key: str
     nodes: int
@@ -107,7 +109,7 @@ def _nodes_needed(pools: Sequence[Pool], gpus_per_node: int) -> int:
 
 
 def _shapes_left(pools: Sequence[Pool], nodes: int, gpus_per_node: int, choose: Callable[..., int]) -> list[Pool]:
-    """VERL gives the trainer the same number of GPUs on each of its nodes."""
+    """Return the pools that the trainer could have beside these. It needs as many GPUs on each of its nodes."""
     free = _free_after(pools, nodes, gpus_per_node, choose) or Counter()
     return [Pool("trainer", sum(free[it] for it in free if it >= gpus), gpus) for gpus in free if gpus]
 
@@ -133,6 +135,6 @@ def _free_after(
 
 
 def _count(settings: Mapping[str, str], key: str) -> int:
-    """Zero stands for a count that is unset, or no plain number."""
+    """Return a key's count, or zero where it is unset or no plain number."""
     text = settings.get(key) or ""
     return int(text) if re.fullmatch(r"[0-9]{1,5}", text) else 0

@@ -11,31 +11,32 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rdma_launch.causes import BAD_CONFIG
-from rdma_launch.errors import suggest
-from rdma_launch.findings import Finding
-from rdma_launch.plan import Program
+from rdma_launch.errors import InputError, suggest
+from rdma_launch.plan import PPO_MODULE, Program
+from rdma_launch.verl.rules import bad_config
 from rdma_launch.verl.source import Source, text_of
 
 _SEARCH_PATH = "hydra.searchpath"
+_SEARCHED_PLACE = re.compile(r"^[^#\n]*?\b((?:file|pkg)://[^\s,'\"\]]+)", re.MULTILINE)
 _SFT_CONFIG = "sft_trainer_engine"
 _VERLS_CONFIGS = "verl.trainer.config"
 
 
-class Refused(Exception):
-    """The program would not start."""
-
-    def __init__(self, job_key: str, message: str, fix: str) -> None:
-        self.problem = Finding(message, fix, keys=(job_key,), id=BAD_CONFIG)
+def _refusal(job_key: str, message: str, fix: str) -> InputError:
+    """Return the error for a program that would not start."""
+    return InputError(bad_config(message, fix, job_key))
 
 
 def source_for(program: Program) -> Source:
-    """`python -m` looks in the job's folder first, which may be a checkout of VERL. A file looks beside itself."""
+    """Return where the program finds modules: a file beside itself, and `python -m` in the job's folder first.
+
+    That folder may be a checkout of VERL.
+    """
     return Source([os.path.dirname(os.path.realpath(program.file)) if program.file else os.getcwd()])
 
 
 class ProgramConfig:
-    """Raises `Refused` where the program or its config is missing, and LookupError where only running it would tell."""
+    """Finds a program's config. It raises InputError if either is missing, and LookupError if only a run can tell."""
 
     def __init__(self, program: Program, source: Source, overrides: Mapping[str, str]) -> None:
         self._source = source
@@ -45,7 +46,7 @@ class ProgramConfig:
         file = Path(program.file) if program.file else source.file(str(program.module), "__main__.py")
         if not file or not file.is_file():
             fix = "Give a module that `python -m` finds from the job's folder, or a file's path from there."
-            raise Refused("entry", f"there is no program {program.file or program.module}", fix)
+            raise _refusal("entry", f"there is no program {program.file or program.module}", fix)
         package = program.module if file.name == "__main__.py" else (program.module or "").rpartition(".")[0]
         main = source.hydra_main(file, package or "")
         folder = Path(program.config_folder) if program.config_folder else main and main.config_folder
@@ -54,26 +55,28 @@ class ProgramConfig:
             raise LookupError(f"{file.name} does not name its config in one plain `hydra.main`")
         self._folder, self._name = folder, name.removesuffix(".yaml")
         self.text = text_of(file) + (text_of(main.file) if main and main.file != file else "")
-        self.is_verls_ppo = main is not None and main.file == source.file("verl.trainer.main_ppo")
+        self.is_verls_ppo = main is not None and main.file == source.file(PPO_MODULE)
         self._verls_folder = source.find(_VERLS_CONFIGS)
         # Hydra would import a package to read the configs in it.
         importlib.resources.files = self._package_folder  # type: ignore[assignment]
         written = self._given_search or text_of(folder / f"{self._name}.yaml")
-        self._searched = re.findall(
-            r"^[^#\n]*?\b((?:file|pkg)://[^\s,'\"\]]+)", written.replace(",", "\n"), re.MULTILINE
-        )
+        self._searched = _SEARCHED_PLACE.findall(written.replace(",", "\n"))
         self._folders = list(filter(None, [folder, *map(self._folder_of, self._searched), self._verls_folder]))
 
     def has_config(self, name: str) -> bool:
+        """Say whether a config of this name lies beside the program's own."""
         return (self._folder / f"{name}.yaml").is_file()
 
     def is_group(self, key: str) -> bool:
+        """Say whether the key chooses one of a group's configs, in place of setting a value."""
         return any((folder / key.partition("@")[0]).is_dir() for folder in self._folders)
 
     def choices(self, group: str) -> list[str]:
+        """Return the names of a group's configs, from every folder that Hydra searches."""
         return sorted({it.stem for folder in self._folders for it in (folder / group.partition("@")[0]).glob("*.yaml")})
 
     def compose(self, groups: Mapping[str, str]) -> Any:
+        """Compose the config with these choices of groups, adding VERL's configs to the search if it needs them."""
         import yaml
         from hydra.errors import MissingConfigException
 
@@ -81,9 +84,8 @@ class ProgramConfig:
         try:
             return _compose(self._folder, self._name, [*filter(None, [search]), *groups.values()])
         except yaml.YAMLError as error:
-            raise Refused(
-                "config", f"the config is not valid YAML: {' '.join(str(error).split())}", "Mend it."
-            ) from None
+            said = " ".join(str(error).split())
+            raise _refusal("config", f"the config is not valid YAML: {said}", "Mend it.") from None
         except MissingConfigException as error:
             name = (error.missing_cfg_file or self._name).removesuffix(".yaml")  # None where the folder is missing.
             if "ConfigStore" in self.text:  # The program may register that config as it starts.
@@ -124,15 +126,15 @@ class ProgramConfig:
             return _compose(folder, name, [text for key, text in groups.items() if (folder / key).is_dir()])
         return {}
 
-    def _missing(self, name: str) -> Refused:
+    def _missing(self, name: str) -> InputError:
         if name == self._name:
             names = sorted(it.stem for it in self._folder.glob("[!_]*.yaml"))
             fix = suggest(name, names) if names else "Paths start at the job file."
-            return Refused("config", f"there is no config {name}.yaml in {os.path.normpath(self._folder)}", fix)
+            return _refusal("config", f"there is no config {name}.yaml in {os.path.normpath(self._folder)}", fix)
         fix = f"Check its `defaults` and its `{_SEARCH_PATH}`. A `file://` path there starts at the job's folder."
         if self._verl_has(name):
             fix = f"Add pkg://{_VERLS_CONFIGS} to `{_SEARCH_PATH}`."
-        return Refused("config", f"the config {self._name} builds on `{name}`, which Hydra cannot find", fix)
+        return _refusal("config", f"the config {self._name} builds on `{name}`, which Hydra cannot find", fix)
 
     def _verl_has(self, name: str) -> bool:
         return self._verls_folder is not None and (self._verls_folder / f"{name}.yaml").is_file()

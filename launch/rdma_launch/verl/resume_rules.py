@@ -32,7 +32,7 @@ _OPTIMIZER = rf"{_ROLE}optim\."
 
 @dataclass(frozen=True)
 class _Held:
-    """Keys that a checkpoint decides, what it holds that does so, and which of its `load_contents` that is."""
+    """Names keys that a checkpoint decides, what it holds that does so, and which of its `load_contents` that is."""
 
     keys: str
     what: str

@@ -9,12 +9,10 @@ from typing import Any
 
 from rdma_launch.causes import BAD_CONFIG, BATCH_NOT_DIVISIBLE
 from rdma_launch.findings import Finding
-from rdma_launch.findings import Finding as Problem
 
 _ACTOR, _ROLLOUT, _REFERENCE = (f"actor_rollout_ref.{role}" for role in ("actor", "rollout", "ref"))
 _BATCH, _SAMPLES = "data.train_batch_size", f"{_ROLLOUT}.n"
 _LENGTHS = ["data.max_response_length", "data.max_prompt_length"]
-_NOT_DIVISIBLE = BATCH_NOT_DIVISIBLE
 _MOVED_UNDER_REWARD = ("custom_reward_function", "reward_model", "sandbox_fusion")
 _IGNORED = {
     "actor_rollout_ref.nccl_timeout": "Remove it. `timeouts.stall` ends a job that hangs.",
@@ -27,20 +25,31 @@ _IGNORED = {
 Lookup = Callable[[str], Any]
 
 
+def bad_config(message: str, fix: str, *keys: str, severity: str = "error", nodes: tuple[str, ...] = ()) -> Finding:
+    """Return a finding about these keys, which are VERL's or the job file's."""
+    return Finding(message, fix, severity=severity, id=BAD_CONFIG, keys=keys, nodes=nodes)
+
+
+def _not_divisible(message: str, fix: str, *keys: str) -> Finding:
+    return Finding(message, fix, id=BATCH_NOT_DIVISIBLE, keys=keys)
+
+
 def ignored_keys(given: Sequence[str], legacy_reward: bool, on_v1: bool) -> Iterator[Finding]:
+    """Yield each of the user's keys that the PPO trainer takes and never reads."""
     for key in given:
         if key.partition(".")[0] in _MOVED_UNDER_REWARD and not legacy_reward:
-            yield Finding(f"VERL ignores `{key}`, and would train without it", _moved(key), keys=(key,), id=BAD_CONFIG)
+            yield bad_config(f"VERL ignores `{key}`, and would train without it", _moved(key), key)
         elif key in _IGNORED and on_v1:
-            yield Finding(f"VERL ignores `{key}`", _IGNORED[key], keys=(key,), severity="warning", id=BAD_CONFIG)
+            yield bad_config(f"VERL ignores `{key}`", _IGNORED[key], key, severity="warning")
 
 
 def ignored_by_sft(given: Sequence[str]) -> Iterator[Finding]:
+    """Yield each of the user's keys that the SFT trainer takes and never reads."""
     if "trainer.seed" in given:
         fix = (
             "Remove it: the data has the same order in every run. `engine.seed` with `full_determinism` seeds the rest."
         )
-        yield Finding("VERL ignores `trainer.seed`", fix, keys=("trainer.seed",), severity="warning", id=BAD_CONFIG)
+        yield bad_config("VERL ignores `trainer.seed`", fix, "trainer.seed", severity="warning")
 
 
 def _moved(key: str) -> str:
@@ -52,26 +61,26 @@ def _moved(key: str) -> str:
     return f"Write `reward.{renamed.get(key, key)}`."
 
 
-def size_problems(value: Lookup) -> Iterator[Finding]:
-    yield from _Sizes(value).problems()
+class Sizes:
+    """Holds the batch sizes and parallel sizes in a composed config against each other, and against its GPUs."""
 
-
-class _Sizes:
     def __init__(self, value: Lookup) -> None:
         self._value = value
         self._gpus = self._count("trainer.nnodes") * self._count("trainer.n_gpus_per_node")
         self._samples = self._count(_SAMPLES)
 
     def problems(self) -> Iterator[Finding]:
+        """Yield each size that VERL would refuse, in training, in computing log probabilities or in the rollout."""
         value = self._value
-        has_critic = (
-            value("algorithm.adv_estimator") == "gae" if value("critic.enable") is None else value("critic.enable")
-        )
-        for role in [_ACTOR, *["critic"] * bool(has_critic)]:
-            yield from self._training(role)
-        has_reference = value("algorithm.use_kl_in_reward") or value(f"{_ACTOR}.use_kl_loss")
-        for role in [_ROLLOUT, *[_REFERENCE] * bool(has_reference)]:
-            yield from self._log_probabilities(role)
+        has_critic = value("critic.enable")
+        if has_critic is None:
+            has_critic = value("algorithm.adv_estimator") == "gae"
+        yield from self._training(_ACTOR)
+        if has_critic:
+            yield from self._training("critic")
+        yield from self._log_probabilities(_ROLLOUT)
+        if value("algorithm.use_kl_in_reward") or value(f"{_ACTOR}.use_kl_loss"):
+            yield from self._log_probabilities(_REFERENCE)
         if not value(f"{_ROLLOUT}.nnodes"):  # Otherwise it has GPUs of its own.
             keys = [f"{_ROLLOUT}.{it}_parallel_size" for it in ("tensor_model", "data", "pipeline_model")]
             yield from self._fits_gpus(keys, "a rollout replica")
@@ -84,20 +93,12 @@ class _Sizes:
         if ranks:
             yield from self._divides(mini_key, ranks, "data-parallel ranks")
         if dynamic:
-            # The critic's own limit is one of the keys that VERL ignores.
-            yield from self._holds_a_sequence(f"{role}.ppo_max_token_len_per_gpu") if role == _ACTOR else ()
+            if role == _ACTOR:  # The critic's own limit is one of the keys that VERL ignores.
+                yield from self._holds_a_sequence(f"{role}.ppo_max_token_len_per_gpu")
             return
         if batch < mini:
             message = f"`{_BATCH}` is {batch}, less than `{mini_key}`, {mini}"
-            yield Finding(
-                message,
-                f"Set `{mini_key}` to {batch} or less.",
-                keys=(
-                    mini_key,
-                    _BATCH,
-                ),
-                id=_NOT_DIVISIBLE,
-            )
+            yield _not_divisible(message, f"Set `{mini_key}` to {batch} or less.", mini_key, _BATCH)
         yield from self._one_micro_batch(micro_key, role)
         micro = self._count(micro_key)
         if role == _ACTOR:
@@ -126,7 +127,7 @@ class _Sizes:
         if self._gpus % size:
             named = " x ".join(f"`{key}`" for key in keys if self._count(key) > 1)
             message = f"{what} takes {size} GPUs ({named}), and the job's {self._gpus} are not divisible by that"
-            yield Finding(message, f"Choose a size that divides {self._gpus}.", keys=tuple(keys), id=_NOT_DIVISIBLE)
+            yield _not_divisible(message, f"Choose a size that divides {self._gpus}.", *keys)
 
     def _divides(self, key: str, divisor: int, what: str) -> Iterator[Finding]:
         size = self._count(key)
@@ -134,51 +135,27 @@ class _Sizes:
             unit = divisor // math.gcd(divisor, self._samples)
             message = f"`{key}` x `{_SAMPLES}` is {size * self._samples}, not divisible by the {divisor} {what}"
             fix = f"Make it a multiple of {unit}, such as {(size // unit + 1) * unit}."
-            yield Finding(
-                message,
-                fix,
-                keys=(
-                    key,
-                    _SAMPLES,
-                ),
-                id=_NOT_DIVISIBLE,
-            )
+            yield _not_divisible(message, fix, key, _SAMPLES)
 
     def _splits(self, micro_key: str, share: int, whole: str) -> Iterator[Finding]:
         micro = self._count(micro_key)
         if share % micro:
             message = f"each rank's share of the {whole}, {share}, is not divisible by `{micro_key}`, {micro}"
-            yield Finding(message, f"Set it to {math.gcd(share, micro)}.", keys=(micro_key,), id=_NOT_DIVISIBLE)
+            yield _not_divisible(message, f"Set it to {math.gcd(share, micro)}.", micro_key)
 
     def _one_micro_batch(self, key: str, role: str) -> Iterator[Finding]:
         older, dynamic = key.removesuffix("_per_gpu"), f"{role}.use_dynamic_bsz"
         if self._value(key) is None:
-            yield Finding(
-                f"`{key}` is not set",
-                f"Set it, or set `{dynamic}: true`.",
-                keys=(
-                    older,
-                    dynamic,
-                ),
-                id=BAD_CONFIG,
-            )
+            yield bad_config(f"`{key}` is not set", f"Set it, or set `{dynamic}: true`.", older, dynamic)
         elif self._value(older) is not None:
-            yield Finding(f"both `{older}` and `{key}` are set", f"Remove `{older}`.", keys=(older,), id=BAD_CONFIG)
+            yield bad_config(f"both `{older}` and `{key}` are set", f"Remove `{older}`.", older)
 
     def _holds_a_sequence(self, key: str) -> Iterator[Finding]:
         longest = sum(map(self._count, _LENGTHS))
         shards = math.prod(self._count(it) for it in self._model_parallel_keys(_ACTOR) if "model_parallel" not in it)
         if isinstance(self._value(key), int) and self._count(key) * shards < longest:
             message = f"`{key}` is {self._count(key)}, but a prompt and its response can have {longest} tokens"
-            yield Finding(
-                message,
-                f"Set it to {-(-longest // shards)} or more.",
-                keys=(
-                    key,
-                    *_LENGTHS,
-                ),
-                id=BAD_CONFIG,
-            )
+            yield bad_config(message, f"Set it to {-(-longest // shards)} or more.", key, *_LENGTHS)
 
     def _model_parallel_keys(self, role: str) -> list[str]:
         if self._value(f"{role}.strategy") == "megatron":
@@ -198,9 +175,10 @@ class _Sizes:
         return found if isinstance(found, int) and found > 0 else 1
 
 
-def missing_file(key: str, path: str, job_folder: str) -> Problem | None:
+def missing_file(key: str, path: str, job_folder: str) -> Finding | None:
+    """Return a finding if the path that this key names does not exist on this host."""
     if os.path.exists(os.path.join(job_folder, os.path.expanduser(path))):
         return None
     prepares = key.startswith("data.") and os.path.exists(os.path.join(job_folder, "prepare_data.py"))
     fix = "Run prepare_data.py as the job file says." if prepares else "Paths start at the job file."
-    return Problem(f"`{key}`: {path} does not exist", fix)
+    return Finding(f"`{key}`: {path} does not exist", fix)

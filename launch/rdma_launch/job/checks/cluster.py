@@ -1,6 +1,4 @@
-"""The job against the cluster: what Slurm can give, and whether the nodes will see the run folder."""
-
-from __future__ import annotations
+"""The job against the cluster: what Slurm can give, and whether the nodes can reach its folders and downloads."""
 
 import functools
 import os
@@ -24,11 +22,12 @@ from rdma_launch.util.files import mount_of, read, read_mounts, unescape
 _partitions = functools.cache(read_partitions)
 
 _ON = "(?i:1|on|yes|true)"
-_FIX = "Run `rdma-launch fetch` on this job, from a host that is online."
+_FETCH_FIRST = "Run `rdma-launch fetch` on this job, from a host that is online."
 _MAY_STAGE = r"HF_|HUGGING|CACHE|download|\bsource\b|(^|[\s;&])\.\s|\b(module|ml|cp|rsync|python3?|bash)\b|\.(py|sh)\b"
 
 
 def cluster_problems(loaded: LoadedJob) -> Iterator[Finding]:
+    """Yield what keeps the job's partition from running it, and name a partition that could."""
     job = loaded.job
     try:
         partitions = _partitions(job.sbatch.get("clusters"))
@@ -40,9 +39,8 @@ def cluster_problems(loaded: LoadedJob) -> Iterator[Finding]:
     wanted = named.split(",") if named else [name for name, it in partitions.items() if it.default]
     for name in wanted:
         if name not in partitions:
-            yield loaded.place("partition").problem(
-                f"there is no partition `{name}`", suggest(name, sorted(partitions))
-            )
+            fix = suggest(name, sorted(partitions))
+            yield loaded.place("partition").problem(f"there is no partition `{name}`", fix)
     misfits = {name: list(_misfits(loaded, partition)) for name, partition in partitions.items()}
     fitting = [name for name in partitions if not any(it.severity == "error" for it in misfits[name])]
     instead = f" Or set `partition` to {' or '.join(fitting[:3])}." if fitting else ""
@@ -71,26 +69,19 @@ def _misfits(loaded: LoadedJob, partition: Partition) -> Iterator[Finding]:
         message = f"`nodes` is {job.nodes}, but {where} allows a job {partition.most_nodes}"
         yield loaded.place("nodes").problem(message, "Lower `nodes`.", limit_severity)
     nodes = partition.nodes
+    gpus, memory = f"{job.gpu_type or ''} GPU(s)".strip(), parse_memory(job.memory or "0")
     needs: dict[str, tuple[int, Callable[[ListedNode], int], str]] = {
-        "gpus_per_node": (
-            job.gpus_per_node,
-            lambda node: gpus_in_gres(node.gres, job.gpu_type),
-            f"{job.gpu_type or ''} GPU(s)",
-        ),
+        "gpus_per_node": (job.gpus_per_node, lambda node: gpus_in_gres(node.gres, job.gpu_type), gpus),
         "cpus_per_node": (job.cpus_per_node or 0, lambda node: node.cpus, "CPU(s)"),
         # Where RealMemory is not configured, Slurm believes in 1 MiB.
-        "memory": (
-            parse_memory(job.memory or "0"),
-            lambda node: node.memory_mib * (node.memory_mib > 1) or 1 << 60,
-            "MiB",
-        ),
+        "memory": (memory, lambda node: node.memory_mib if node.memory_mib > 1 else 1 << 60, "MiB"),
     }
     for key, (amount, has, unit) in needs.items():
         if "gpus-per-node" in job.sbatch and key == "gpus_per_node":
             continue  # The site hands out GPUs in some other way.
         most = max(map(has, partition.nodes), default=0)
         if amount > most:
-            message = f"the job asks for {amount} {unit.strip()} a node, but the nodes of {where} have at most {most}"
+            message = f"the job asks for {amount} {unit} a node, but the nodes of {where} have at most {most}"
             yield loaded.place(key).problem(message, f"Lower `{key}`{_gpu_types(key, partition)}.")
         else:
             nodes = [node for node in nodes if has(node) >= amount]
@@ -109,7 +100,7 @@ def _gpu_types(key: str, partition: Partition) -> str:
 
 
 def run_folder_problems(loaded: LoadedJob, run_dir: Path) -> Iterator[Finding]:
-    """Only a file system's kind can be known from here, so these are warnings."""
+    """Warn of a folder that the nodes may not see. Only its file system's kind can be known from here."""
     mounts, exports = read_mounts(), _exports()
     folders = {"run folder": (run_dir, "Give --run-dir"), "job's folder": (loaded.folder, "Keep the job in")}
     for what, (folder, advice) in folders.items():
@@ -121,17 +112,20 @@ def run_folder_problems(loaded: LoadedJob, run_dir: Path) -> Iterator[Finding]:
 
 
 def unshared_kind(path: Path, mounts: str, exports: Sequence[str]) -> str | None:
+    """Return the kind of the path's file system, if that is this host's own and is not exported."""
     mount = mount_of(path, mounts)
-    shared = mount is None or mount.on_network or mount.kind == "autofs" or any(map(path.is_relative_to, exports))
-    return None if shared or mount is None else mount.kind
+    if mount is None or mount.on_network or mount.kind == "autofs" or any(map(path.is_relative_to, exports)):
+        return None
+    return mount.kind
 
 
 def _exports() -> list[str]:
-    """What this host itself serves over NFS."""
+    """Return the folders that this host itself serves over NFS."""
     return [unescape(line.split()[0]) for line in (read(Path("/var/lib/nfs/etab")) or "").splitlines() if line.strip()]
 
 
 def offline_problems(loaded: LoadedJob, site: Site) -> Iterator[Finding]:
+    """Yield each model or data file that the job would have to download, if its nodes are offline."""
     job, variables = loaded.job, loaded.variables(site)
     setup = "\n".join(job.setup)
     switches = (
@@ -148,8 +142,10 @@ def offline_problems(loaded: LoadedJob, site: Site) -> Iterator[Finding]:
             # VERL opens a critic or a reward model only when it is turned on.
             needed = certain and model.key.startswith(("actor_rollout_ref.model.", "model."))
             message = f"`{model.key}`: the nodes are offline ({switch}), and {model.name} is not in {cache}"
-            yield model.place.problem(message, _FIX, "error" if needed else "warning")
+            yield model.place.problem(message, _FETCH_FIRST, "error" if needed else "warning")
     for _, item in data_urls(loaded.verl):
         # The switch is about the Hub. A server of the site's own may still answer.
         severity = "error" if certain and str(item.content).startswith("hf://") else "warning"
-        yield item.place.problem(f"the nodes are offline ({switch}), and this data is not fetched", _FIX, severity)
+        yield item.place.problem(
+            f"the nodes are offline ({switch}), and this data is not fetched", _FETCH_FIRST, severity
+        )

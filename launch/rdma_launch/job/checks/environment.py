@@ -1,6 +1,4 @@
-"""The job's Python, and VERL's keys against the VERL that it holds."""
-
-from __future__ import annotations
+"""What the job runs in: its container, its Python, and VERL's keys against the VERL that this holds."""
 
 import os
 import re
@@ -12,25 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import rdma_launch
+from rdma_launch import container as runtimes
 from rdma_launch.agent.program import NO_NSYS, NO_NSYS_FIX
 from rdma_launch.causes import UNKNOWN_CONFIG_KEY
-from rdma_launch.container import (
-    APPTAINER,
-    NO_VERL_FIX,
-    PYXIS,
-    VERBS,
-    Bind,
-    Entry,
-    apptainer_program,
-    prefix_for,
-    refuse_for_pyxis,
-    runtime_for,
-    through_apptainer,
-    through_enroot,
-    verbs_fix,
-    with_borrowed_verbs,
-    without_the_hosts,
-)
+from rdma_launch.container import PYXIS, VERBS, Bind, Entry, apptainer_program, runtime_for
 from rdma_launch.errors import LaunchError
 from rdma_launch.findings import Finding
 from rdma_launch.job.interpreter import RUNNER_MODULES, container_plan, job_python
@@ -49,23 +32,84 @@ _HELPER = "rdma_launch.verl.config"
 _CHANGES_PACKAGES = r"\bpip|\buv\b|PYTHONPATH"
 _CHANGES_PYTHON = rf"{_CHANGES_PACKAGES}|activate|\bsource\b|(^|[\s;&])\.\s|\b(module|ml|spack)\b|conda|mamba|PATH"
 
-KIT_INSIDE = Path("/.rdma-launch/kit")
+_KIT_INSIDE = Path("/.rdma-launch/kit")
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
 
 
+def container_problems(loaded: LoadedJob, local: bool) -> Iterator[Finding]:
+    """Yield what this host's files and programs show to be wrong with the job's `container`."""
+    container = container_plan(loaded)
+    if not container:
+        return
+    place, runtime = loaded.place, runtime_for(container.image, container.runtime, local)
+    if local and runtime == PYXIS:
+        yield place("container", "runtime").problem("pyxis needs Slurm", "Add --set container.runtime=apptainer.")
+    elif runtime == PYXIS:
+        try:
+            runtimes.refuse_for_pyxis(path for bind in binds_of(container) for path in (bind.source, bind.target))
+        except LaunchError as error:
+            yield place("container").problem(error.problems[0].message, error.problems[0].fix)
+    if not container.image.startswith("/") and not local:
+        message = f"the nodes will each pull {container.image}, within `timeouts.start`"
+        yield place("container", "image").problem(message, "`rdma-launch fetch` pulls it once, from here.", "warning")
+    if loaded.job.setup:
+        return  # It may make or load what is missing.
+    # On a cluster, the nodes may have what this host lacks.
+    severity = "error" if local else "warning"
+    if local and not apptainer_program():
+        fix = "Install it; conda-forge's needs no root."
+        yield place("container").problem("there is no apptainer on the PATH", fix)
+    if container.image.startswith("/") and not os.path.exists(container.image):
+        message = f"the image {container.image} does not exist"
+        yield place("container", "image").problem(message, "Paths start at the job file.", severity)
+    for index, bind in enumerate(container.binds):
+        if not os.path.exists(bind.source):
+            message = f"{bind.source} does not exist, so it cannot be mounted"
+            yield place("container", "mounts", index).problem(message, "Make it, or remove the mount.", severity)
+
+
+def why_closed(container: ContainerPlan, local: bool) -> str | None:
+    """Return what keeps this host from looking inside the image, if anything. Nothing is pulled for a check."""
+    if not (container.image.startswith("/") and os.path.exists(container.image)):
+        return "the image is not on this host"
+    if not all(os.path.exists(bind.source) for bind in container.binds):
+        return "a mount is not on this host"
+    if runtime_for(container.image, container.runtime, local) == runtimes.APPTAINER:
+        return None if apptainer_program() else "this host has no apptainer"
+    return None if shutil.which("enroot") else "this host has no enroot"
+
+
+def entry_here(container: ContainerPlan, local: bool, workdir: Path, stated: Mapping[str, str]) -> Entry:
+    """Return the way into the image on this host, with our own code and the variables that the job states."""
+    kit = Bind(str(Path(rdma_launch.__file__).parent), str(_KIT_INSIDE / rdma_launch.__name__), read_only=True)
+    binds = binds_of(replace(container, binds=[*container.binds, kit]))
+    # These must beat the image's, and mean nothing to the runtime outside it.
+    paths = {name: value for name, value in stated.items() if name in _SEARCH_PATHS}
+    environ = {**os.environ, **{name: value for name, value in stated.items() if name not in paths}}
+    environ = runtimes.without_the_hosts(environ, stated)
+    paths.update(runtimes.with_borrowed_verbs(paths) if container.host_verbs else {})
+    if runtime_for(container.image, container.runtime, local) == PYXIS:
+        entry = runtimes.through_enroot(container.image, binds, str(workdir), environ)
+    else:
+        entry = runtimes.through_apptainer(container.image, binds, str(workdir), False, environ)
+    return replace(entry, prefix=[*entry.prefix, *runtimes.prefix_for(stated), "env", *map("=".join, paths.items())])
+
+
 class _OutOfReach(Exception):
+    """Says why the job's Python gave no usable answer. Without a severity, that depends on where the job runs."""
+
     def __init__(self, message: str, fix: str, severity: str | None = None) -> None:
         self.message, self.fix, self.severity = message, fix, severity
 
 
 class Answer(NamedTuple):
-    """What the job's Python said, and why it could not be asked, if that was so."""
+    """Holds what the job's Python said, and why it could not be asked, if that was so."""
 
     found: PythonChecked
     out_of_reach: _OutOfReach | None = None
 
 
-def look_at_environment(loaded: LoadedJob, target: Target) -> Answer:
+def ask_environment(loaded: LoadedJob, target: Target) -> Answer:
     """Ask the job's Python what it has, and what it makes of the job's keys."""
     container = container_plan(loaded)
     if closed := container and why_closed(container, target.local):
@@ -76,7 +120,52 @@ def look_at_environment(loaded: LoadedJob, target: Target) -> Answer:
         return Answer(PythonChecked(unchecked=error.message), error)
 
 
+def _request(loaded: LoadedJob, target: Target) -> CheckPython:
+    job = loaded.job
+    plan = resolve(loaded, RunFolder(Path("/run-folder")), target).plan if job.is_verl else None
+    nsys = (plan.profiler if plan else job.profile and job.profile.tool) == "nsys"
+    modules = [*RUNNER_MODULES[job.runner]]
+    if plan:
+        modules += ["verl", "nvtx"] if nsys else ["verl"]
+    needs_verbs = job.container and job.nodes > 1 and job.rdma != "off"
+    return CheckPython(modules, plan, ("nsys",) if nsys else (), (VERBS,) if needs_verbs else ())
+
+
+def _ask(loaded: LoadedJob, target: Target, container: ContainerPlan | None) -> PythonChecked:
+    request, stated = _request(loaded, target), {**target.site.env, **loaded.job.env}
+    env: Mapping[str, str] = {**os.environ, **stated}
+    if container:
+        python = f"{container.python} in {container.image}"
+        entry = entry_here(container, target.local, loaded.folder, stated)
+        command, env = [*entry.prefix, *helper_command(container.python, _KIT_INSIDE, _HELPER)], entry.environ
+    else:
+        python = job_python(loaded, target.site).path
+        if not shutil.which(python):
+            raise _OutOfReach(f"there is no Python at {python}", "Set `python` to an environment's bin/python.")
+        if not (request.modules or request.programs):
+            return PythonChecked()
+        command = helper_command(python, Path(rdma_launch.__file__).parents[1], _HELPER)
+    try:
+        answer, said = ask_helper(command, request, PythonChecked, env=env, cwd=loaded.folder, timeout=_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        message = f"{python} gave no answer in {_TIMEOUT_S} s"
+        raise _OutOfReach(message, "Try again.", "warning" if container else None) from None
+    except OSError as error:
+        raise _OutOfReach(f"{python} does not run: {error.strerror}", "Set `python` to one that does.") from None
+    if answer is None:
+        raise _OutOfReach(f"{python} does not run: {said}", "Set `python` to one that does, 3.9 or later.")
+    if answer.lacking:
+        fix = "Set `python` to an environment that has them, or install this package's `verl` extra."
+        fix = "Install it with pip: VERL needs it for nsys." if answer.lacking == ("nvtx",) else fix
+        if container and "verl" in answer.lacking and "ray" not in answer.lacking:
+            fix = runtimes.NO_VERL_FIX
+        # An image is the same on every node.
+        raise _OutOfReach(f"{python} lacks {', '.join(answer.lacking)}", fix, "error" if container else None)
+    return answer
+
+
 def environment_problems(loaded: LoadedJob, target: Target, answer: Answer, sizes: bool) -> Iterator[Finding]:
+    """Yield the findings in that answer, as warnings where the nodes or `setup` may make them untrue."""
     job, container = loaded.job, container_plan(loaded)
     guides = keys_from_guides(loaded.verl)
     for key, fix in guides.items():
@@ -107,17 +196,16 @@ def environment_problems(loaded: LoadedJob, target: Target, answer: Answer, size
 
 
 def _program_files(loaded: LoadedJob) -> Iterator[Finding]:
-    """Only a warning, since the nodes or the image may have what this host lacks."""
+    """Warn of a missing `entry` or `config`. The nodes or the image may have what this host lacks."""
     program = loaded.verl_job.program
     for key, path in {"entry": program.file, "config": program.config_file}.items():
         if path and not os.path.exists(path):
-            yield loaded.place(key).problem(
-                f"`{key}`: {path} does not exist here", "Paths start at the job file.", "warning"
-            )
+            message = f"`{key}`: {path} does not exist here"
+            yield loaded.place(key).problem(message, "Paths start at the job file.", "warning")
 
 
 def _place_of(loaded: LoadedJob, keys: Sequence[str]) -> Place:
-    """The keys are VERL's or the job file's own."""
+    """Return the place of the first of these keys that the job gives, be it VERL's or the job file's own."""
     for key in keys:
         if key in loaded.verl:
             return loaded.verl[key].value.place
@@ -133,108 +221,4 @@ def _absences(loaded: LoadedJob, absent: Sequence[str], local: bool) -> Iterator
         yield loaded.place("profile").problem(NO_NSYS, NO_NSYS_FIX, severity)
     if VERBS in absent and job.container:
         message = "libibverbs does not load in the image, so the job cannot use RDMA"
-        yield loaded.place("container").problem(message, verbs_fix(job.container.host_verbs), "warning")
-
-
-def _order(loaded: LoadedJob, target: Target) -> CheckPython:
-    job = loaded.job
-    plan = resolve(loaded, RunFolder(Path("/run-folder")), target).plan if job.is_verl else None
-    nsys = (plan.profiler if plan else job.profile and job.profile.tool) == "nsys"
-    modules = [*RUNNER_MODULES[job.runner]]
-    if plan:
-        modules += ["verl", "nvtx"] if nsys else ["verl"]
-    needs_verbs = job.container and job.nodes > 1 and job.rdma != "off"
-    return CheckPython(modules, plan, ("nsys",) if nsys else (), (VERBS,) if needs_verbs else ())
-
-
-def _ask(loaded: LoadedJob, target: Target, container: ContainerPlan | None) -> PythonChecked:
-    order, stated = _order(loaded, target), {**target.site.env, **loaded.job.env}
-    env: Mapping[str, str] = {**os.environ, **stated}
-    if container:
-        python = f"{container.python} in {container.image}"
-        entry = entry_here(container, target.local, loaded.folder, stated)
-        command, env = [*entry.prefix, *helper_command(container.python, KIT_INSIDE, _HELPER)], entry.environ
-    else:
-        python = job_python(loaded, target.site).path
-        if not shutil.which(python):
-            raise _OutOfReach(f"there is no Python at {python}", "Set `python` to an environment's bin/python.")
-        if not (order.modules or order.programs):
-            return PythonChecked()
-        command = helper_command(python, Path(rdma_launch.__file__).parents[1], _HELPER)
-    try:
-        answer, said = ask_helper(command, order, PythonChecked, env=env, cwd=loaded.folder, timeout=_TIMEOUT_S)
-    except subprocess.TimeoutExpired:
-        raise _OutOfReach(
-            f"{python} gave no answer in {_TIMEOUT_S} s", "Try again.", "warning" if container else None
-        ) from None
-    except OSError as error:
-        raise _OutOfReach(f"{python} does not run: {error.strerror}", "Set `python` to one that does.") from None
-    if answer is None:
-        raise _OutOfReach(f"{python} does not run: {said}", "Set `python` to one that does, 3.9 or later.")
-    if answer.lacking:
-        fix = "Set `python` to an environment that has them, or install this package's `verl` extra."
-        fix = "Install it with pip: VERL needs it for nsys." if answer.lacking == ("nvtx",) else fix
-        if container and "verl" in answer.lacking and "ray" not in answer.lacking:
-            fix = NO_VERL_FIX
-        # An image is the same on every node.
-        raise _OutOfReach(f"{python} lacks {', '.join(answer.lacking)}", fix, "error" if container else None)
-    return answer
-
-
-def container_problems(loaded: LoadedJob, local: bool) -> Iterator[Finding]:
-    container = container_plan(loaded)
-    if not container:
-        return
-    place, runtime = loaded.place, runtime_for(container.image, container.runtime, local)
-    if local and runtime == PYXIS:
-        yield place("container", "runtime").problem("pyxis needs Slurm", "Add --set container.runtime=apptainer.")
-    elif runtime == PYXIS:
-        try:
-            refuse_for_pyxis(path for bind in binds_of(container) for path in (bind.source, bind.target))
-        except LaunchError as error:
-            yield place("container").problem(error.problems[0].message, error.problems[0].fix)
-    if not container.image.startswith("/") and not local:
-        message = f"the nodes will each pull {container.image}, within `timeouts.start`"
-        yield place("container", "image").problem(message, "`rdma-launch fetch` pulls it once, from here.", "warning")
-    if loaded.job.setup:
-        return  # It may make or load what is missing.
-    # On a cluster, the nodes may have what this host lacks.
-    severity = "error" if local else "warning"
-    if local and not apptainer_program():
-        yield place("container").problem(
-            "there is no apptainer on the PATH", "Install it; conda-forge's needs no root."
-        )
-    if container.image.startswith("/") and not os.path.exists(container.image):
-        message = f"the image {container.image} does not exist"
-        yield place("container", "image").problem(message, "Paths start at the job file.", severity)
-    for index, bind in enumerate(container.binds):
-        if not os.path.exists(bind.source):
-            message = f"{bind.source} does not exist, so it cannot be mounted"
-            yield place("container", "mounts", index).problem(message, "Make it, or remove the mount.", severity)
-
-
-def why_closed(container: ContainerPlan, local: bool) -> str | None:
-    """What keeps this host from looking inside the image. Nothing is ever pulled for a check."""
-    if not (container.image.startswith("/") and os.path.exists(container.image)):
-        return "the image is not on this host"
-    if not all(os.path.exists(bind.source) for bind in container.binds):
-        return "a mount is not on this host"
-    if runtime_for(container.image, container.runtime, local) == APPTAINER:
-        return None if apptainer_program() else "this host has no apptainer"
-    return None if shutil.which("enroot") else "this host has no enroot"
-
-
-def entry_here(container: ContainerPlan, local: bool, workdir: Path, stated: Mapping[str, str]) -> Entry:
-    """Into the image on this host, with our own code in KIT_INSIDE, and the variables that the job states."""
-    kit = Bind(str(Path(rdma_launch.__file__).parent), str(KIT_INSIDE / rdma_launch.__name__), read_only=True)
-    binds = binds_of(replace(container, binds=[*container.binds, kit]))
-    # These must beat the image's, and mean nothing to the runtime outside it.
-    paths = {name: value for name, value in stated.items() if name in _SEARCH_PATHS}
-    environ = {**os.environ, **{name: value for name, value in stated.items() if name not in paths}}
-    environ = without_the_hosts(environ, stated)
-    paths.update(with_borrowed_verbs(paths) if container.host_verbs else {})
-    if runtime_for(container.image, container.runtime, local) == PYXIS:
-        entry = through_enroot(container.image, binds, str(workdir), environ)
-    else:
-        entry = through_apptainer(container.image, binds, str(workdir), False, environ)
-    return replace(entry, prefix=[*entry.prefix, *prefix_for(stated), "env", *map("=".join, paths.items())])
+        yield loaded.place("container").problem(message, runtimes.verbs_fix(job.container.host_verbs), "warning")

@@ -1,6 +1,4 @@
-"""What the job file shows by itself, or beside this host's files."""
-
-from __future__ import annotations
+"""What the job file shows by itself or beside this host's files, and the variables that the job will get."""
 
 import os
 import re
@@ -22,6 +20,7 @@ from rdma_launch.job.resolve import Target
 from rdma_launch.job.secrets import NOT_STORED
 from rdma_launch.nccl.log import shows_network
 from rdma_launch.nccl.variables import variable_problems
+from rdma_launch.site_file import line_of
 from rdma_launch.util.files import read
 from rdma_launch.util.secrets import LOGINS, MARK
 from rdma_launch.util.values import Place
@@ -36,11 +35,12 @@ _EXEC_OF_A_COMMAND = re.compile(r"""(?:.*(?:;|&&))?\s*exec\s+(?![0-9]*[<>]|&>|\{
 
 
 def job_file_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
+    """Yield the faults that show without asking Slurm or the job's Python."""
     yield from _likely_slips(loaded)
     yield from _setup_syntax(loaded)
     yield from _setup_that_never_ends(loaded)
     yield from container_problems(loaded, target.local)
-    yield from program_problems(loaded, target)
+    yield from _program_problems(loaded, target)
     if loaded.job.is_verl:
         yield from job_problems(loaded.verl_job)
         # On a cluster, the nodes may have what this host lacks.
@@ -82,6 +82,43 @@ def _setup_that_never_ends(loaded: LoadedJob) -> Iterator[Finding]:
             yield loaded.place("setup", index).problem(message, fix)
 
 
+def _program_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
+    job = loaded.job
+    start = (job.command or [""])[:3]
+    if job.runner == "torchrun" and (os.path.basename(start[0]) == "torchrun" or "torch.distributed.run" in start):
+        fix = "Give only your program, as in [python, train.py]."
+        yield loaded.place("command").problem("`runner: torchrun` starts torchrun itself", fix)
+    if job.is_verl:
+        yield from profile_problems(loaded.verl_job)
+    elif job.profile:
+        for key in sorted(job.profile.model_fields_set - {"tool"}):
+            fix = "Remove it: a `command` chooses what to record, and writes to $RDMA_LAUNCH_PROFILE_DIR."
+            yield loaded.place("profile", key).problem(f"`profile.{key}` is for a `verl` job", fix)
+    yield from _secret_problems(loaded, target)
+    needs_key = job.is_verl and needs_wandb_key(overrides_for(loaded.verl_job, Path("/run-folder")))
+    if needs_key and not job.setup and wandb_would_prompt(loaded.variables(target.site)):
+        yield loaded.verl_job.problem(LOGGER_KEY, OFFLINE_FOR_NO_KEY, NO_KEY_FIX, "warning")
+
+
+def _secret_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
+    place = loaded.place
+    for name in LOGINS:
+        if loaded.job.env.get(name) == NOT_STORED:
+            message = f"{name} was not stored with the run, and this shell lacks it"
+            yield place("env", name).problem(message, f"Export {name}.", "warning")
+    planned = withhold(loaded, target.site).loaded
+    # What the program or Slurm must be given as an argument is beyond the kit's power to hide.
+    arguments = [
+        *((word, place("command", index)) for index, word in enumerate(planned.job.command or [])),
+        *((value, place("sbatch", option)) for option, value in planned.job.sbatch.items()),
+        *((str(override), override.value.place) for override in planned.verl.values()),
+    ]
+    for text, where in arguments:
+        if MARK.search(text):
+            fix = "Give it under `env`, and let the program read it there. In Hydra's keys, write ${oc.env:NAME}."
+            yield where.problem("this secret is not stored, but other users can see it as an argument", fix, "warning")
+
+
 def _verl_files(loaded: LoadedJob, severity: str) -> Iterator[Finding]:
     if loaded.job.setup:
         return  # It may stage or build them.
@@ -104,25 +141,8 @@ def _this_machine(loaded: LoadedJob) -> Iterator[Finding]:
             yield loaded.place("gpus_per_node").problem(message, f"Add --set gpus_per_node={here}.")
 
 
-def program_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
-    job = loaded.job
-    start = (job.command or [""])[:3]
-    if job.runner == "torchrun" and (os.path.basename(start[0]) == "torchrun" or "torch.distributed.run" in start):
-        fix = "Give only your program, as in [python, train.py]."
-        yield loaded.place("command").problem("`runner: torchrun` starts torchrun itself", fix)
-    if job.is_verl:
-        yield from profile_problems(loaded.verl_job)
-    elif job.profile:
-        for key in sorted(job.profile.model_fields_set - {"tool"}):
-            fix = "Remove it: a `command` chooses what to record, and writes to $RDMA_LAUNCH_PROFILE_DIR."
-            yield loaded.place("profile", key).problem(f"`profile.{key}` is for a `verl` job", fix)
-    yield from _secret_problems(loaded, target)
-    needs_key = job.is_verl and needs_wandb_key(overrides_for(loaded.verl_job, Path("/run-folder")))
-    if needs_key and not job.setup and wandb_would_prompt(loaded.variables(target.site)):
-        yield loaded.verl_job.problem(LOGGER_KEY, OFFLINE_FOR_NO_KEY, NO_KEY_FIX, "warning")
-
-
 def sweep_problems(loaded: LoadedJob, target: Target, runs: int) -> Iterator[Finding]:
+    """Yield a finding if the points of a sweep would share one W&B run."""
     name = "WANDB_RUN_ID"
     place = loaded.place("env", name) if name in loaded.job.env else Place("the shell's environment")
     given = loaded.variables(target.site).get(name)
@@ -131,38 +151,18 @@ def sweep_problems(loaded: LoadedJob, target: Target, runs: int) -> Iterator[Fin
         yield place.problem("with this WANDB_RUN_ID, all points of the sweep would log to one W&B run", fix)
 
 
-def _secret_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
-    place = loaded.place
-    for name in LOGINS:
-        if loaded.job.env.get(name) == NOT_STORED:
-            message = f"{name} was not stored with the run, and this shell lacks it"
-            yield place("env", name).problem(message, f"Export {name}.", "warning")
-    planned = withhold(loaded, target.site).loaded
-    # What the program or Slurm must be given as an argument is beyond the kit's power to hide.
-    arguments = [
-        *((word, place("command", index)) for index, word in enumerate(planned.job.command or [])),
-        *((value, place("sbatch", option)) for option, value in planned.job.sbatch.items()),
-        *((str(override), override.value.place) for override in planned.verl.values()),
-    ]
-    for text, where in arguments:
-        if MARK.search(text):
-            fix = "Give it under `env`, and let the program read it there. In Hydra's keys, write ${oc.env:NAME}."
-            yield where.problem("this secret is not stored, but other users can see it as an argument", fix, "warning")
-
-
 def variable_problems_of(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
+    """Yield the faults in the fabric's variables, each where it is set: in the job, the site file or the shell."""
     job = loaded.job
     stated = {**target.site.env, **job.env}
-    for name, value in {**os.environ, **stated}.items():
-        problems = [
-            *variable_problems(name, value),
-            *(_variable_against_job(name, value, loaded) if name in stated else ()),
-        ]
-        if name not in stated and job.nodes > 1 and job.rdma != "off" and (switch := switched_to_tcp({name: value})):
+    for name, value in loaded.variables(target.site).items():
+        problems = list(variable_problems(name, value))
+        if name in stated:
+            problems += _variable_against_job(name, value, loaded)
+        elif job.nodes > 1 and job.rdma != "off" and (switch := switched_to_tcp({name: value})):
             # Only a warning, since `setup` may unset it.
-            problems.append(
-                Finding(f"{switch} puts the job on TCP", "Unset it, or say `rdma: off`.", severity="warning")
-            )
+            fix = "Unset it, or say `rdma: off`."
+            problems.append(Finding(f"{switch} puts the job on TCP", fix, severity="warning"))
         for problem in problems:
             place = _place_of_variable(name, loaded, target)
             yield replace(problem, file=place.file, line=place.line)
@@ -173,9 +173,8 @@ def _place_of_variable(name: str, loaded: LoadedJob, target: Target) -> Place:
         return loaded.place("env", name)
     if name not in target.site.env:
         return Place("the shell's environment")
-    text = (read(target.site_file) if target.site_file else None) or ""
-    found = re.search(rf"""\b{name}["']?\s*:""", text)
-    return Place(str(target.site_file or "the site file"), text.count("\n", 0, found.start()) + 1 if found else None)
+    file = target.site_file
+    return Place(str(file), line_of(name, read(file) or "")) if file else Place("the site file")
 
 
 def _variable_against_job(name: str, value: str, loaded: LoadedJob) -> Iterator[Finding]:

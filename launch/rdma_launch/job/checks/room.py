@@ -1,6 +1,4 @@
-"""Whether VERL's checkpoints will fit on their disk."""
-
-from __future__ import annotations
+"""The disk for a VERL job's checkpoints: what their folder holds already, who else saves there, and if they fit."""
 
 import os
 import re
@@ -25,7 +23,9 @@ _ANOTHER_FOLDER = f"give another `{FOLDER_KEY}`, or leave that key to the launch
 def checkpoint_problems(
     loaded: LoadedJob, site: Site, composed: CheckpointSettings | None, is_new: bool, in_a_sweep: bool
 ) -> Iterator[Finding]:
-    """`composed` has the settings as the job's own Python read them, where it could be asked."""
+    """Yield each clash in the folder. `composed` has the settings as the job's Python read them, if it could."""
+    if not loaded.job.is_verl:
+        return
     job, keys, config = loaded.verl_job, loaded.verl_job.stated, loaded.checkpoint_config(site)
     if text_of(loaded.verl, PATH_KEY) and not job.is_sft and text_of(keys, MODE_KEY) != "resume_path":
         message = f"VERL ignores `{PATH_KEY}`, since `{MODE_KEY}` is not `resume_path`"
@@ -56,11 +56,12 @@ def checkpoint_problems(
 
 def room_problems(loaded: LoadedJob, site: Site, run_dir: Path, runs: int) -> Iterator[Finding]:
     """Yield a finding if the checkpoints of so many such runs will not fit on their disk."""
-    return disk_problems(loaded.verl_job, run_dir, runs, lambda key: _parameters(key, loaded, site))
+    if loaded.job.is_verl:
+        yield from disk_problems(loaded.verl_job, run_dir, runs, lambda key: _parameters(key, loaded, site))
 
 
 def _parameters(key: str, loaded: LoadedJob, site: Site) -> int:
-    """From the size of the weights; for a model that is not here, from a name such as Qwen2-7B."""
+    """Count a model's parameters from its weights' size, or if it is not here, from a name such as Qwen2-7B."""
     if not (path := text_of(loaded.verl, key)):
         return 0
     cache = hub_cache(loaded.variables(site), loaded.folder)
