@@ -8,7 +8,7 @@ import pytest
 
 from rdma_launch.errors import LaunchError
 from rdma_launch.job.load import load_job
-from rdma_launch.job.resume_settings import settled_for, with_the_steps_deciding
+from rdma_launch.job.resume_point import settled_for, with_the_steps_deciding
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.verl.resume_rules import advice_to_train_on, checked_changes
 

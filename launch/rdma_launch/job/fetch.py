@@ -21,10 +21,17 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from rdma_launch.container import PYXIS, apptainer_program, is_path, reference, runtime_for
 from rdma_launch.errors import LaunchError
-from rdma_launch.job import staged
 from rdma_launch.job.checks.environment import entry_here, why_closed
 from rdma_launch.job.defaults import read_defaults
-from rdma_launch.job.hub import OFFLINE_VARIABLES, hub_cache, hub_models, snapshot
+from rdma_launch.job.downloads import (
+    OFFLINE_VARIABLES,
+    data_file,
+    data_urls,
+    hub_cache,
+    hub_models,
+    image_file,
+    snapshot,
+)
 from rdma_launch.job.interpreter import container_plan, job_python
 from rdma_launch.job.load import LoadedJob, with_staged
 from rdma_launch.recipes import PREPARE_DATA, is_recipes_script
@@ -65,15 +72,15 @@ class Fetcher:
         if loaded.job.container and not is_path(image, loaded.folder):
             runtime = runtime_for(image, loaded.job.container.runtime, local=False)
             pull = functools.partial(self._pull, image, runtime)
-            yield _file("image", image, staged.image_file(image, runtime), pull)
-        models = sorted(hub_models(loaded), key=lambda model: model.needs_weights)
+            yield _file("image", image, image_file(image, runtime), pull)
+        models = sorted(hub_models(loaded.verl_job), key=lambda model: model.needs_weights)
         for model in {model.name: model for model in models}.values():
             find = functools.partial(snapshot, model, self._hub_cache)
             fetch = functools.partial(self._from_hub, "model" if model.needs_weights else "files", model.name)
             yield Item("model", model.name, find, fetch)
-        for url in dict(staged.data_urls(loaded.verl_as_typed)):
+        for url in dict(data_urls(loaded.verl_as_typed)):
             get = self._hub_file if url.startswith("hf://") else _download
-            yield _file("data", _without_secrets(url), staged.data_file(url), functools.partial(get, url))
+            yield _file("data", _without_secrets(url), data_file(url), functools.partial(get, url))
         if is_recipes_script(loaded.folder / PREPARE_DATA):
             made = (re.fullmatch(r"data/([\w-]+)/\w+\.parquet", path) for _, path, _ in named_files(loaded.verl))
             for name, file in {it[1]: loaded.folder / it[0] for it in made if it}.items():

@@ -15,10 +15,10 @@ from pydantic_core import ErrorDetails
 from rdma_launch.errors import InputError, suggest
 from rdma_launch.findings import Finding
 from rdma_launch.job.defaults import read_defaults
+from rdma_launch.job.downloads import with_staged_data, with_staged_image
 from rdma_launch.job.model import OPTIONAL_OWN_OPTIONS, Container, Job, Profile, Section, Timeouts
 from rdma_launch.job.secrets import as_stored, holders_of_secrets, with_marks_filled, with_secrets_withheld
 from rdma_launch.job.source import dump, parse, read_file
-from rdma_launch.job.staged import with_staged_data, with_staged_image
 from rdma_launch.site_file import Site
 from rdma_launch.slurm.formats import gpus_in_gres
 from rdma_launch.util.secrets import MARK

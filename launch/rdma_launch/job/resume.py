@@ -9,8 +9,14 @@ from pathlib import Path
 from rdma_launch.errors import InputError, LaunchError
 from rdma_launch.job.load import LoadedJob, load_job
 from rdma_launch.job.resolve import Target, resolve
-from rdma_launch.job.resume_point import Request, ResumePoint, choose_resume_point, with_checkpoint_folders
-from rdma_launch.job.resume_settings import advice_for, settled_for
+from rdma_launch.job.resume_point import (
+    Request,
+    ResumePoint,
+    advice_for,
+    choose_resume_point,
+    settled_for,
+    with_checkpoint_folders,
+)
 from rdma_launch.job.reward_files import reward_copies_in, with_reward_copies
 from rdma_launch.job.submit import Standby, fill, with_shapes
 from rdma_launch.plan import read_plan

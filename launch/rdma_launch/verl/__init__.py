@@ -1,1 +1,9 @@
 """What the kit knows of VERL from outside. Importing these modules never imports VERL."""
+
+# The keys that several of these modules read or write.
+CALLBACK_KEY = "trainer.checkpoint_callback_class"
+EPOCHS_KEY = "trainer.total_epochs"
+LOGGER_KEY = "trainer.logger"
+ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
+SAVE_KEY = "trainer.save_freq"
+STEPS_KEY = "trainer.total_training_steps"

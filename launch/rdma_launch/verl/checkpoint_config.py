@@ -11,11 +11,11 @@ from pathlib import Path
 
 from rdma_launch.findings import Finding
 from rdma_launch.util.files import absolute
-from rdma_launch.verl import checkpoints
+from rdma_launch.verl import SAVE_KEY, STEPS_KEY, checkpoints
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY
 from rdma_launch.verl.job import VerlJob
 from rdma_launch.verl.launch import ONLY_THE_LAST_STEP, overrides_for
-from rdma_launch.verl.overrides import SAVE_KEY, STEPS_KEY, count_of, keep_key, text_of
+from rdma_launch.verl.overrides import count_of, keep_key, text_of
 
 _INNERMOST = re.compile(r"(?<!\\)\$\{ *([^${}]*?) *\}")
 _OF_EACH_JOB = r"SLURM_(JOB_?ID|JOB_NAME|ARRAY_TASK_ID)|RDMA_LAUNCH_(RUN|CHECKPOINT)_DIR"

@@ -20,9 +20,8 @@ from rdma_launch.errors import InputError
 from rdma_launch.findings import Finding
 from rdma_launch.plan import Plan
 from rdma_launch.protocol import CheckPython, PythonChecked, Steps, answer, next_order
-from rdma_launch.verl import fit
+from rdma_launch.verl import EPOCHS_KEY, STEPS_KEY, fit
 from rdma_launch.verl.checkpoints import step_of
-from rdma_launch.verl.overrides import EPOCHS_KEY, STEPS_KEY
 from rdma_launch.verl.program import ProgramConfig, flatten, source_for
 from rdma_launch.verl.rules import Sizes, bad_config, ignored_by_sft, ignored_keys
 from rdma_launch.verl.source import Source

@@ -13,18 +13,9 @@ from typing import Any
 
 from rdma_launch.plan import Plan
 from rdma_launch.protocol import CheckpointSettings
+from rdma_launch.verl import CALLBACK_KEY, EPOCHS_KEY, LOGGER_KEY, ROLLOUT_KEY, SAVE_KEY, STEPS_KEY
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints, checkpoint_to_load, step_of
-from rdma_launch.verl.overrides import (
-    CALLBACK_KEY,
-    EPOCHS_KEY,
-    LOGGER_KEY,
-    ROLLOUT_KEY,
-    SAVE_KEY,
-    STEPS_KEY,
-    keep_key,
-    literal,
-    render,
-)
+from rdma_launch.verl.overrides import keep_key, literal, render
 from rdma_launch.verl.rules import Lookup
 from rdma_launch.verl.source import Source
 from rdma_launch.verl.versions import FILE_LOGGER, PLUG_IN

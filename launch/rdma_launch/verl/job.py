@@ -12,7 +12,8 @@ from rdma_launch.findings import Finding
 from rdma_launch.plan import PPO_MODULE, STOCK_SFT_MODULE, Program
 from rdma_launch.util.files import absolute
 from rdma_launch.util.values import Place, Value
-from rdma_launch.verl.overrides import SAVE_KEY, Overrides, is_true, text_of
+from rdma_launch.verl import SAVE_KEY
+from rdma_launch.verl.overrides import Overrides, is_true, text_of
 from rdma_launch.verl.pools import Pool, pools_of
 
 DATA_KEYS = ("data.train_files", "data.val_files")

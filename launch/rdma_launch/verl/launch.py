@@ -9,21 +9,10 @@ from typing import Union
 
 from rdma_launch.plan import CHECKPOINTS, PROFILE_VARIABLE, Plan
 from rdma_launch.util.values import Value
+from rdma_launch.verl import CALLBACK_KEY, LOGGER_KEY, ROLLOUT_KEY, SAVE_KEY
 from rdma_launch.verl.checkpoints import FOLDER_KEY
 from rdma_launch.verl.job import Profiling, VerlJob, named_files
-from rdma_launch.verl.overrides import (
-    CALLBACK_KEY,
-    LOGGER_KEY,
-    OURS,
-    ROLLOUT_KEY,
-    SAVE_KEY,
-    Override,
-    Overrides,
-    count_of,
-    is_true,
-    literal,
-    text_of,
-)
+from rdma_launch.verl.overrides import OURS, Override, Overrides, count_of, is_true, literal, text_of
 from rdma_launch.verl.pools import gpus_needed
 
 # The plug-in's way into the trainer, and the rollout that it brings.

@@ -9,12 +9,6 @@ from dataclasses import dataclass
 from rdma_launch.util.values import Place, Value
 
 VERL_SECTIONS = ("actor_rollout_ref", "algorithm", "critic", "data", "reward", "trainer")
-CALLBACK_KEY = "trainer.checkpoint_callback_class"
-EPOCHS_KEY = "trainer.total_epochs"
-LOGGER_KEY = "trainer.logger"
-ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
-SAVE_KEY = "trainer.save_freq"
-STEPS_KEY = "trainer.total_training_steps"
 # The place of the values that the launcher adds.
 OURS = Place("rdma-launch")
 

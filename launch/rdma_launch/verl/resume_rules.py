@@ -15,9 +15,10 @@ from pathlib import Path
 from rdma_launch.errors import LaunchError
 from rdma_launch.findings import Finding
 from rdma_launch.util.values import Value
+from rdma_launch.verl import EPOCHS_KEY, STEPS_KEY
 from rdma_launch.verl.checkpoints import step_of
 from rdma_launch.verl.job import VerlJob
-from rdma_launch.verl.overrides import EPOCHS_KEY, STEPS_KEY, Overrides, count_of, is_true, render, text_of
+from rdma_launch.verl.overrides import Overrides, count_of, is_true, render, text_of
 
 # VERL's fully asynchronous program counts these in place of steps.
 _SAMPLES_KEY = "rollout.total_rollout_steps"

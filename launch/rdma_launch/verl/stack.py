@@ -13,10 +13,9 @@ from pathlib import Path
 
 from rdma_launch.findings import Finding
 from rdma_launch.plan import Plan
-from rdma_launch.verl import versions
+from rdma_launch.verl import LOGGER_KEY, ROLLOUT_KEY, SAVE_KEY, versions
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints
 from rdma_launch.verl.launch import ROLLOUT_NAME
-from rdma_launch.verl.overrides import LOGGER_KEY, ROLLOUT_KEY, SAVE_KEY
 from rdma_launch.verl.pools import pools_turned_on
 from rdma_launch.verl.rules import Lookup, bad_config
 from rdma_launch.verl.source import Source

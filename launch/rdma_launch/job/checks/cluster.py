@@ -9,9 +9,8 @@ from pathlib import Path
 
 from rdma_launch.errors import suggest
 from rdma_launch.findings import Finding
-from rdma_launch.job.hub import OFFLINE_VARIABLES, hub_cache, hub_models, snapshot
+from rdma_launch.job.downloads import OFFLINE_VARIABLES, data_urls, hub_cache, hub_models, snapshot
 from rdma_launch.job.load import LoadedJob
-from rdma_launch.job.staged import data_urls
 from rdma_launch.site_file import Site
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.formats import gpus_in_gres, parse_memory, parse_time
@@ -137,7 +136,7 @@ def offline_problems(loaded: LoadedJob, site: Site) -> Iterator[Finding]:
         return
     certain = job.preflight and not re.search(_MAY_STAGE, re.sub("|".join(OFFLINE_VARIABLES), "", setup))
     cache = hub_cache(variables, loaded.folder)
-    for model in hub_models(loaded):
+    for model in hub_models(loaded.verl_job):
         if not snapshot(model, cache):
             # VERL opens a critic or a reward model only when it is turned on.
             needed = certain and model.key.startswith(("actor_rollout_ref.model.", "model."))

@@ -24,10 +24,10 @@ from rdma_launch.site_file import line_of
 from rdma_launch.util.files import read
 from rdma_launch.util.secrets import LOGINS, MARK
 from rdma_launch.util.values import Place
+from rdma_launch.verl import LOGGER_KEY
 from rdma_launch.verl.job import named_files
 from rdma_launch.verl.job_rules import job_problems, profile_problems
 from rdma_launch.verl.launch import needs_wandb_key, overrides_for
-from rdma_launch.verl.overrides import LOGGER_KEY
 from rdma_launch.verl.rules import missing_file
 
 # With only a redirection, `exec` starts nothing.

@@ -7,15 +7,16 @@ from pathlib import Path
 
 from rdma_launch.errors import name_some
 from rdma_launch.findings import Finding
-from rdma_launch.job.hub import HubModel, hub_cache, snapshot, weight_files
+from rdma_launch.job.downloads import HubModel, hub_cache, snapshot, weight_files
 from rdma_launch.job.load import LoadedJob
 from rdma_launch.protocol import CheckpointSettings
 from rdma_launch.run.checkpoints import live_runs_using
 from rdma_launch.site_file import Site
 from rdma_launch.util.files import read_object
+from rdma_launch.verl import SAVE_KEY
 from rdma_launch.verl.checkpoint_config import disk_problems, later_checkpoints
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, step_of
-from rdma_launch.verl.overrides import SAVE_KEY, text_of
+from rdma_launch.verl.overrides import text_of
 
 _ANOTHER_FOLDER = f"give another `{FOLDER_KEY}`, or leave that key to the launcher"
 
