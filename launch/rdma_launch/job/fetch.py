@@ -21,17 +21,9 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from rdma_launch.container import PYXIS, apptainer_program, is_path, reference, runtime_for
 from rdma_launch.errors import LaunchError
+from rdma_launch.job import downloads
 from rdma_launch.job.checks.environment import entry_here, why_closed
 from rdma_launch.job.defaults import read_defaults
-from rdma_launch.job.downloads import (
-    OFFLINE_VARIABLES,
-    data_file,
-    data_urls,
-    hub_cache,
-    hub_models,
-    image_file,
-    snapshot,
-)
 from rdma_launch.job.interpreter import container_plan, job_python
 from rdma_launch.job.load import LoadedJob, with_staged
 from rdma_launch.recipes import PREPARE_DATA, is_recipes_script
@@ -61,8 +53,8 @@ class Fetcher:
     def __init__(self, loaded: LoadedJob, site: Site) -> None:
         self._loaded, self._site = loaded, site
         variables = loaded.variables(site)
-        self._hub_cache = hub_cache(variables, loaded.folder)
-        self._env = {name: value for name, value in variables.items() if name not in OFFLINE_VARIABLES}
+        self._hub_cache = downloads.hub_cache(variables, loaded.folder)
+        self._env = {name: value for name, value in variables.items() if name not in downloads.OFFLINE_VARIABLES}
         self._env["HF_HUB_CACHE"] = str(self._hub_cache)
 
     def items(self) -> Iterator[Item]:
@@ -72,15 +64,15 @@ class Fetcher:
         if loaded.job.container and not is_path(image, loaded.folder):
             runtime = runtime_for(image, loaded.job.container.runtime, local=False)
             pull = functools.partial(self._pull, image, runtime)
-            yield _file("image", image, image_file(image, runtime), pull)
-        models = sorted(hub_models(loaded.verl_job), key=lambda model: model.needs_weights)
+            yield _file("image", image, downloads.image_file(image, runtime), pull)
+        models = sorted(downloads.hub_models(loaded.verl_job), key=lambda model: model.needs_weights)
         for model in {model.name: model for model in models}.values():
-            find = functools.partial(snapshot, model, self._hub_cache)
+            find = functools.partial(downloads.snapshot, model, self._hub_cache)
             fetch = functools.partial(self._from_hub, "model" if model.needs_weights else "files", model.name)
             yield Item("model", model.name, find, fetch)
-        for url in dict(data_urls(loaded.verl_as_typed)):
-            get = self._hub_file if url.startswith("hf://") else _download
-            yield _file("data", _without_secrets(url), data_file(url), functools.partial(get, url))
+        for url in dict(downloads.data_urls(loaded.verl_as_typed)):
+            get = functools.partial(self._from_hub, "data") if url.startswith("hf://") else _download
+            yield _file("data", _without_secrets(url), downloads.data_file(url), functools.partial(get, url))
         if is_recipes_script(loaded.folder / PREPARE_DATA):
             made = (re.fullmatch(r"data/([\w-]+)/\w+\.parquet", path) for _, path, _ in named_files(loaded.verl))
             for name, file in {it[1]: loaded.folder / it[0] for it in made if it}.items():
@@ -95,12 +87,9 @@ class Fetcher:
         if code := subprocess.run([*command, reference(image, runtime)], env=self._env, stdout=sys.stderr).returncode:
             raise LaunchError.of(f"{os.path.basename(program)} ended with code {code}", _ONLINE)
 
-    def _hub_file(self, url: str, draft: Path) -> None:
-        self._from_hub("data", url, str(draft))
-
-    def _from_hub(self, *arguments: str) -> None:
+    def _from_hub(self, *arguments: str | Path) -> None:
         program = f"{inspect.getsource(_hub_download)}\nimport sys; {_hub_download.__name__}(*sys.argv[1:])"
-        done = self._in_python_with("huggingface_hub", ["-c", program, *arguments])
+        done = self._in_python_with("huggingface_hub", ["-c", program, *map(str, arguments)])
         if done.returncode:
             said = done.stdout.strip().rpartition("\n")[2] or f"the download ended with code {done.returncode}"
             raise LaunchError.of(said, f"{_ONLINE} For what is gated or private, export HF_TOKEN.")
@@ -205,7 +194,7 @@ def _hub_download(kind: str, name: str, target: str = "") -> None:
             file = hub.hf_hub_download(it.repo_id, it.path_in_repo, repo_type=it.repo_type, revision=it.revision)
             shutil.copyfile(file, target)
         else:
-            # All of a model, whatever its formats: offline, the library refuses a snapshot that lacks a file.
+            # All of a model, whatever its formats: offline, the library refuses a downloads.snapshot that lacks a file.
             hub.snapshot_download(name, ignore_patterns=weights if kind == "files" else None)
     except Exception as error:  # Its errors differ from one release to the next.
         print(f"{type(error).__name__}: " + " ".join(str(error).split())[:300])

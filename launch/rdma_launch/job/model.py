@@ -1,6 +1,7 @@
 """The job file's keys and their types. Every scalar arrives as the text that was typed."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -70,19 +71,14 @@ def _sbatch_option(name: str) -> str:
     return option
 
 
-def _time(text: str) -> str:
-    parse_time(text)
-    return text
+def _readable_by(parse: Callable[[str], object]) -> AfterValidator:
+    """Return a validator that keeps the text as typed, and passes the parser's ValueError on."""
 
+    def check(text: str) -> str:
+        parse(text)
+        return text
 
-def _memory(text: str) -> str:
-    parse_memory(text)
-    return text
-
-
-def _mount(text: str) -> str:
-    Bind.parse(text, Path("/"))
-    return text
+    return AfterValidator(check)
 
 
 def _entry(text: str) -> str:
@@ -115,6 +111,7 @@ def _lower(text: Any) -> Any:
 
 SlurmText = Annotated[str, AfterValidator(_for_slurm)]
 Argument = Annotated[str, AfterValidator(_argument)]
+Mount = Annotated[SlurmText, _readable_by(lambda text: Bind.parse(text, Path("/")))]
 Seconds = Annotated[float, Field(ge=1, le=86400)]
 
 
@@ -140,7 +137,7 @@ class Container(Section):
 
     image: SlurmText
     runtime: Annotated[Literal["pyxis", "apptainer"] | None, BeforeValidator(_lower)] = None
-    mounts: Annotated[list[Annotated[SlurmText, AfterValidator(_mount)]], BeforeValidator(_listed)] = []
+    mounts: Annotated[list[Mount], BeforeValidator(_listed)] = []
     host_verbs: bool = False
 
 
@@ -162,8 +159,8 @@ class Job(Section):
     gpus_per_node: int = Field(0, ge=0, le=1024)
     gpu_type: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
     cpus_per_node: Annotated[int, Field(ge=1, le=4096)] | None = None
-    memory: Annotated[str, AfterValidator(_memory)] | None = None
-    time: Annotated[str, AfterValidator(_time)] | None = None
+    memory: Annotated[str, _readable_by(parse_memory)] | None = None
+    time: Annotated[str, _readable_by(parse_time)] | None = None
     partition: SlurmText | None = None
     account: SlurmText | None = None
     qos: SlurmText | None = None

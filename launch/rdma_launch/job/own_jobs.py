@@ -68,9 +68,8 @@ class FabricJob:
         if count is None:
             self._leave_out_listed(unavailable)
         else:
-            usable = sorted(
-                set(self.nodes) - set(unavailable), key=lambda it: (self._listed[it].state != "idle", natural_order(it))
-            )
+            usable = [node for node in self.nodes if node not in unavailable]
+            usable.sort(key=lambda node: self._listed[node].state != "idle")
             if len(usable) < count:
                 raise InputError.of(f"{self._partition.name} has only {len(usable)} such node(s)", "Ask for fewer.")
             self.nodes = sorted(usable[:count], key=natural_order)

@@ -7,16 +7,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from rdma_launch.errors import InputError, LaunchError
+from rdma_launch.job import resume_point
 from rdma_launch.job.load import LoadedJob, load_job
 from rdma_launch.job.resolve import Target, resolve
-from rdma_launch.job.resume_point import (
-    Request,
-    ResumePoint,
-    advice_for,
-    choose_resume_point,
-    settled_for,
-    with_checkpoint_folders,
-)
+from rdma_launch.job.resume_point import Request, ResumePoint
 from rdma_launch.job.reward_files import reward_copies_in, with_reward_copies
 from rdma_launch.job.submit import Standby, fill, with_shapes
 from rdma_launch.plan import read_plan
@@ -63,11 +57,11 @@ def plan_resume(
 
     before, loaded, completed = job_with([]), job_with(assignments), status["state"] == "completed"
     if completed and not (assignments or request.goes_back):
-        raise LaunchError.of("this run has completed", advice_for(folder))
-    record = with_checkpoint_folders(folder, read_record(folder), before, loaded, target.site)
-    point = choose_resume_point(folder, record, loaded, target.site, request, warn)
+        raise LaunchError.of("this run has completed", resume_point.advice_for(folder))
+    record = resume_point.with_checkpoint_folders(folder, read_record(folder), before, loaded, target.site)
+    point = resume_point.choose_resume_point(folder, record, loaded, target.site, request, warn)
     loaded = job_with([*assignments, *point.assignments]) if point.assignments else loaded
-    loaded = settled_for(folder, record, loaded, None if request.from_scratch else point.checkpoint)
+    loaded = resume_point.settled_for(folder, record, loaded, None if request.from_scratch else point.checkpoint)
     return Resumption(folder, loaded, target, record, point, submission)
 
 

@@ -19,7 +19,7 @@ from rdma_launch.util.files import entries, tail
 from rdma_launch.verl import EPOCHS_KEY, STEPS_KEY
 from rdma_launch.verl.checkpoint_config import later_checkpoints
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints, step_of
-from rdma_launch.verl.overrides import Overrides, flatten, literal, text_of
+from rdma_launch.verl.overrides import Override, Overrides, flatten, literal, text_of
 from rdma_launch.verl.resume_rules import advice_to_train_on, checked_changes
 
 # VERL logs this with each step that it saves.
@@ -95,7 +95,7 @@ class _Chooser:
     def named_by_keys(self, request: Request) -> Path | None:
         """Return the checkpoint that this command's `--set` names. The job's stored keys said how the run began."""
         verl = self._loaded.verl
-        if not any(key in verl and verl[key].value.place.file.startswith("--set") for key in (MODE_KEY, PATH_KEY)):
+        if not any(key in verl and _is_set_now(verl[key]) for key in (MODE_KEY, PATH_KEY)):
             return None
         mode = text_of(verl, MODE_KEY) or "auto"
         if mode == "disable" and not request.from_scratch:
@@ -121,9 +121,8 @@ class _Chooser:
         fix = "Add --from-scratch to start again. What the run has so far then moves to superseded/ in its folder."
         if not self._loaded.job.is_verl:
             fix += " If the program finds its checkpoint in another place, add --saved-elsewhere."
-        raise LaunchError.of(
-            f"the run reached step {logged['step']}, but has no checkpoint that is whole in {places}", fix
-        )
+        message = f"the run reached step {logged['step']}, but has no checkpoint that is whole in {places}"
+        raise LaunchError.of(message, fix)
 
     def checkpoint_of(self, step: int) -> Path:
         if found := next((it for it in self._places if it.is_whole(step)), None):
@@ -181,6 +180,10 @@ class _Chooser:
         return has_files or _logged_a_save(self._folder)
 
 
+def _is_set_now(override: Override) -> bool:
+    return override.value.place.file.startswith("--set")
+
+
 def _logged_a_save(folder: RunFolder) -> bool:
     return _SAVE_METRIC in tail(folder.metrics, _SEARCHED_METRICS_BYTES)
 
@@ -229,10 +232,8 @@ def advice_for(folder: RunFolder) -> str:
 def with_the_steps_deciding(loaded: LoadedJob) -> LoadedJob:
     """Drop the job's `total_epochs` if `--set` gives a last step, since they could end the run before it."""
 
-    def is_set_now(key: str) -> bool:
-        return text_of(loaded.verl, key) is not None and loaded.verl[key].value.place.file.startswith("--set")
-
-    if not is_set_now(STEPS_KEY) or is_set_now(EPOCHS_KEY) or EPOCHS_KEY not in loaded.verl:
+    set_now = {key for key, it in loaded.verl.items() if it.text is not None and _is_set_now(it)}
+    if STEPS_KEY not in set_now or EPOCHS_KEY in set_now or EPOCHS_KEY not in loaded.verl:
         return loaded
     section = loaded.source.find("verl")
     # `--set` has made every key under `verl` a dotted one.
@@ -242,9 +243,9 @@ def with_the_steps_deciding(loaded: LoadedJob) -> LoadedJob:
 
 
 def _attempt_that_saved(folder: RunFolder, record: Record, checkpoint: Path) -> int:
-    """Return its number, or 0 where none is known to have."""
+    """Return the number of the attempt that saved the checkpoint, or 0 where none is known to have."""
     step, place = step_of(checkpoint) or 0, users_folder(folder, checkpoint.parent)
-    for attempt in reversed(record["attempts"]):
+    for attempt in record["attempts"][::-1]:
         in_its_span = (attempt.get("resumed_step") or 0) < step <= (attempt.get("checkpoint_step") or 0)
         if in_its_span and attempt.get("checkpoint_dir") == place:
             return attempt["number"]
@@ -256,7 +257,7 @@ def _last_config(folder: RunFolder, loaded: LoadedJob) -> Overrides:
     composed, own = folder.path / "hydra/.hydra/config.yaml", loaded.verl_job.program.config_file
     with contextlib.suppress(InputError, OSError):
         config, overrides = read_file(composed), read_file(composed.with_name("overrides.yaml"))
-        if isinstance(config.content, dict) and isinstance(overrides.content, list):
+        if isinstance(overrides.content, list):
             given = {str(it.content).lstrip("+~").partition("=")[0] for it in overrides.content}
             # A file that was not edited speaks for itself, whatever Hydra made of it.
             edited = own and os.path.getmtime(own) > os.path.getmtime(composed)

@@ -32,7 +32,9 @@ def with_marks_filled(job: Value, environ: Mapping[str, str]) -> Value:
         secrets = {it: look_up(it, environ) for it in MARK.findall(text)}
         found = {it: secret for it, secret in secrets.items() if secret is not None}
         for it in secrets.keys() - found.keys():
-            lacking.setdefault(it, _missing_secret(it, value.place))
+            message = f"the secret {it} was not stored, and this shell lacks it"
+            fix = f"Export {it}. If the job can do without it, export it empty."
+            lacking.setdefault(it, value.place.problem(message, fix))
         if not found:
             return value
         content = MARK.sub(lambda it: found.get(it[1], ""), text)
@@ -42,11 +44,6 @@ def with_marks_filled(job: Value, environ: Mapping[str, str]) -> Value:
     if lacking:
         raise InputError(*lacking.values())
     return filled
-
-
-def _missing_secret(name: str, place: Place) -> Finding:
-    message = f"the secret {name} was not stored, and this shell lacks it"
-    return place.problem(message, f"Export {name}. If the job can do without it, export it empty.")
 
 
 def with_secrets_withheld(job: Value, except_in: str | None = None) -> Value:
@@ -163,14 +160,10 @@ def _changed(job: Value, change: _Change) -> Value:
             items = value.content.items()
             return replace(value, content={k: walk(it, section, f"{name}.{k}" if name else k) for k, it in items})
         if isinstance(value.content, list):
-            named = zip(_names_of(value.content, name), value.content, strict=True)
-            return replace(value, content=[walk(item, section, its_name) for its_name, item in named])
+            words = [item.content if isinstance(item.content, str) else "" for item in value.content]
+            named = zip(named_words(words), value.content, strict=True)
+            return replace(value, content=[walk(item, section, option or name) for (option, _), item in named])
         return change(value, section, name)
 
     sections = {it: walk(job.as_mapping[it], it, "") for it in _SECTIONS if it in job.as_mapping}
     return replace(job, content={**job.as_mapping, **sections})
-
-
-def _names_of(items: list[Value], name: str) -> Iterator[str]:
-    words = [item.content if isinstance(item.content, str) else "" for item in items]
-    return (option or name for option, _ in named_words(words))

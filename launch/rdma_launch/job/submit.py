@@ -48,10 +48,8 @@ def submit(
 def require_sbatch() -> None:
     """Raise LaunchError unless this host can queue a job."""
     if not shutil.which("sbatch"):
-        raise LaunchError.of(
-            "there is no sbatch on the PATH, so nothing was queued",
-            "Submit from a Slurm login node, or add --local to run on this machine.",
-        )
+        fix = "Submit from a Slurm login node, or add --local to run on this machine."
+        raise LaunchError.of("there is no sbatch on the PATH, so nothing was queued", fix)
 
 
 def with_shapes(target: Target, loaded: LoadedJob) -> Target:

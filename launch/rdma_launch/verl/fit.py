@@ -64,10 +64,8 @@ def one_subset(config: Flat, value: Lookup) -> dict[str, str]:
 
 def fit_overrides(plan: Plan, source: Source, config: Flat, chosen: Flat) -> dict[str, str]:
     """Return the overrides that this config and this VERL can take. The user's choices there beat our defaults."""
-    overrides = {}
-    for key, text in plan.verl_overrides.items():
-        if key in plan.verl_given or _is_ours_to_keep(key, text, config, chosen):
-            overrides[key] = text
+    planned = plan.verl_overrides.items()
+    overrides = {key: it for key, it in planned if key in plan.verl_given or _is_ours_to_keep(key, it, config, chosen)}
     if ROLLOUT_KEY not in plan.verl_given and not plan.verl_on_cpu and config.get(ROLLOUT_KEY, _UNSET) != _UNSET:
         overrides.pop(ROLLOUT_KEY, None)
     if plan.verl_on_cpu and _WORKERS_KEY in config:
@@ -79,8 +77,9 @@ def fit_overrides(plan: Plan, source: Source, config: Flat, chosen: Flat) -> dic
         overrides[LOGGER_KEY] = plan.verl_wrapped[LOGGER_KEY]
     if PLUG_IN.obstacle(source) or "trainer" not in config:
         return _without_the_plug_in(plan, overrides)
-    if CALLBACK_KEY in overrides:
-        overrides.update(_for_the_plug_in(plan, config))
+    if CALLBACK_KEY in overrides and CALLBACK_KEY not in plan.verl_given and (callback := config.get(CALLBACK_KEY)):
+        # The plug-in calls the config's own callback.
+        overrides["rdma_launch.callback"] = f"++rdma_launch.callback={callback!r}"
     return overrides
 
 
@@ -123,12 +122,6 @@ def _loggers(plan: Plan, source: Source, otherwise: list[Any]) -> dict[str, str]
     needed = "console" if FILE_LOGGER.obstacle(source) else "file"
     listed = ",".join(f"'{name}'" for name in dict.fromkeys([*loggers, needed]))
     return {LOGGER_KEY: f"{LOGGER_KEY}=[{listed}]"}
-
-
-def _for_the_plug_in(plan: Plan, config: Flat) -> dict[str, str]:
-    """Return the override that makes the plug-in call the config's own callback."""
-    callback = None if CALLBACK_KEY in plan.verl_given else config.get(CALLBACK_KEY)
-    return {"rdma_launch.callback": f"++rdma_launch.callback={callback!r}"} if callback else {}
 
 
 def _without_the_plug_in(plan: Plan, overrides: Mapping[str, str]) -> dict[str, str]:

@@ -44,6 +44,7 @@ class VerlJob:
     source: Value
     folder: Path
     program: Program
+    # The SFT trainer runs under torchrun, and every other on Ray.
     is_sft: bool
     # The job's `verl` keys, and those that its `config` file writes itself. Only VERL's Python can compose the rest.
     given: Overrides

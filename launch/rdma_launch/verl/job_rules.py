@@ -1,7 +1,5 @@
 """The faults in a job's VERL keys that show without VERL: against the job's size, its Ray cluster and its retries."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

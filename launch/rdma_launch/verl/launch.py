@@ -207,7 +207,7 @@ def _under(section: str, keys: Defaults) -> Defaults:
 
 
 def _plugin_keys(job: VerlJob) -> Overrides:
-    """The plug-in takes the place of the user's checkpoint callback, and calls it. With `++`, any VERL takes these."""
+    """Return the keys that put the plug-in in the place of the user's callback. With `++`, any VERL takes them."""
     values = {
         CALLBACK_KEY: literal(ENTRY_CLASS),
         "rdma_launch.callback": job.given[CALLBACK_KEY].value if CALLBACK_KEY in job.given else Value("null", OURS),

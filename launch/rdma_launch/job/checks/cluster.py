@@ -145,6 +145,5 @@ def offline_problems(loaded: LoadedJob, site: Site) -> Iterator[Finding]:
     for _, item in data_urls(loaded.verl):
         # The switch is about the Hub. A server of the site's own may still answer.
         severity = "error" if certain and str(item.content).startswith("hf://") else "warning"
-        yield item.place.problem(
-            f"the nodes are offline ({switch}), and this data is not fetched", _FETCH_FIRST, severity
-        )
+        message = f"the nodes are offline ({switch}), and this data is not fetched"
+        yield item.place.problem(message, _FETCH_FIRST, severity)

@@ -43,8 +43,7 @@ def job_file_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
     yield from _program_problems(loaded, target)
     if loaded.job.is_verl:
         yield from job_problems(loaded.verl_job)
-        # On a cluster, the nodes may have what this host lacks.
-        yield from _verl_files(loaded, "error" if target.local else "warning")
+        yield from _missing_files(loaded, target.local)
     if target.local:
         yield from _this_machine(loaded)
 
@@ -119,13 +118,14 @@ def _secret_problems(loaded: LoadedJob, target: Target) -> Iterator[Finding]:
             yield where.problem("this secret is not stored, but other users can see it as an argument", fix, "warning")
 
 
-def _verl_files(loaded: LoadedJob, severity: str) -> Iterator[Finding]:
+def _missing_files(loaded: LoadedJob, local: bool) -> Iterator[Finding]:
     if loaded.job.setup:
         return  # It may stage or build them.
     for key, path, place in named_files(loaded.verl):
         in_the_image = loaded.job.container and path.startswith("/")  # The job's start looks there.
         if not in_the_image and (missing := missing_file(key, path, str(loaded.folder))):
-            yield place.problem(missing.message, missing.fix, severity)
+            # On a cluster, the nodes may have what this host lacks.
+            yield place.problem(missing.message, missing.fix, "error" if local else "warning")
 
 
 def _this_machine(loaded: LoadedJob) -> Iterator[Finding]:
