@@ -13,9 +13,8 @@ from rdma_launch.errors import InputError
 from rdma_launch.from_script.convert import convert
 from rdma_launch.from_script.gaps import Findings
 from rdma_launch.from_script.reader import Reader
-from rdma_launch.job.checks.verl_on_ray import verl_on_ray_problems
 from rdma_launch.job.load import load_job
-from rdma_launch.job.verl import job_pools
+from rdma_launch.verl.job_rules import job_problems
 
 PPO = "python3 -m verl.trainer.main_ppo"
 HYDRA = OverridesParser.create()
@@ -197,8 +196,8 @@ def test_the_job_holds_both_pools_and_each_keeps_its_size(read, sbatch, trainer,
     counts = "trainer.nnodes={} trainer.n_gpus_per_node={} rollout.nnodes={} rollout.n_gpus_per_node={}"
     loaded, _ = read(f"#SBATCH -J a {sbatch}\npython -m my.async_main {counts.format(*trainer, *rollout)}")
     assert (loaded.job.nodes, loaded.job.gpus_per_node) == allocation
-    assert [(pool.nodes, pool.gpus_per_node) for pool in job_pools(loaded)] == [trainer, rollout]
-    assert not list(verl_on_ray_problems(loaded))
+    assert [(pool.nodes, pool.gpus_per_node) for pool in loaded.verl_job.pools] == [trainer, rollout]
+    assert not list(job_problems(loaded.verl_job))
 
 
 def test_uv_gives_way_to_the_environment_that_it_makes(read, tmp_path):

@@ -42,15 +42,15 @@ class Grant:
 def read_grant(plan: Plan, environ: Mapping[str, str]) -> Grant:
     """Return what Slurm granted, or else what the job asks for, or else all that the node has."""
 
-    def slurm(name: str) -> int:
+    def granted(name: str) -> int:
         text = environ.get(f"SLURM_{name}", "")
         return int(text) if text.isdigit() and not plan.local else 0
 
-    cpus = slurm("CPUS_ON_NODE") or plan.cpus_per_node or len(os.sched_getaffinity(0))
+    cpus = granted("CPUS_ON_NODE") or plan.cpus_per_node or len(os.sched_getaffinity(0))
     memory_mib = (
-        slurm("MEM_PER_NODE")
-        or slurm("MEM_PER_CPU") * cpus
-        or slurm("MEM_PER_GPU") * plan.gpus_per_node
+        granted("MEM_PER_NODE")
+        or granted("MEM_PER_CPU") * cpus
+        or granted("MEM_PER_GPU") * plan.gpus_per_node
         or plan.memory_mib
     )
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -194,7 +194,7 @@ def _hub_download(kind: str, name: str, target: str = "") -> None:
             file = hub.hf_hub_download(it.repo_id, it.path_in_repo, repo_type=it.repo_type, revision=it.revision)
             shutil.copyfile(file, target)
         else:
-            # All of a model, whatever its formats: offline, the library refuses a downloads.snapshot that lacks a file.
+            # All of a model, whatever its formats: offline, the library refuses a snapshot that lacks a file.
             hub.snapshot_download(name, ignore_patterns=weights if kind == "files" else None)
     except Exception as error:  # Its errors differ from one release to the next.
         print(f"{type(error).__name__}: " + " ".join(str(error).split())[:300])

@@ -107,7 +107,7 @@ def _has_newer_run(run: str, sweep: Sweep) -> bool:
 def _known_paths() -> list[Path]:
     """List the resolved paths of the runs in ./runs and of those that are remembered, each once."""
     paths: set[str] = set()
-    for folder in map(os.path.realpath, ("runs", _links())):
+    for folder in (os.path.realpath("runs"), os.path.realpath(_links())):
         with contextlib.suppress(OSError):
             # In a shared folder, a stranger's run must not answer to the name of one's own.
             is_shared = others_can_add_to(folder)

@@ -7,3 +7,5 @@ LOGGER_KEY = "trainer.logger"
 ROLLOUT_KEY = "actor_rollout_ref.rollout.name"
 SAVE_KEY = "trainer.save_freq"
 STEPS_KEY = "trainer.total_training_steps"
+# The rollout engine that the plug-in brings.
+ROLLOUT_NAME = "transformers"

@@ -26,11 +26,10 @@ from rdma_launch.verl.program import ProgramConfig, flatten, source_for
 from rdma_launch.verl.rules import Sizes, bad_config, ignored_by_sft, ignored_keys
 from rdma_launch.verl.source import Source
 from rdma_launch.verl.stack import Stack
-from rdma_launch.verl.versions import has_legacy_workers
+from rdma_launch.verl.versions import MEGATRON_CONFIG, has_legacy_workers, has_v1_trainer
 
 _FREE_FORM = re.compile(r"kwargs|override|env_vars|ray_init")
 _MEANT_AS_FALSE = ("false", "no", "n", "off", "0", "none")
-_MEGATRON_CONFIG = "ppo_megatron_trainer"
 
 
 def main() -> None:
@@ -70,7 +69,7 @@ class _Check:
     def __init__(self, plan: Plan, source: Source) -> None:
         from omegaconf import OmegaConf
 
-        self._plan, self._source, self._sft = plan, source, plan.runner == "torchrun"
+        self._plan, self._source, self._sft = plan, source, plan.is_sft
         self._problems: list[Finding] = []
         self._program = program = ProgramConfig(plan.verl_program, source, plan.verl_overrides)
         self._groups = {key: text for key, text in plan.verl_overrides.items() if program.is_group(key)}
@@ -141,8 +140,8 @@ class _Check:
             return config
 
     def _older_way(self, text: str) -> str | None:
-        if re.search(r"\bmodel_engine='?megatron\b", text) and self._program.has_config(_MEGATRON_CONFIG):
-            return f"In this VERL, choose Megatron with `config: {_MEGATRON_CONFIG}`, beside `verl`."
+        if re.search(r"\bmodel_engine='?megatron\b", text) and self._program.has_config(MEGATRON_CONFIG):
+            return f"In this VERL, choose Megatron with `config: {MEGATRON_CONFIG}`, beside `verl`."
         return None
 
     def _apply_overrides(self) -> None:
@@ -184,7 +183,7 @@ class _Check:
         return self._source.find("verl") if (self._plan.verl_program.module or "").startswith("verl.") else None
 
     def _runs_the_v1_trainer(self) -> bool:
-        if self._sft or not self._source.find("verl.trainer.ppo.v1"):
+        if self._sft or not has_v1_trainer(self._source):
             return False
         if self._program.is_verls_ppo:
             return self._value("trainer.use_v1") is not False

@@ -18,17 +18,8 @@ from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpo
 from rdma_launch.verl.overrides import keep_key, literal, render
 from rdma_launch.verl.rules import Lookup
 from rdma_launch.verl.source import Source
-from rdma_launch.verl.versions import FILE_LOGGER, PLUG_IN
+from rdma_launch.verl.versions import ENGINES_ON_THE_CPU, FILE_LOGGER, LEGACY_WORKERS_KEY, PLUG_IN
 
-_WORKERS_KEY = "trainer.use_legacy_worker_impl"
-# Where the older workers are still the default. They need a GPU, and the engines then have strategies of their own.
-_ENGINES_ON_THE_CPU = {
-    _WORKERS_KEY: "disable",
-    **{
-        f"{role}.fsdp_config.strategy": "fsdp2"
-        for role in ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic.model")
-    },
-}
 _COUNT = re.compile(r".*\.(nnodes|n_gpus_per_node)")
 _UNSET = "???"
 
@@ -68,8 +59,8 @@ def fit_overrides(plan: Plan, source: Source, config: Flat, chosen: Flat) -> dic
     overrides = {key: it for key, it in planned if key in plan.verl_given or _is_ours_to_keep(key, it, config, chosen)}
     if ROLLOUT_KEY not in plan.verl_given and not plan.verl_on_cpu and config.get(ROLLOUT_KEY, _UNSET) != _UNSET:
         overrides.pop(ROLLOUT_KEY, None)
-    if plan.verl_on_cpu and _WORKERS_KEY in config:
-        overrides = {**{key: f"{key}={it}" for key, it in _ENGINES_ON_THE_CPU.items() if key in config}, **overrides}
+    if plan.verl_on_cpu and LEGACY_WORKERS_KEY in config:
+        overrides = {**{key: f"{key}={it}" for key, it in ENGINES_ON_THE_CPU.items() if key in config}, **overrides}
     if LOGGER_KEY in config:
         own = chosen.get(LOGGER_KEY, ["console"])
         overrides.update(_loggers(plan, source, own if isinstance(own, list) else [own]))
@@ -133,7 +124,7 @@ def fit_checkpoints(
     plan: Plan, overrides: Mapping[str, str], value: Lookup
 ) -> tuple[dict[str, str], CheckpointSettings]:
     """Return the overrides to run with, and the settings that the supervisor needs. `value` reads the config."""
-    sft = plan.runner == "torchrun"
+    sft = plan.is_sft
     folder = os.path.abspath(stated) if isinstance(stated := value(FOLDER_KEY), str) else None
     starts_from = checkpoint_to_load(value(MODE_KEY), value(PATH_KEY), folder, sft)
     added = {}

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 
 from rdma_launch.findings import Finding
-from rdma_launch.verl import ROLLOUT_KEY, SAVE_KEY, STEPS_KEY
+from rdma_launch.verl import ROLLOUT_KEY, ROLLOUT_NAME, SAVE_KEY, STEPS_KEY
 from rdma_launch.verl.job import VerlJob
-from rdma_launch.verl.launch import ROLLOUT_NAME
 from rdma_launch.verl.overrides import Overrides, count_of, text_of
 
 _RAY_INIT = re.compile(r"(?:ray_kwargs\.)?ray_init\.(\w+)(?:\.env_vars\.(\w+))?")

@@ -9,7 +9,7 @@ from typing import Union
 
 from rdma_launch.plan import CHECKPOINTS, PROFILE_VARIABLE, Plan
 from rdma_launch.util.values import Value
-from rdma_launch.verl import CALLBACK_KEY, LOGGER_KEY, ROLLOUT_KEY, SAVE_KEY
+from rdma_launch.verl import CALLBACK_KEY, LOGGER_KEY, ROLLOUT_KEY, ROLLOUT_NAME, SAVE_KEY
 from rdma_launch.verl.checkpoints import FOLDER_KEY
 from rdma_launch.verl.job import Profiling, VerlJob, named_files
 from rdma_launch.verl.overrides import OURS, Override, Overrides, count_of, is_true, literal, text_of
@@ -17,7 +17,6 @@ from rdma_launch.verl.pools import gpus_needed
 
 # The plug-in's way into the trainer, and the rollout that it brings.
 ENTRY_CLASS = "rdma_launch.verl_plugin.entry.Entry"
-ROLLOUT_NAME = "transformers"
 _STORAGE_UNITS_KEY = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
 _STEPS_BETWEEN_CHECKPOINTS = 10
 # With any `save_freq` above 0, VERL's PPO trainers save their last step. Its SFT trainer always does.

@@ -15,10 +15,10 @@ from rdma_launch.errors import InputError, suggest
 from rdma_launch.plan import PPO_MODULE, Program
 from rdma_launch.verl.rules import bad_config
 from rdma_launch.verl.source import Source, text_of
+from rdma_launch.verl.versions import SFT_CONFIG
 
 _SEARCH_PATH = "hydra.searchpath"
 _SEARCHED_PLACE = re.compile(r"^[^#\n]*?\b((?:file|pkg)://[^\s,'\"\]]+)", re.MULTILINE)
-_SFT_CONFIG = "sft_trainer_engine"
 _VERLS_CONFIGS = "verl.trainer.config"
 
 
@@ -119,7 +119,7 @@ class ProgramConfig:
 
     def compose_verls_own(self, sft: bool, groups: Mapping[str, str]) -> Any:
         """Return the config of VERL's own trainer, or None where it is the program's too."""
-        folder, name = self._verls_folder, _SFT_CONFIG if sft and self._verl_has(_SFT_CONFIG) else "ppo_trainer"
+        folder, name = self._verls_folder, SFT_CONFIG if sft and self._verl_has(SFT_CONFIG) else "ppo_trainer"
         if not folder or (os.path.realpath(folder), name) == (os.path.realpath(self._folder), self._name):
             return None
         with contextlib.suppress(Exception):

@@ -9,18 +9,11 @@ from typing import Any
 
 from rdma_launch.causes import BAD_CONFIG, BATCH_NOT_DIVISIBLE
 from rdma_launch.findings import Finding
+from rdma_launch.verl.versions import IGNORED_KEYS, MOVED_UNDER_REWARD
 
 _ACTOR, _ROLLOUT, _REFERENCE = (f"actor_rollout_ref.{role}" for role in ("actor", "rollout", "ref"))
 _BATCH, _SAMPLES = "data.train_batch_size", f"{_ROLLOUT}.n"
 _LENGTHS = ["data.max_response_length", "data.max_prompt_length"]
-_MOVED_UNDER_REWARD = ("custom_reward_function", "reward_model", "sandbox_fusion")
-_IGNORED = {
-    "actor_rollout_ref.nccl_timeout": "Remove it. `timeouts.stall` ends a job that hangs.",
-    "critic.ppo_max_token_len_per_gpu": "Write `+critic.ppo_infer_max_token_len_per_gpu`, which replaces it.",
-    f"{_ACTOR}.fsdp_config.strategy": f"Write `{_ACTOR}.strategy`, which replaces it.",
-    "critic.fsdp.strategy": "Write `critic.strategy`, which replaces it.",
-    "trainer.esi_redundant_time": "Remove it. With `retries`, the job saves before its time limit.",
-}
 
 Lookup = Callable[[str], Any]
 
@@ -37,10 +30,10 @@ def _not_divisible(message: str, fix: str, *keys: str) -> Finding:
 def ignored_keys(given: Sequence[str], legacy_reward: bool, on_v1: bool) -> Iterator[Finding]:
     """Yield each of the user's keys that the PPO trainer takes and never reads."""
     for key in given:
-        if key.partition(".")[0] in _MOVED_UNDER_REWARD and not legacy_reward:
+        if key.partition(".")[0] in MOVED_UNDER_REWARD and not legacy_reward:
             yield bad_config(f"VERL ignores `{key}`, and would train without it", _moved(key), key)
-        elif key in _IGNORED and on_v1:
-            yield bad_config(f"VERL ignores `{key}`", _IGNORED[key], key, severity="warning")
+        elif key in IGNORED_KEYS and on_v1:
+            yield bad_config(f"VERL ignores `{key}`", IGNORED_KEYS[key], key, severity="warning")
 
 
 def ignored_by_sft(given: Sequence[str]) -> Iterator[Finding]:

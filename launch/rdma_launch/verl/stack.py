@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import os
 import re
@@ -13,12 +12,12 @@ from pathlib import Path
 
 from rdma_launch.findings import Finding
 from rdma_launch.plan import Plan
-from rdma_launch.verl import LOGGER_KEY, ROLLOUT_KEY, SAVE_KEY, versions
+from rdma_launch.verl import LOGGER_KEY, ROLLOUT_KEY, ROLLOUT_NAME, SAVE_KEY, versions
 from rdma_launch.verl.checkpoints import FOLDER_KEY, MODE_KEY, PATH_KEY, Checkpoints
-from rdma_launch.verl.launch import ROLLOUT_NAME
 from rdma_launch.verl.pools import pools_turned_on
 from rdma_launch.verl.rules import Lookup, bad_config
 from rdma_launch.verl.source import Source
+from rdma_launch.verl.versions import has_v1_trainer, loggers_of
 
 # The subject of a missing package or program, which another host may have.
 _THIS_HOST = (os.uname().nodename,)
@@ -39,7 +38,7 @@ class Stack:
         """Yield what the job asks for and cannot have: loggers, features, packages, GPUs and checkpoints."""
         yield from self._loggers()
         yield from self._required_features()
-        if self._plan.runner == "ray":
+        if not self._plan.is_sft:
             yield from self._workers_python() if self._value(_WORKERS_PYTHON) else self._packages()
             yield from self._hidden_from_the_launcher()
             if self._value(ROLLOUT_KEY) == ROLLOUT_NAME:
@@ -49,7 +48,7 @@ class Stack:
     def goes_without(self) -> Finding | None:
         """Return one warning that names each feature which this job would have used, and cannot."""
         plan, wanted = self._plan, [versions.FILE_LOGGER]
-        if plan.runner == "torchrun":
+        if plan.is_sft:
             wanted += [versions.SFT_SAVE_AND_STOP] if plan.retries else []
         else:
             wanted += [versions.FAST_REWARDS] if self._reward_transport() == "auto" else []
@@ -97,7 +96,7 @@ class Stack:
     def _obstacle(self, feature: versions.Feature) -> str | None:
         obstacle = feature.obstacle(self._source)
         if feature in (versions.FAST_REWARDS, versions.NCCL_TIME) and not self._on_v1:
-            return _OTHER_TRAINER if self._source.find("verl.trainer.ppo.v1") else "this VERL has no v1 trainer"
+            return _OTHER_TRAINER if has_v1_trainer(self._source) else "this VERL has no v1 trainer"
         return obstacle
 
     def _reward_transport(self) -> str:
@@ -128,16 +127,15 @@ class Stack:
         if plan.retries and SAVE_KEY not in self._overrides and isinstance(every, int) and every <= 0:
             message = f"the config's `trainer.save_freq` is {every}, so a retry after a fault starts from the beginning"
             yield bad_config(message, "Remove it from the config.", "config", "entry", severity="warning")
-        role = "actor_rollout_ref.actor." if plan.runner == "ray" else None
+        role = None if plan.is_sft else "actor_rollout_ref.actor."
         if self._starts_from_a_checkpoint() and (obstacle := self._obstacle_to_the_optimizer(role)):
             message = f"the job goes on at its checkpoint's rate and optimizer settings, whatever it says: {obstacle}"
             fix = f"To train with its own, set `{role or ''}checkpoint.load_contents: [model]`."
             yield bad_config(message, fix, PATH_KEY, FOLDER_KEY, severity="warning")
 
     def _loggers(self) -> Iterator[Finding]:
-        listed = re.search(r"\bsupported_backend\s*=\s*(\[.*?\])", self._source.text("verl.utils.tracking"), re.DOTALL)
         with contextlib.suppress(SyntaxError, ValueError, TypeError):
-            known = ast.literal_eval(listed[1]) if listed else []
+            known = loggers_of(self._source)
             # Another program may register loggers of its own.
             severity = "error" if self._plan.verl_program.is_stock else "warning"
             for name in self._value(LOGGER_KEY) if known and LOGGER_KEY in self._overrides else ():

@@ -1,4 +1,4 @@
-"""What each of the kit's features needs of VERL and TransferQueue.
+"""What differs between VERL's versions: what each of the kit's features needs, and the keys and configs that moved.
 
 The source decides, and never a version number, which says little in a fork. `check`, the head node and the plug-in all
 ask this one table. docs/programs.md shows what it finds in each release.
@@ -6,6 +6,8 @@ ask this one table. docs/programs.md shows what it finds in each release.
 
 from __future__ import annotations
 
+import ast
+import re
 from dataclasses import dataclass
 
 from rdma_launch.verl.source import Source
@@ -21,6 +23,31 @@ _AGENTS = "verl.trainer.ppo.v1.agent_loop_tq"
 _AGENT_LOOP = "verl.experimental.agent_loop.agent_loop"
 _SCORERS = "verl.experimental.reward_loop.reward_loop"
 _QUEUE = "transfer_queue.interface"
+_LOADS_ITS_PLACE = ("self.global_steps", "self.train_dataloader.load_state_dict(")
+_KNOWS_ITS_END = ("self.train_dataloader", "self.total_training_steps", "total_epochs")
+
+# Before the model engines, Megatron had a config of its own. The SFT trainer has this one since them.
+MEGATRON_CONFIG = "ppo_megatron_trainer"
+SFT_CONFIG = "sft_trainer_engine"
+
+LEGACY_WORKERS_KEY = "trainer.use_legacy_worker_impl"
+# Where the older workers are still the default. They need a GPU, and the engines then have strategies of their own.
+ENGINES_ON_THE_CPU = {
+    LEGACY_WORKERS_KEY: "disable",
+    **{
+        f"{role}.fsdp_config.strategy": "fsdp2"
+        for role in ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic.model")
+    },
+}
+# Sections that the newest trainer reads only under `reward`, and keys that it takes and ignores, each with its fix.
+MOVED_UNDER_REWARD = ("custom_reward_function", "reward_model", "sandbox_fusion")
+IGNORED_KEYS = {
+    "actor_rollout_ref.nccl_timeout": "Remove it. `timeouts.stall` ends a job that hangs.",
+    "critic.ppo_max_token_len_per_gpu": "Write `+critic.ppo_infer_max_token_len_per_gpu`, which replaces it.",
+    "actor_rollout_ref.actor.fsdp_config.strategy": "Write `actor_rollout_ref.actor.strategy`, which replaces it.",
+    "critic.fsdp.strategy": "Write `critic.strategy`, which replaces it.",
+    "trainer.esi_redundant_time": "Remove it. With `retries`, the job saves before its time limit.",
+}
 
 
 @dataclass(frozen=True)
@@ -174,8 +201,6 @@ MEGATRON_SETTINGS = Feature(
         words=("self.optimizer.load_state_dict(", "self.use_checkpoint_opt_param_scheduler"),
     ),
 )
-_LOADS_ITS_PLACE = ("self.global_steps", "self.train_dataloader.load_state_dict(")
-_KNOWS_ITS_END = ("self.train_dataloader", "self.total_training_steps", "total_epochs")
 V1_LOOP = Feature(
     "the job's steps and data order after a checkpoint, on the v1 trainer",
     _LOADS_MODULES,
@@ -208,3 +233,14 @@ def cpu_feature(source: Source | None = None) -> Feature:
 def has_legacy_workers(source: Source) -> bool:
     """Say whether VERL has the workers from before the model engines, which have other rules for sizes."""
     return bool(source.file("verl.workers.fsdp_workers"))
+
+
+def has_v1_trainer(source: Source) -> bool:
+    """Say whether VERL has the trainer that takes a checkpoint callback, and so the plug-in."""
+    return bool(source.find(V1_TRAINER.rpartition(".")[0]))
+
+
+def loggers_of(source: Source) -> list[str]:
+    """List the loggers that VERL accepts, or none where its source does not show them."""
+    listed = re.search(r"\bsupported_backend\s*=\s*(\[.*?\])", source.text("verl.utils.tracking"), re.DOTALL)
+    return list(ast.literal_eval(listed[1])) if listed else []

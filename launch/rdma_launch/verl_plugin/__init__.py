@@ -4,8 +4,6 @@ This module imports nothing of VERL: an actor that imports the package first wou
 The ways in are `register`, `entry` and `sft`; `patches` lists what each of them changes.
 """
 
-ROLLOUT_NAME = "transformers"
-ENTRY_CLASS = "rdma_launch.verl_plugin.entry.Entry"
 # A file that appears when the program should save and stop.
 STOP_VARIABLE = "RDMA_LAUNCH_STOP_FILE"
 # The groups of patches that `register` applies, with commas between them.

@@ -29,8 +29,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rdma_launch.protocol import Reached, emit
-from rdma_launch.verl import versions
-from rdma_launch.verl_plugin import ENGINES, RESUMING, ROLLOUT_NAME, SAVING, STOP_VARIABLE
+from rdma_launch.verl import ROLLOUT_NAME, versions
+from rdma_launch.verl_plugin import ENGINES, RESUMING, SAVING, STOP_VARIABLE
 from rdma_launch.verl_plugin.optimizer_settings import load_checkpoint, restore_fsdp, restore_megatron
 from rdma_launch.verl_plugin.training_loop import EpochLoop, Loop
 

@@ -16,7 +16,7 @@ from verl.utils.device import get_device_name
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
-from rdma_launch.verl_plugin import ROLLOUT_NAME
+from rdma_launch.verl import ROLLOUT_NAME
 
 # VERL sends a step's requests one by one; those that come this close together make a batch.
 _GATHER_S = 0.05
