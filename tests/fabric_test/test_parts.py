@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from rdma_launch.errors import LaunchError
 from rdma_launch.fabric import perftest
 from rdma_launch.fabric.facts import Gid, Gpu, NodeFacts, PciPlace, Port
-from rdma_launch.fabric_test import nccl_tests, tcp
+from rdma_launch.fabric_test import all_reduce
+from rdma_launch.fabric_test import tool as tcp
 from rdma_launch.fabric_test.all_reduce import sizes_for
 from rdma_launch.fabric_test.compare import compare
 from rdma_launch.fabric_test.rails import End, Offer, grouped, line_up, mtu_findings
 from rdma_launch.fabric_test.result import Finding, Link, Result
-from rdma_launch.fabric_test.tool import Ending, Tool
-from rdma_launch.fabric_test.verbs_tools import VerbsTools
+from rdma_launch.fabric_test.tool import Ending, Tool, VerbsTools
 from rdma_launch.util.processes import read_process
 from support.launcher import wait_for
 from support.places import shared
@@ -63,16 +63,18 @@ def test_scale(nodes, sizes):
     [("all_reduce_perf_old_format", 63896, 235.26), ("all_gather_perf_current_format", 30970, 260.03)],
 )
 def test_real_nccl_tests_tables(name, time_us, bus):
-    assert nccl_tests.parse(shared(f"samples/{name}.txt").read_text())[-1] == nccl_tests.Row(1 << 33, time_us, 8 * bus)
+    assert all_reduce.parse_nccl_tests(shared(f"samples/{name}.txt").read_text())[-1] == all_reduce.Row(
+        1 << 33, time_us, 8 * bus
+    )
 
 
 def test_nccl_tests_without_mpi_is_no_result():
     text = shared("samples/all_reduce_perf_old_format.txt").read_text()
-    assert nccl_tests.parse(text, ranks=8)
+    assert all_reduce.parse_nccl_tests(text, ranks=8)
     with pytest.raises(LaunchError, match="each node ran alone"):
-        nccl_tests.parse(text * 2, ranks=16)
+        all_reduce.parse_nccl_tests(text * 2, ranks=16)
     with pytest.raises(LaunchError, match="sums are wrong"):
-        nccl_tests.parse(text.replace("values : 0 OK", "values : 3 FAILED"))
+        all_reduce.parse_nccl_tests(text.replace("values : 0 OK", "values : 3 FAILED"))
 
 
 WORDS = ["# size time busbw\n", "t_typical[usec]", "BW average[MiB/sec]", " ", "\n", "8", "1.5", "1e+09", "٣", "nan"]
@@ -82,7 +84,7 @@ WORDS = ["# size time busbw\n", "t_typical[usec]", "BW average[MiB/sec]", " ", "
 def test_any_output_gives_figures_or_none(text):
     assert (perftest.latency_us(text) or 0) >= 0 and (perftest.bandwidth_gbps(text) or 0) >= 0
     with contextlib.suppress(LaunchError):
-        assert all(row.bus_gbps >= 0 for row in nccl_tests.parse(text))
+        assert all(row.bus_gbps >= 0 for row in all_reduce.parse_nccl_tests(text))
 
 
 def test_the_typical_latency_is_read():
@@ -160,17 +162,17 @@ def test_nccl_tests_step_is_not_given_this_nodes_temp_folder(tmp_path, monkeypat
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     with pytest.raises(LaunchError, match=r"temp is /tmp\."):
-        nccl_tests.run("all_reduce_perf", {"a": "a.sh", "b": "b.sh"}, 1, 60)
+        all_reduce.run_nccl_tests("all_reduce_perf", {"a": "a.sh", "b": "b.sh"}, 1, 60)
 
 
 def test_tcp_serves_only_those_with_its_token():
-    source = tcp.Source("127.0.0.1", 60)
+    source = tcp.TcpSource("127.0.0.1", 60)
     address = ("127.0.0.1", source.port)
     started = time.monotonic()
-    assert 0 < tcp.latency_us(address, source.token, 60) < (time.monotonic() - started) * 1e6
-    assert tcp.bandwidth_gbps(address, source.token, 0.5, 60) > 0
+    assert 0 < tcp.tcp_latency_us(address, source.token, 60) < (time.monotonic() - started) * 1e6
+    assert tcp.tcp_bandwidth_gbps(address, source.token, 0.5, 60) > 0
     with pytest.raises(OSError):
-        tcp.bandwidth_gbps(address, bytes(16), 0.1, 60)
+        tcp.tcp_bandwidth_gbps(address, bytes(16), 0.1, 60)
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=8))
@@ -179,7 +181,7 @@ def test_each_task_takes_its_own_nodes_settings(tmp_path_factory, text):
     for node in "ab":
         (folder / node).write_text(f"export OWN={node}")
     words = ["a", folder / "a", "b", folder / "b", "--", "sh", "-c", 'printf %s "$OWN$0"', text]
-    command = ["sh", "-c", nccl_tests.WITH_OWN_SETTINGS, "sh", *words]
+    command = ["sh", "-c", all_reduce.WITH_OWN_SETTINGS, "sh", *words]
     assert subprocess.check_output(command, env={"SLURMD_NODENAME": "b"}).decode() == f"b{text}"
 
 

@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rdma_launch.fabric_test.bar import Limits
+from rdma_launch.fabric_test.blame import link_findings
 from rdma_launch.fabric_test.result import Link, Result
-from rdma_launch.fabric_test.search import Search, survey_rounds
-from rdma_launch.fabric_test.verdict import link_findings
+from rdma_launch.fabric_test.search import Limits, Search, survey_rounds
 
 
 def names(count):

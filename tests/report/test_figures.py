@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from rdma_launch.report import words
 from rdma_launch.report.plots import Curve, line_plot, thinned
-from rdma_launch.report.steps import read_steps
+from rdma_launch.report.steps import read_steps, trend_of
 from rdma_launch.report.traffic import read_usage
-from rdma_launch.report.trend import trend_of
 from rdma_launch.run.folder import RunFolder
 
 

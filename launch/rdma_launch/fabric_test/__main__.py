@@ -2,17 +2,96 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
+import statistics
 import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rdma_launch.fabric_test.leader import lead
-from rdma_launch.fabric_test.remote import gather, serve
-from rdma_launch.fabric_test.result import Request, write_result
+from rdma_launch.fabric_test.all_reduce import AllReduces
+from rdma_launch.fabric_test.blame import link_findings
+from rdma_launch.fabric_test.pair import PairTest, Side
+from rdma_launch.fabric_test.rails import grouped
+from rdma_launch.fabric_test.remote import Remote, at_once, gather, serve
+from rdma_launch.fabric_test.result import DEFAULT_MIN_GBPS, RDMA, TCP, Finding, Request, Result, write_result
+from rdma_launch.fabric_test.search import Limits, Pair, Search
+from rdma_launch.fabric_test.survey import Survey
 from rdma_launch.fabric_test.worker import Worker
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.util.processes import in_background
+
+_SEVERITIES = ("error", "warning", "info")
+
+
+def lead(request: Request, remotes: Mapping[str, Remote], logs: Path) -> Result:
+    survey = Survey(request, remotes, logs)
+    soft = any(end.soft for rail in survey.rails for end in rail.values())
+    stated = request.min_gbps if request.min_gbps is not None or survey.over_tcp else request.site_min_gbps
+    min_gbps = DEFAULT_MIN_GBPS if stated is None and not survey.over_tcp else stated
+    result = Result(TCP if survey.over_tcp else RDMA, survey.nodes, soft, request.full, min_gbps=min_gbps)
+    limits = Limits(min_gbps, result.on_hardware)
+    searches = [Search(list(rail), request.full, limits) for rail in survey.rails]
+    notes = _Rounds(request, remotes, survey, result).run(searches)
+    result.findings = [*absences(request), *survey.findings, *link_findings(searches, stated is None), *notes]
+    if request.all_reduce:
+        faulty = {node for it in result.findings if it.severity == "error" and it.port for node in it.nodes}
+        healthy = {node: remotes[node] for node in survey.offers if node not in faulty.union(result.exclude)}
+        rails_gbps = sum(search.bar.usual_gbps or 0 for search in searches) if limits.hardware else None
+        AllReduces(request, healthy, survey, rails_gbps).add_to(result)
+    result.findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
+    return result
+
+
+def absences(request: Request) -> list[Finding]:
+    def each() -> Iterator[Finding]:
+        for node, why in request.dead.items():
+            yield Finding("node-dead", "error", [node], f"{why}.", "Check its power, its link and MTU, and slurmd.")
+        for node, why in request.skipped.items():
+            yield Finding(
+                "node-skipped", "warning", [node], f"not tested: {why}.", "Test it once Slurm allows jobs there."
+            )
+
+    return grouped(list(each()), node_count=len(request.dead) + 1)
+
+
+class _Rounds:
+    def __init__(self, request: Request, remotes: Mapping[str, Remote], survey: Survey, result: Result) -> None:
+        self._request, self._remotes, self._survey, self._result = request, remotes, survey, result
+        self._mtu_unchecked = False
+
+    def run(self, searches: Sequence[Search]) -> list[Finding]:
+        """The rails take turns, since two ports of a card share its PCIe link."""
+        for number in itertools.count(1):
+            wanted = [(rail, pairs) for rail, search in enumerate(searches) if (pairs := search.next_pairs())]
+            if not wanted:
+                break
+            self._result.rounds = number
+            for rail, pairs in wanted:
+                tests = self._run_pairs(number, rail, pairs)
+                searches[rail].add_round([test.links for test in tests])
+                print(f"round {number} of at most {searches[rail].most_rounds}, rail {rail}: {_summary(tests)}")
+        message = "ping cannot run on some nodes, so their paths' MTU was not checked."
+        return [Finding("mtu-unchecked", "info", [], message, "Install iputils' ping.")] * self._mtu_unchecked
+
+    def _run_pairs(self, number: int, rail: int, pairs: Sequence[Pair]) -> list[PairTest]:
+        def side(node: str) -> Side:
+            end, address = self._survey.rails[rail][node], self._survey.offers[node].interface.address
+            return Side(self._remotes[node], end, address or "", (node, end.name) in self._survey.on_gpu)
+
+        tests = [PairTest(self._request, side(one), side(other), number, rail) for one, other in pairs]
+        at_once(lambda test: test.run(self._survey.over_tcp), tests)
+        self._result.links += [link for test in tests for link in test.links]
+        self._mtu_unchecked |= any(test.ping_could_not_run for test in tests)
+        return tests
+
+
+def _summary(tests: Sequence[PairTest]) -> str:
+    figures = [link.gbps for test in tests for link in test.links if link.gbps is not None]
+    failed = sum(any(link.problem for link in test.links) for test in tests)
+    speed = f", median {statistics.median(figures):.4g} Gb/s" if figures else ""
+    return f"{len(tests)} pair(s){speed}" + f", {failed} failed" * bool(failed)
 
 
 def main() -> None:

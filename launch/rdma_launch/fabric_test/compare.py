@@ -5,8 +5,8 @@ from __future__ import annotations
 import statistics
 from typing import Any
 
-from rdma_launch.fabric_test.bar import Limits
 from rdma_launch.fabric_test.result import Finding, Result
+from rdma_launch.fabric_test.search import Limits
 
 # By node and port.
 _Speeds = dict[tuple[str, str], float]

@@ -6,11 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rdma_launch.fabric_test import problems
 from rdma_launch.fabric_test.rails import End
 from rdma_launch.fabric_test.remote import NoAnswer, Remote
-from rdma_launch.fabric_test.result import Link, Request
-from rdma_launch.fabric_test.verbs_tools import BANDWIDTH, LATENCY
+from rdma_launch.fabric_test.result import (
+    NO_ANSWER,
+    NO_RDMA,
+    NO_ROCE,
+    PATH_MTU,
+    STALLS,
+    TCP_BLOCKED,
+    UNREACHABLE,
+    Link,
+    Request,
+)
+from rdma_launch.fabric_test.tool import BANDWIDTH, LATENCY
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ class PairTest:
                 self._check_small_writes(answers_ping)
             self._measure(self._tcp_bandwidth if over_tcp else self._verbs_bandwidth)
         except NoAnswer as error:
-            self._fail(problems.NO_ANSWER, str(error))
+            self._fail(NO_ANSWER, str(error))
         except _Failed as failed:
             self._fail(failed.problem, failed.detail)
 
@@ -74,7 +83,7 @@ class PairTest:
         if not ping(None):
             return False
         if not ping(mtu):
-            raise _Failed(problems.PATH_MTU, f"{mtu} bytes")
+            raise _Failed(PATH_MTU, f"{mtu} bytes")
         return True
 
     def _check_small_writes(self, answers_ping: bool | None) -> None:
@@ -84,15 +93,15 @@ class PairTest:
         if answer["latency_us"] is not None:
             return
         if (plain := self._fetch(self._other, self._one, seconds=0))["latency_us"] is None:
-            raise _Failed(problems.TCP_BLOCKED, plain["said"])
-        problem = {True: problems.NO_ROCE, False: problems.UNREACHABLE, None: problems.NO_RDMA}[answers_ping]
+            raise _Failed(TCP_BLOCKED, plain["said"])
+        problem = {True: NO_ROCE, False: UNREACHABLE, None: NO_RDMA}[answers_ping]
         raise _Failed(problem, f"{LATENCY}: {answer['said']}")
 
     def _measure(self, bandwidth: Callable[[Link, Side, Side], dict[str, Any]]) -> None:
         for link, (source, target) in zip(self.links, self._directions):
             answer = bandwidth(link, source, target)
             if answer["gbps"] is None:
-                raise _Failed(problems.STALLS, answer["said"])
+                raise _Failed(STALLS, answer["said"])
             link.gbps = answer["gbps"]
 
     def _verbs_bandwidth(self, link: Link, source: Side, target: Side) -> Any:
@@ -102,14 +111,14 @@ class PairTest:
         answer = self._fetch(source, target, self._request.seconds)
         link.latency_us = answer["latency_us"]
         if link.latency_us is None:
-            raise _Failed(problems.UNREACHABLE, answer["said"])
+            raise _Failed(UNREACHABLE, answer["said"])
         return answer
 
     def _perftest(self, tool: str, source: Side, target: Side, seconds: float = 0, on_gpu: bool = False) -> Any:
         test = {"tool": tool, "seconds": seconds, "on_gpu": on_gpu}
         server = self._call(target, "listen", port=target.end.name, **test)
         if "failed" in server:
-            raise _Failed(problems.NO_ANSWER, f"{tool} on {target.remote.name}: {server['failed']}")
+            raise _Failed(NO_ANSWER, f"{tool} on {target.remote.name}: {server['failed']}")
         try:
             return self._call(source, "call", port=source.end.name, address=target.address, **server, **test)
         finally:

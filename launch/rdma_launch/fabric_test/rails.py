@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rdma_launch.errors import name_some
-from rdma_launch.fabric_test.problems import FIXES, UNREACHABLE
-from rdma_launch.fabric_test.result import Finding
+from rdma_launch.fabric_test.result import FIXES, UNREACHABLE, Finding
 
 
 @dataclass(frozen=True)

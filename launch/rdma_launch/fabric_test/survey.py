@@ -9,12 +9,10 @@ from pathlib import Path
 from rdma_launch.causes import MEMLOCK_FIX
 from rdma_launch.fabric.assess import NO_FABRIC
 from rdma_launch.fabric.facts import INFINIBAND, ROCE
-from rdma_launch.fabric_test import problems
 from rdma_launch.fabric_test.rails import Offer, Rail, grouped, line_up, mtu_findings
 from rdma_launch.fabric_test.remote import NoAnswer, Remote, at_once
-from rdma_launch.fabric_test.result import Finding, Request
-from rdma_launch.fabric_test.tool import NOT_FOUND, Ending
-from rdma_launch.fabric_test.verbs_tools import BANDWIDTH
+from rdma_launch.fabric_test.result import FIXES, NO_ANSWER, Finding, Request
+from rdma_launch.fabric_test.tool import BANDWIDTH, NOT_FOUND, Ending
 from rdma_launch.run.folder import FABRIC_REPORT
 from rdma_launch.util.files import natural_order
 
@@ -59,8 +57,8 @@ class Survey:
             return None
 
     def _no_answer(self, node: str, error: NoAnswer) -> None:
-        fix = problems.FIXES[problems.NO_ANSWER]
-        self._faults.append(Finding(problems.NO_ANSWER, "error", [node], f"could not be tested ({error}).", fix))
+        fix = FIXES[NO_ANSWER]
+        self._faults.append(Finding(NO_ANSWER, "error", [node], f"could not be tested ({error}).", fix))
 
     def _try_ports(self, node: str) -> None:
         for rail in (rail for rail in self.rails if node in rail):

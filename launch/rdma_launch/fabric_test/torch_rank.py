@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as distributed
 
-from rdma_launch.fabric_test import sizes
+from rdma_launch.fabric_test.all_reduce import CPU_LARGE_BYTES, GPU_LARGE_BYTES, LARGE_ROUNDS, SMALL_BYTES, SMALL_ROUNDS
 from rdma_launch.kit import print_result
 
 
@@ -22,9 +22,9 @@ def main() -> None:
         torch.cuda.set_device(device)
     distributed.init_process_group("nccl" if gpu else "gloo", timeout=timedelta(seconds=float(sys.argv[1])))
     ranks = distributed.get_world_size()
-    large_bytes = sizes.GPU_LARGE_BYTES if gpu else sizes.CPU_LARGE_BYTES
-    small = _times_s(sizes.SMALL_BYTES, sizes.SMALL_ROUNDS, device)
-    large = _times_s(large_bytes, sizes.LARGE_ROUNDS, device)
+    large_bytes = GPU_LARGE_BYTES if gpu else CPU_LARGE_BYTES
+    small = _times_s(SMALL_BYTES, SMALL_ROUNDS, device)
+    large = _times_s(large_bytes, LARGE_ROUNDS, device)
     # As nccl-tests has it: what each rank's link carries in a ring.
     bus_gbps = large_bytes * 8 / 1e9 / statistics.median(large) * 2 * (ranks - 1) / ranks
     print_result({"bus_gbps": bus_gbps, "times_us": [seconds * 1e6 for seconds in small]})

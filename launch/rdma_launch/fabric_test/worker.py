@@ -17,11 +17,10 @@ from rdma_launch.fabric import perftest
 from rdma_launch.fabric.facts import ROCE, Port
 from rdma_launch.fabric.node import read_node
 from rdma_launch.fabric.settings import NETWORK_PREFIXES
-from rdma_launch.fabric_test import MODULE, tcp
+from rdma_launch.fabric_test import MODULE
 from rdma_launch.fabric_test.rails import End, Offer
 from rdma_launch.fabric_test.result import Request
-from rdma_launch.fabric_test.tool import Ending, Tool
-from rdma_launch.fabric_test.verbs_tools import VerbsTools
+from rdma_launch.fabric_test.tool import Ending, TcpSource, Tool, VerbsTools, tcp_bandwidth_gbps, tcp_latency_us
 from rdma_launch.nccl.log import RankLog
 from rdma_launch.nccl.variables import with_config_files
 from rdma_launch.preflight.routes import ports_for_nccl, route_of
@@ -37,7 +36,7 @@ class Worker:
         self._variables = with_config_files(os.environ)
         self._address = os.environ["RDMA_LAUNCH_NODE_ADDRESS"]
         self._verbs = VerbsTools(self._facts, self._variables, self._limit_s)
-        self._source = tcp.Source(self._address, self._limit_s)
+        self._source = TcpSource(self._address, self._limit_s)
 
     def offer(self) -> dict[str, Any]:
         interface = next((it.name for it in self._facts.interfaces if it.address == self._address), self._address)
@@ -84,8 +83,8 @@ class Worker:
         source, key = (address, port), bytes.fromhex(token)
         figures: dict[str, Any] = {"latency_us": None, "gbps": None}
         try:
-            figures["latency_us"] = tcp.latency_us(source, key, self._limit_s)
-            figures["gbps"] = tcp.bandwidth_gbps(source, key, seconds, self._limit_s) if seconds else None
+            figures["latency_us"] = tcp_latency_us(source, key, self._limit_s)
+            figures["gbps"] = tcp_bandwidth_gbps(source, key, seconds, self._limit_s) if seconds else None
         except OSError as error:
             figures["said"] = error.strerror or str(error)
         return figures

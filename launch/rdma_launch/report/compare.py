@@ -10,7 +10,7 @@ from rdma_launch.fabric.settings import NETWORK_PREFIXES
 from rdma_launch.report import words
 from rdma_launch.report.run import Run
 from rdma_launch.report.steps import OTHER_STAGE, STAGES
-from rdma_launch.report.verdict import Verdict
+from rdma_launch.report.summary import Verdict
 from rdma_launch.run.metrics import NCCL_TIME
 
 # Within this, two medians are called the same.

@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
+import collections
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import jinja2
+from markupsafe import Markup
+
+from rdma_launch import __version__
 from rdma_launch.errors import InputError
-from rdma_launch.report import compare, fabric, fabric_plots, run_plots, verdict
-from rdma_launch.report.fabric import FabricTest
-from rdma_launch.report.html import render
-from rdma_launch.report.plots import COLOURS
+from rdma_launch.report import compare, fabric, run_plots, summary, words
+from rdma_launch.report.fabric import FabricTest, heat_legend, heat_maps, scaling_plots
+from rdma_launch.report.plots import COLOURS, GREY
 from rdma_launch.report.run import Run
-from rdma_launch.report.sweep import MOST_CURVES, colours_of, ranked, sweep_verdict
-from rdma_launch.report.verdict import Verdict
+from rdma_launch.report.summary import Verdict
 from rdma_launch.run.folder import RunFolder
+from rdma_launch.run.record import now
 from rdma_launch.run.secrets import redactor_for
 from rdma_launch.run.status import statuses
 from rdma_launch.run.sweep import Sweep, short_keys
+from rdma_launch.util.secrets import Redactor
+
+MOST_CURVES = 100
+
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Page:
     html: bytes
     kind: str
-    verdict: Verdict
+    summary: Verdict
     runs: list[dict[str, Any]]
 
     def to_json(self) -> dict[str, Any]:
@@ -63,14 +74,14 @@ def sweep_page(sweep: Sweep) -> Page:
 
 
 def _run_page(runs: Sequence[Run]) -> Page:
-    verdicts = [verdict.verdict_of(run) for run in runs]
+    verdicts = [summary.verdict_of(run) for run in runs]
     whole = compare.comparison(*runs) if len(runs) > 1 else verdicts[0]
     html = _render(
         "runs.html",
         runs,
         whole,
         verdicts=verdicts,
-        tiles=verdict.tiles_of(runs[0]),
+        tiles=summary.tiles_of(runs[0]),
         figures=compare.figures(*runs) if len(runs) > 1 else [],
         stage_figures=compare.stage_figures(*runs) if len(runs) > 1 else [],
         longest_step_s=max(sum(run.steps.stage_means.values()) for run in runs),
@@ -97,9 +108,9 @@ def _fabric_page(runs: Sequence[Run], tests: Sequence[FabricTest]) -> Page:
         verdicts=verdicts,
         tiles=fabric.fabric_tiles(tests[0]),
         figures=fabric.fabric_figures(*tests) if len(tests) > 1 else [],
-        heat_maps=[fabric_plots.heat_maps(test, top_gbps) for test in tests],
-        heat_legend=fabric_plots.heat_legend(top_gbps),
-        scaling=fabric_plots.scaling_plots(tests),
+        heat_maps=[heat_maps(test, top_gbps) for test in tests],
+        heat_legend=heat_legend(top_gbps),
+        scaling=scaling_plots(tests),
         gbps=fabric.gbps,
     )
     figures = [
@@ -110,7 +121,7 @@ def _fabric_page(runs: Sequence[Run], tests: Sequence[FabricTest]) -> Page:
 
 
 def _render(template: str, runs: Sequence[Run], whole: Verdict, **context: Any) -> bytes:
-    shared = {"runs": runs, "verdict": whole, "colours": COLOURS, "SOFT_ROCE": verdict.SOFT_ROCE}
+    shared = {"runs": runs, "verdict": whole, "colours": COLOURS, "SOFT_ROCE": summary.SOFT_ROCE}
     return render(template, redactor_for(*(run.folder for run in runs)), **{**shared, **context})
 
 
@@ -133,3 +144,78 @@ def _figures(run: Run) -> dict[str, Any]:
         "startup_s": run.startup.phases,
         "links": usage and {"kind": usage.kind, "unit": usage.unit, "mean": usage.mean, "peak": usage.peak},
     }
+
+
+def ranked(runs: Sequence[Run]) -> list[Run]:
+    """The best first, then those that ended early. Those without a final figure keep their order, at the end."""
+
+    def rank(run: Run) -> tuple[bool, bool, float]:
+        final = run.steps.final
+        if final is None:
+            return True, True, 0
+        return False, not _competes(run), final if run.steps.goal == "loss" else -final
+
+    return sorted(runs, key=rank)
+
+
+def _competes(run: Run) -> bool:
+    """The last figure of a point that failed or was cancelled is from part of the way."""
+    return run.steps.final is not None and run.status["state"] not in ("failed", "cancelled")
+
+
+def colours_of(runs: Sequence[Run]) -> list[str]:
+    """For ranked runs. The eye tells only so many colours apart."""
+    return [*COLOURS, *[GREY] * len(runs)][: len(runs)]
+
+
+def sweep_verdict(runs: Sequence[Run]) -> Verdict:
+    """Of ranked runs."""
+    states = collections.Counter(run.status["state"] for run in runs)
+    others = ", ".join(f"{amount:,} {state}" for state, amount in sorted(states.items()) if state != "completed")
+    headline = f"{states['completed']:,} of {words.count(len(runs), 'point')} completed"
+    if others:
+        headline += f"; {others}"
+    best, detail = runs[0], ""
+    if _competes(best):
+        so_far = "" if all(run.ended for run in runs) else " so far"
+        detail = f"The best final {best.steps.goal}{so_far} is {words.number(best.steps.final)}, at {best.label}."
+        if not best.ended:
+            detail += f" That point is only at step {best.steps.numbers[-1]:,}."
+    elif any(run.steps.numbers for run in runs):
+        detail = "No point is the best: each that has trained ended early or diverged."
+    remarks = []
+    transports = [run.transport for run in runs]
+    if fell_back := sum(it["used"] == "tcp" and it["requested"] != "off" for it in transports):
+        remarks.append(f"{words.count(fell_back, 'point')} ran over TCP, not RDMA.")
+    if diverged := sum(bool(run.steps.divergence) for run in runs):
+        remarks.append(f"{words.count(diverged, 'point')} diverged.")
+    if with_gaps := [run for run in runs if run.steps.gaps and not run.steps.divergence]:
+        remarks.append(
+            f"{words.count(len(with_gaps), 'point')} had a {with_gaps[0].steps.goal} that is NaN or missing."
+        )
+    if states["failed"] or remarks:
+        return Verdict("bad" if states["failed"] == len(runs) else "warning", headline, detail, remarks=remarks)
+    return Verdict("good" if states["completed"] == len(runs) else "neutral", headline, detail)
+
+
+def render(template: str, redactor: Redactor, **context: Any) -> bytes:
+    def cleaned(value: Any) -> Any:
+        if not isinstance(value, str) or isinstance(value, Markup):
+            return value
+        return redactor.text(_TERMINAL_CODE.sub("", value))
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("rdma_launch.report"),
+        autoescape=True,
+        finalize=cleaned,
+    )
+    environment.filters.update(
+        {
+            it.__name__: it
+            for it in (words.duration, words.host_list, words.moment, words.number, words.rate, words.size)
+        }
+    )
+    environment.filters.update(some=words.count, sentence=words.sentence)
+    environment.globals.update(version=__version__, made_at=now(), MISSING=words.MISSING, **context)
+    page = environment.get_template(template).render().lstrip()
+    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", page).encode()

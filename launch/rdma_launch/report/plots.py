@@ -5,16 +5,19 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
 
 import leather
 from markupsafe import Markup
 
-from rdma_launch.report import shapes, words
-from rdma_launch.report.shapes import Cell, Scale
+from rdma_launch.report import words
+
+Place = Callable[[float], float]
+
 
 COLOURS = ("#2f6fde", "#e8801a", "#1a9e77", "#a55bd6", "#d6457f", "#17a5c4", "#9a7b2f", "#74b816", "#5b4fc9", "#e0b400")
 GREY, RED = "#9aa3b0", "#d12f2f"
@@ -30,6 +33,88 @@ leather.theme.margin = 0.0
 leather.theme.legend_font_char_height = 4
 leather.theme.tick_font_char_width = 9
 leather.theme.axis_title_gap = 6
+
+
+class Scale(leather.Scale):
+    """Linear. Unlike leather's own it ends where the data does, and writes short coordinates."""
+
+    def __init__(self, start: float, end: float, labels: dict[float, str]) -> None:
+        self.start, self.end, self._labels = start, end, labels
+
+    def contains(self, value: float) -> bool:
+        return min(self.start, self.end) <= value <= max(self.start, self.end)
+
+    def project(self, value: float, low: float, high: float) -> float:
+        return round(low + (high - low) * (value - self.start) / (self.end - self.start), 1)
+
+    def ticks(self) -> list[float]:
+        return list(self._labels)
+
+    def format_tick(self, value: float, index: int, count: int) -> str:
+        return self._labels[value]
+
+
+class _NoLegend:
+    def legend_to_svg(self, series: Any, palette: Any) -> list[Any]:
+        return []
+
+
+class Line(_NoLegend, leather.Line):
+    pass
+
+
+class Dots(_NoLegend, leather.Dots):
+    pass
+
+
+class _Shape(_NoLegend, leather.Shape):
+    def validate_series(self, series: Any) -> None:
+        pass
+
+    def to_svg(self, width: float, height: float, x: Scale, y: Scale, series: Any, palette: Any) -> Element:
+        rows = [datum.row for datum in series.data()]
+        group = Element("g", {"class": type(self).__name__.lower()})
+        group.extend(self.draw(rows, lambda it: x.project(it, 0, width), lambda it: y.project(it, height, 0)))
+        return group
+
+    def draw(self, rows: Sequence[Any], x: Place, y: Place) -> Iterator[Element]:
+        raise NotImplementedError
+
+
+class Band(_Shape):
+    """Rows of x, low and high."""
+
+    def __init__(self, colour: str, opacity: float) -> None:
+        self._colour, self._opacity = colour, opacity
+
+    def draw(self, rows: Sequence[tuple[float, float, float]], x: Place, y: Place) -> Iterator[Element]:
+        outline = [*((at, low) for at, low, _ in rows), *((at, high) for at, _, high in reversed(rows))]
+        points = " ".join(f"{x(at)},{y(value)}" for at, value in outline)
+        yield Element("polygon", points=points, fill=self._colour, opacity=str(self._opacity))
+
+
+class Cell(NamedTuple):
+    x: float
+    y: float
+    to_x: float
+    to_y: float
+    colour: str
+    tooltip: str = ""
+
+
+class Cells(_Shape):
+    def draw(self, rows: Sequence[Cell], x: Place, y: Place) -> Iterator[Element]:
+        for cell in rows:
+            (left, right), (top, bottom) = sorted([x(cell.x), x(cell.to_x)]), sorted([y(cell.y), y(cell.to_y)])
+            size = {"width": f"{right - left:.1f}", "height": f"{bottom - top:.1f}"}
+            rectangle = Element("rect", size, x=str(left), y=str(top), fill=cell.colour)
+            if cell.tooltip:
+                SubElement(rectangle, "title").text = cell.tooltip
+            yield rectangle
+
+
+class Tooltips(Cells):
+    """Cells that show only under the pointer."""
 
 
 class Key(NamedTuple):
@@ -116,15 +201,15 @@ def line_plot(
     for key, places in (marks or {}).items():
         # At most one for each few pixels.
         for x in {round(x_scale.project(x, 0, _WIDTH / 3)): x for x in places if x_scale.contains(x)}.values():
-            layers.append(([(x, y_scale.start), (x, y_scale.end)], shapes.Line(key.colour, 1, _DASHES * key.dashed)))
+            layers.append(([(x, y_scale.start), (x, y_scale.end)], Line(key.colour, 1, _DASHES * key.dashed)))
         legend += [key] * bool(places)
     if target:
-        layers.append(([(x_scale.start, target[0]), (x_scale.end, target[0])], shapes.Line(RED, 1.2, _DASHES)))
+        layers.append(([(x_scale.start, target[0]), (x_scale.end, target[0])], Line(RED, 1.2, _DASHES)))
         legend.append(Key(target[1], RED, dashed=True))
     for curve in reversed(curves):
         layers += _layers_of(curve)
     if tooltips := _tooltips([it for it in curves if not it.faint], x_scale, y_scale, x_text, text):
-        layers.append((tooltips, shapes.Tooltips()))
+        layers.append((tooltips, Tooltips()))
     means = any(len(curve.xs) > len(curve.points) for curve in curves)
     note = f"Lines are means of neighbouring steps{', and bands their extremes' * any(it.banded for it in curves)}."
     return Plot(title, draw(title, layers, x_scale, y_scale, x_name), legend, note * means)
@@ -146,7 +231,7 @@ def stacked_plot(title: str, curves: Sequence[Curve], text: Callable[[float], st
         rows = [f"{curve.name}: {text(height)}" for curve, height in zip(curves, heights, strict=True)]
         tooltips.append(Cell(x - half, top.start, x + half, top.end, GREY, "\n".join([f"step {x:,}", *rows[::-1]])))
     x_scale = whole_scale(xs[0], xs[-1], margin=half * 1.2)
-    return Plot(title, draw(title, [(cells, shapes.Cells()), (tooltips, shapes.Tooltips())], x_scale, top, "step"))
+    return Plot(title, draw(title, [(cells, Cells()), (tooltips, Tooltips())], x_scale, top, "step"))
 
 
 def draw(
@@ -207,11 +292,11 @@ def _layers_of(curve: Curve) -> list[tuple[Sequence[Any], Any]]:
     layers: list[tuple[Sequence[Any], Any]] = []
     stretches = [list(it) for known, it in itertools.groupby(curve.points, lambda it: it.y is not None) if known]
     if curve.banded:
-        layers += [([(p.x, p.low, p.high) for p in it], shapes.Band(curve.colour, 0.25)) for it in stretches]
-    layers.append((curve.points, shapes.Line(curve.colour, 1 if curve.faint else 2, _DASHES * curve.dashed)))
+        layers += [([(p.x, p.low, p.high) for p in it], Band(curve.colour, 0.25)) for it in stretches]
+    layers.append((curve.points, Line(curve.colour, 1 if curve.faint else 2, _DASHES * curve.dashed)))
     few = len(curve.points) <= _MOST_DOTS and not curve.faint
     if dots := [point for stretch in stretches if few or len(stretch) == 1 for point in stretch]:
-        layers.append((dots, shapes.Dots(curve.colour, 2.8)))
+        layers.append((dots, Dots(curve.colour, 2.8)))
     return layers
 
 

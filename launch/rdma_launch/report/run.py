@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rdma_launch.diagnose.runs import diagnose_run
 from rdma_launch.report.nodes import Nodes, Setting, read_nodes
-from rdma_launch.report.reading import seconds_between
 from rdma_launch.report.settings import job_settings, verl_settings
-from rdma_launch.report.startup import Startup, startup_of
 from rdma_launch.report.steps import Steps, read_steps
 from rdma_launch.report.traffic import Usage, read_usage
 from rdma_launch.run.folder import OUTPUT_LOG, TRAFFIC_LOG, RunFolder
@@ -23,6 +22,16 @@ from rdma_launch.util.secrets import excerpt
 
 _LOG_LINES, _LOG_BYTES, _LONGEST_LINE = 40, 1 << 16, 600
 _STEP_LINE = re.compile(r"[0-9:]{8} step +[0-9]+  (reward|loss)")
+
+_PHASES = {
+    "agents": "Agents and probe",
+    "preflight": "RDMA preflight",
+    "ray_head": "Ray's head",
+    "ray_workers": "Ray's workers",
+    "head": "First node's settings",
+    "workers": "Other nodes' settings",
+    "checks": "Remaining checks",
+}
 
 
 @dataclass
@@ -154,3 +163,43 @@ def _last_lines(path: Path) -> list[str]:
     text = excerpt(text, int(len(end) == _LOG_BYTES), len(text))
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
     return [line if len(line) <= _LONGEST_LINE else f"{excerpt(line, 0, _LONGEST_LINE)} …" for line in lines if line]
+
+
+@dataclass(frozen=True)
+class Startup:
+    # Before the phases. Earlier releases did not record where the queue ended and `setup` began.
+    queued_s: float | None
+    phases: dict[str, float]
+
+    @property
+    def total_s(self) -> float | None:
+        return sum(self.phases.values()) if self.phases else None
+
+
+def startup_of(attempt: Record, before: Record | None, submitted_at: str | None) -> Startup:
+    waiting_since = before.get("ended_at") if before else submitted_at
+    started, ready, script = (attempt.get(key) for key in ("started_at", "ready_at", "script_started_at"))
+    # A retry in the same allocation has no queue and no `setup`: its script is older than the attempt before.
+    own_script = script and (not before or seconds_between(before.get("started_at"), script))
+    phases = {"Script and setup": seconds_between(script, started) if own_script else None}
+    measured = attempt.get("startup_s") or {}
+    whole = seconds_between(started, ready)
+    if measured:
+        phases.update({_PHASES.get(name, name): seconds for name, seconds in measured.items()})
+        # Starting srun comes before the first timer.
+        phases[_PHASES["agents"]] = measured["agents"] + max(0.0, (whole or 0) - sum(measured.values()))
+    elif whole is not None:
+        preflight = attempt.get("preflight", {}).get("seconds")
+        phases.update({_PHASES["preflight"]: preflight, "Bringing the nodes up": max(0.0, whole - (preflight or 0))})
+    if (first := attempt.get("first_step")) and (until := seconds_between(ready, first["ended_at"])) is not None:
+        own_s = first["seconds"] if isinstance(first["seconds"], int | float) else 0
+        phases[f"Program, until step {first['step']}"] = max(0.0, until - own_s)
+    queued_s = seconds_between(waiting_since, script or started) if own_script or not script else None
+    return Startup(queued_s, {name: seconds for name, seconds in phases.items() if seconds is not None})
+
+
+def seconds_between(start: str | None, end: str | None) -> float | None:
+    """Never negative, though the login node's clock may be ahead of the nodes'."""
+    if not start or not end:
+        return None
+    return max(0.0, (datetime.fromisoformat(end) - datetime.fromisoformat(start)).total_seconds())

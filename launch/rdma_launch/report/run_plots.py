@@ -8,8 +8,8 @@ from rdma_launch.report import words
 from rdma_launch.report.plots import COLOURS, GREY, RED, Curve, Key, Plot, line_plot, stacked_plot
 from rdma_launch.report.run import Run
 from rdma_launch.report.steps import OTHER_STAGE, STAGES, VERL_CURVES
+from rdma_launch.report.summary import AGGREGATION_TARGET_S
 from rdma_launch.report.traffic import TARGET_PERCENT, Usage
-from rdma_launch.report.verdict import AGGREGATION_TARGET_S
 from rdma_launch.run.metrics import LOSS, NCCL_TIME
 
 # The two that take most of a step get the two clearest colours.

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, OnErrorOmit, TypeAdapter, ValidationError
 from typing_extensions import Required, TypedDict
 
-from rdma_launch.report.reading import Figure, lines
-from rdma_launch.report.trend import Trend, trend_of
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.metrics import LOSS, NCCL_TIME, read_validations
+
+# Beyond this a run has diverged, and sums and squares would overflow.
+Finite = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=-1e100, le=1e100)]
+# In a TypedDict: null, NaN and text count as absent.
+Figure = OnErrorOmit[Finite]
+
+_LEAST_FOR_FLAT = 10
 
 Column = list[float | None]
 
@@ -45,6 +53,58 @@ _THEIRS = (*STAGES, *VERL_CURVES, LOSS, NCCL_TIME, "timing_s/testing")
 # The main scores. VERL has many more under `val-aux/`.
 _VALIDATION_PREFIXES = ("val-core/", "val/")
 _MOST_VALIDATIONS = 8
+_SCORES = TypeAdapter(dict[str, Figure])
+
+
+def lines(path: Path) -> Iterator[bytes]:
+    try:
+        with open(path, "rb", buffering=1 << 20) as file:
+            yield from file
+    except OSError:
+        return
+
+
+@dataclass(frozen=True)
+class Trend:
+    """The series in tenths, each as its mean. A change counts when it is over three standard errors."""
+
+    tenths: list[float]
+    # Of the difference between two of them.
+    standard_error: float
+    count: int
+
+    @property
+    def first(self) -> float:
+        return self.tenths[0]
+
+    @property
+    def last(self) -> float:
+        return self.tenths[-1]
+
+    @property
+    def direction(self) -> str:
+        """rose, fell, flat, or unknown with too few values."""
+        if abs(self.last - self.first) > 3 * self.standard_error and not math.isclose(self.first, self.last):
+            return "rose" if self.last > self.first else "fell"
+        return "flat" if self.count >= _LEAST_FOR_FLAT else "unknown"
+
+    def lost_best(self, higher_is_better: bool) -> float | None:
+        """The best tenth, if the series has since given up a good part of its range."""
+        best = max(self.tenths) if higher_is_better else min(self.tenths)
+        # The best of ten stands out by chance more easily than the first does.
+        least = max(4 * self.standard_error, (max(self.tenths) - min(self.tenths)) / 4)
+        return best if abs(best - self.last) > least and not math.isclose(best, self.last) else None
+
+
+def trend_of(values: Sequence[float]) -> Trend | None:
+    if len(values) < 4:
+        return Trend(list(values), math.inf, len(values)) if values else None
+    window = max(2, len(values) // 10)
+    starts = [*range(0, len(values) - window, window), len(values) - window]
+    # The noise is taken from neighbours' differences, which a slow climb hardly adds to.
+    variance = statistics.fmean([(b - a) ** 2 for a, b in itertools.pairwise(values)]) / 2
+    tenths = [statistics.fmean(values[start : start + window]) for start in starts]
+    return Trend(tenths, math.sqrt(2 * variance / window), len(values))
 
 
 def _lines_with(verl: Any) -> TypeAdapter[Any]:
@@ -56,7 +116,6 @@ def _lines_with(verl: Any) -> TypeAdapter[Any]:
 # A line has some ninety figures. Building only those that we plot is ten times as fast as json.loads.
 _USUAL_LINE = _lines_with(TypedDict("Verl", dict.fromkeys(_THEIRS, Figure), total=False))  # type: ignore[operator]
 _WHOLE_LINE = _lines_with(dict[str, Figure])
-_SCORES = TypeAdapter(dict[str, Figure])
 
 
 @dataclass

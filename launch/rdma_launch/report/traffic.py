@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter, ValidationError
 from typing_extensions import NotRequired, TypedDict
 
-from rdma_launch.report.reading import Figure, Finite, lines
+from rdma_launch.report.steps import Figure, Finite, lines
 
 TARGET_PERCENT = 80
 _MOST_POINTS = 100

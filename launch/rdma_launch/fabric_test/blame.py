@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rdma_launch.errors import name_some
-from rdma_launch.fabric_test.problems import FIXES, HIGH_LATENCY, SLOW, SYMPTOMS
-from rdma_launch.fabric_test.result import Finding, Link
+from rdma_launch.fabric_test.result import FIXES, HIGH_LATENCY, SLOW, SYMPTOMS, Finding, Link
 from rdma_launch.fabric_test.search import ENOUGH_FAILURES, Pair, Search
 
 _NODE, _LINK, _MANY_LINKS, _UNDECIDED, _ONCE = "node", "link", "many links", "undecided", "once"

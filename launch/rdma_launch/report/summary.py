@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rdma_launch.causes import UNKNOWN
 from rdma_launch.report import words
 from rdma_launch.report.run import Run
-from rdma_launch.report.trend import Trend
+from rdma_launch.report.steps import Trend
 
 AGGREGATION_TARGET_S = 1e-3
 SOFT_ROCE = "Soft-RoCE is RDMA in software. Its figures say nothing about RDMA hardware."
