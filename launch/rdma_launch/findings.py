@@ -41,6 +41,10 @@ class Finding:
     # False where the evidence fits another explanation too.
     certain: bool = True
 
+    @property
+    def is_error(self) -> bool:
+        return self.severity == "error"
+
     def __str__(self) -> str:
         place = "".join(f"{part}:" for part in (self.file, self.line) if part)
         text = f"{place} {self.severity}: {self.message}".lstrip()

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 from rdma_launch.diagnose import index, reading
 from rdma_launch.diagnose.hosts import expand
+from rdma_launch.diagnose.patterns import all_patterns, phrase_of, search
 from rdma_launch.diagnose.ranking import diagnose
 from rdma_launch.diagnose.reading import Log
-from rdma_launch.diagnose.rules import SIGNS
 from support.logs import LOGS, completion, findings, header, nccl_start, ray, steps, text_of, verdict, warn
 
+PATTERNS = all_patterns()
 FAULT = (LOGS / "r24.log").read_bytes()
 ALL_LINES = sorted({line for log in LOGS.glob("*.log") for line in log.read_bytes().splitlines()})
 FORMS = {
@@ -26,6 +27,7 @@ FORMS = {
     "BOM": lambda log: codecs.BOM_UTF8 + log,
     "UTF-16": lambda log: log.decode().encode("utf-16"),
     "UTF-16 with no BOM": lambda log: log.decode().encode("utf-16-be"),
+    "UTF-16, little-endian, with no BOM": lambda log: log.decode().encode("utf-16-le"),
     "Latin-1": lambda log: b"caf\xe9\n" + log,
     "a hole": lambda log: b"\0" * 5000 + b"\n" + log,
     "no colours": lambda log: index.COLOUR.sub(b"", log),
@@ -60,7 +62,7 @@ def test_a_cause_inside_a_huge_line(before):
 
 def test_a_cut_gzip_is_read_as_far_as_it_goes():
     log = Log("cut", io.BytesIO(gzip.compress(FAULT + b"".join(ALL_LINES[:9]))[:-20]))
-    assert diagnose([log])[0].node == "gpu03" and "to its end" in log.flaw
+    assert diagnose([log])[0].blamed == ("gpu03",) and "to its end" in log.flaw
 
 
 def test_in_a_hurry_the_start_and_the_end_are_read(tmp_path):
@@ -68,7 +70,7 @@ def test_in_a_hurry_the_start_and_the_end_are_read(tmp_path):
     (tmp_path / "log").write_text(names + "filler\n" * 300_000 + fault)
     with open(tmp_path / "log", "rb") as file:
         (found,) = diagnose([Log("log", file, most_bytes=4 * reading.BLOCK_BYTES)])
-    assert (found.node, found.places) == ("node-3", ["log"])
+    assert (found.blamed, found.places) == (("node-3",), ("log",))
 
 
 def test_one_line_from_another_host_is_not_lost_in_a_flood(monkeypatch):
@@ -81,7 +83,7 @@ def test_one_line_from_another_host_is_not_lost_in_a_flood(monkeypatch):
 def test_the_last_of_very_many_errors_is_kept(monkeypatch):
     monkeypatch.setattr(index, "_KEPT", 5)
     caught = [f"ValueError: {'x' * length}" for length in range(40)]
-    assert findings([caught, steps(), "KeyError: 'last'"])[0].evidence == ["KeyError: 'last'"]
+    assert findings([caught, steps(), "KeyError: 'last'"])[0].evidence == ("KeyError: 'last'",)
 
 
 def test_evidence_cannot_drive_a_terminal():
@@ -106,14 +108,14 @@ def test_no_host_list_is_too_much(host_list):
     assert len(expand(host_list)) <= 65536
 
 
-@given(st.lists(st.sampled_from([sign.phrase for sign in SIGNS]) | st.binary(max_size=9), max_size=9))
+@given(st.lists(st.sampled_from([phrase_of(it) for it in PATTERNS]) | st.binary(max_size=9), max_size=9))
 def test_a_phrase_is_found_at_any_offset(parts):
-    phrases, line = {sign.phrase for sign in SIGNS}, b"".join(parts).replace(b"\n", b"").replace(b"\x1b", b"")
+    phrases, line = {phrase_of(it) for it in PATTERNS}, b"".join(parts).replace(b"\n", b"").replace(b"\x1b", b"")
     found = PHRASES.in_lines([b"before\n", line + b"\n"])
     assert {phrase for phrase in phrases if phrase in line.lower()} <= set(found.get(1, ()))
 
 
-PHRASES = index.Phrases({sign.phrase for sign in SIGNS})
+PHRASES = index.Phrases({phrase_of(it) for it in PATTERNS})
 
 
 def test_no_phrase_is_in_the_lines_that_a_verbose_job_is_made_of():
@@ -121,9 +123,9 @@ def test_no_phrase_is_in_the_lines_that_a_verbose_job_is_made_of():
     assert not PHRASES.in_lines([f"{said}\n".encode()])
 
 
-def test_every_match_holds_its_signs_phrase():
+def test_every_match_holds_its_patterns_phrase():
     for line in (index.COLOUR.sub(b"", line) for line in ALL_LINES[::3]):
-        assert all(sign.phrase in line.lower() for sign in set(SIGNS) if sign.match(line.decode()))
+        assert all(phrase_of(it) in line.lower() for it in PATTERNS if search(it, line.decode()))
 
 
 @settings(max_examples=150)

@@ -4,7 +4,8 @@
 
 import pytest
 
-from rdma_launch.diagnose.rules import RULES
+from rdma_launch.causes import CAUSES
+from rdma_launch.diagnose.output import to_json
 from support.logs import (
     ACTOR_DIED,
     FINISHED,
@@ -521,12 +522,14 @@ STORIES = {
 @pytest.mark.parametrize(("file", "causes", "node"), LABELS)
 def test_the_labelled_logs(file, causes, node):
     found = findings((LOGS / file).read_bytes())
-    assert [(it.cause, it.node or "-") for it in found] == [(causes, node)] * (causes != "healthy")
+    assert [(it.id, to_json(it)["node"] or "-") for it in found] == [(causes, node)] * (causes != "healthy")
     assert all(it.evidence and it.fix for it in found)
 
 
 def test_there_is_one_rule_for_each_labelled_cause():
-    assert sorted(rule.cause for rule in RULES) == sorted({causes for _, causes, _ in LABELS} - {"healthy"})
+    assert sorted(it.id for it in CAUSES.values() if it.clues) == sorted(
+        {causes for _, causes, _ in LABELS} - {"healthy"}
+    )
 
 
 @pytest.mark.parametrize(
@@ -541,7 +544,7 @@ def test_there_is_one_rule_for_each_labelled_cause():
 )
 def test_real_logs(name, wanted, shown):
     (found,) = findings((LOGS / f"nccl_verl_{name}.log").read_bytes())
-    assert found.cause == wanted and shown in "\n".join(found.evidence)
+    assert found.id == wanted and shown in "\n".join(found.evidence)
 
 
 @pytest.mark.parametrize(
@@ -572,19 +575,19 @@ def test_stories(wanted, log):
 
 
 def test_what_a_log_cannot_tell_apart_is_listed_together():
-    assert [it.cause for it in findings([ON_ROCE, completion(2, 1)])] == ["fabric-loss-or-routing", "wrong-gid-index"]
+    assert [it.id for it in findings([ON_ROCE, completion(2, 1)])] == ["fabric-loss-or-routing", "wrong-gid-index"]
 
 
 def test_an_unknown_failure_shows_its_first_error_and_not_one_that_was_caught():
     (found,) = findings(
         [TRAINING, "ValueError: caught", steps(4, 9), FALLOUT, raised(KEY_ERROR, 2), "TypeError: later"]
     )
-    assert (found.evidence[0], found.hosts, found.node) == (KEY_ERROR, ["node-2"], None)
+    assert (found.evidence[0], found.nodes, found.blamed) == (KEY_ERROR, ("node-2",), ())
 
 
 def test_a_slow_network_is_listed_behind_what_ended_the_job():
     found = findings([ON_SOCKETS, raised(CUDA_OOM, 2)])
-    assert [(it.cause, it.fatal) for it in found] == [("cuda-oom", True), ("socket-fallback", False)]
+    assert [(it.id, it.is_error) for it in found] == [("cuda-oom", True), ("socket-fallback", False)]
 
 
 def test_a_log_from_each_node():
@@ -599,7 +602,7 @@ def test_steps_in_one_log_do_not_excuse_an_error_in_another():
 @pytest.mark.parametrize("line", LAST_WORDS)
 def test_a_job_that_failed_without_an_exception_is_not_called_healthy(line):
     (found,) = findings([STARTED, line])
-    assert (found.cause, found.evidence) == ("unknown", [line])
+    assert (found.id, found.evidence) == ("unknown", (line,))
     assert verdict([STARTED, line, ray(2, CUDA_OOM)]) == "cuda-oom"
     assert verdict([TRAINING, line, steps(4, 9), FINISHED]) == "healthy"
 

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rdma_launch.causes import CAUSES, NODE, Cause, Clue, When
+from rdma_launch.diagnose.circumstances import TESTS
 from rdma_launch.plan import Plan
 from rdma_launch.protocol import Event, Exited
 from rdma_launch.run.record import new_recovery
@@ -121,3 +123,21 @@ def test_recovery_follows_the_diagnosis(lines, heard, wanted):
     outcome = explained(exited(1), found, heard, {}, ["node-1", "node-2", "node-3"])
     following = next_attempt(PLAN, outcome, new_recovery(2), False)
     assert (outcome.cause, outcome.blamed, following and following.how) == wanted
+
+
+def test_a_new_cause_takes_only_its_entry_in_the_table(monkeypatch):
+    def recover():
+        found = logs.findings([logs.nccl_start(), logs.ray(2, "OSError: the coolant pump has stopped")])
+        outcome = explained(exited(1), found, {}, {}, ["node-1", "node-2", "node-3"])
+        following = next_attempt(PLAN, outcome, new_recovery(2), False)
+        return found[0].id, outcome.cause, outcome.blamed, following and following.how
+
+    assert recover() == ("unknown", "program-error", (), None)
+    clue = Clue("coolant pump has stopped", When.IS_AN_ERROR, When.AT_START)
+    monkeypatch.setitem(CAUSES, "no-cooling", Cause("no-cooling", "Hot.", "Mend it.", NODE, retry=True, clues=(clue,)))
+    assert recover() == ("no-cooling", "no-cooling", ("node-2",), "resubmit")
+
+
+def test_the_table_names_only_causes_and_circumstances_that_exist():
+    assert {other for cause in CAUSES.values() for other in cause.yields_to} <= set(CAUSES)
+    assert set(TESTS) == set(When)

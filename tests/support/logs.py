@@ -29,7 +29,7 @@ def findings(*logs):
 
 def verdict(*logs):
     found = findings(*logs)
-    return " ".join(filter(None, (found[0].cause, found[0].node))) if found else "healthy"
+    return " ".join([found[0].id, *found[0].blamed]) if found else "healthy"
 
 
 def header(nodes):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rdma_launch.diagnose.rules import SIGNS
+from rdma_launch.diagnose.patterns import all_patterns
 
 _MIB = 1 << 20
 _SIZE, _SMALLER = 1024 * _MIB, 256 * _MIB
@@ -32,7 +32,7 @@ class _Run(NamedTuple):
 
 
 def run(repeats: int) -> dict[str, Any]:
-    """The target is a `times_grep` of at most 5 in at most 100 MiB. The other logs are a quarter of the size."""
+    """Time a verbose job's log, with a target of 5 `times_grep` in 100 MiB, and a smaller one that is all errors."""
     with tempfile.TemporaryDirectory() as name:
         log, patterns = Path(name, "job.log"), Path(name, "patterns")
         patterns.write_text("\n".join(_patterns()))
@@ -46,14 +46,13 @@ def run(repeats: int) -> dict[str, Any]:
             return {key: round(value, 2) for key, value in figures.items()}
 
         whole, part = measure(_training, _SIZE, repeats), measure(_training, _SMALLER, repeats)
-        others = {it.__name__.strip("_"): measure(it, _SMALLER, 1) for it in (_all_matching, _prose, _binary)}
-        others["one_line"] = measure(_one_line, 100 * 10**6, 1)
+        all_matching = measure(_all_matching, _SMALLER, 1)
     growth = round(whole["ours"] / part["ours"], 2)
-    return {"name": "diagnose", "unit": "s", **whole, "time_for_4_times_the_size": growth, **others}
+    return {"name": "diagnose", "unit": "s", **whole, "time_for_4_times_the_size": growth, "all_matching": all_matching}
 
 
 def _patterns() -> list[str]:
-    """In POSIX's dialect."""
+    """Return the diagnosis's patterns in POSIX's dialect."""
 
     def posix(pattern: str) -> str:
         pattern = re.sub(r"\(\?(?:P<\w+>|:)", "(", pattern)
@@ -64,7 +63,7 @@ def _patterns() -> list[str]:
         )
         return classes.replace("\0", r"\[").replace(r"\d", "[0-9]").replace(r"\D", "[^0-9]")
 
-    return sorted({posix(sign.pattern) for sign in SIGNS})
+    return sorted({posix(pattern.regex) for pattern in all_patterns()})
 
 
 def _diagnose(log: Path) -> _Run:
@@ -101,7 +100,7 @@ def _write(log: Path, lines: Iterator[bytes], size: int) -> None:
 
 
 def _prefixes(chance: random.Random) -> tuple[str, str]:
-    """Ray's, and Ray's with NCCL's."""
+    """Return Ray's prefix, and Ray's with NCCL's."""
     node, gpu = chance.randrange(1, _NODES + 1), chance.randrange(8)
     pid = 1000 * node * 7 + gpu
     ray = f"\x1b[36m(WorkerDict pid={pid}, ip=10.0.0.{node})\x1b[0m "
@@ -113,14 +112,14 @@ def _clock(chance: random.Random) -> str:
 
 
 def _sentences(chance: random.Random) -> Iterator[str]:
-    """Never the same twice, as a model's answers are not."""
+    """Yield sentences that never repeat, as a model's answers do not."""
     words = re.findall(r"[a-z]+", (Path(__file__).parents[2] / "docs/architecture.md").read_text())
     while True:
         yield " ".join(chance.choices(words, k=chance.randrange(8, 60)))
 
 
 def _training(chance: random.Random) -> Iterator[bytes]:
-    """A verbose job: NCCL's collectives and channels, vLLM's statistics, steps, and a tenth of samples."""
+    """Yield a verbose job's lines: NCCL's collectives and channels, vLLM's statistics, steps and samples."""
     sentences = _sentences(chance)
     while True:
         (ray, nccl), pick, number = _prefixes(chance), chance.random(), chance.randrange(10**6)
@@ -141,7 +140,7 @@ def _training(chance: random.Random) -> Iterator[bytes]:
 
 
 def _all_matching(chance: random.Random) -> Iterator[bytes]:
-    """Every rank complains, all the time."""
+    """Yield the lines of a job whose every rank complains, all the time."""
     while True:
         (ray, nccl), port, peer = _prefixes(chance), chance.randrange(30000, 60000), chance.randrange(1, 3)
         work = "WorkNCCL(SeqNum=88412, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=600000)"
@@ -154,16 +153,3 @@ def _all_matching(chance: random.Random) -> Iterator[bytes]:
                 f"collective operation timeout: {work} ran for 6{port} milliseconds before timing out.\n",
             ]
         ).encode()
-
-
-def _prose(chance: random.Random) -> Iterator[bytes]:
-    return (f"{sentence}\n".encode() for sentence in _sentences(chance))
-
-
-def _binary(chance: random.Random) -> Iterator[bytes]:
-    while True:
-        yield chance.randbytes(_MIB)
-
-
-def _one_line(chance: random.Random) -> Iterator[bytes]:
-    return (f"{sentence} ".encode() for sentence in _sentences(chance))

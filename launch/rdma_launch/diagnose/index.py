@@ -11,8 +11,9 @@ import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from rdma_launch.causes import LogPattern
 from rdma_launch.diagnose.origin import Origin, message_of, origin_of
-from rdma_launch.diagnose.patterns import CONTEXT, ONLY_A_WARNING, QUOTED, LogPattern
+from rdma_launch.diagnose.patterns import CONTEXT, ONLY_A_WARNING, QUOTED, phrase_of, search
 from rdma_launch.diagnose.reading import Log
 from rdma_launch.util.secrets import excerpt
 
@@ -33,7 +34,7 @@ Parse = Callable[[bytes, Sequence[bytes]], Sequence[list[int]]]
 _ANY_COLOUR = re.compile(COLOUR.pattern + rb"|(?:\^\[|#033|\\x1b|\\u001b)?\[[0-9;]{1,9}m")
 _LONGEST_LINE = 1500
 _SHOWN_LENGTH = 500
-# Of each sign, this many first sightings are kept, and as many of the newest.
+# Of each pattern, this many first matches are kept, and as many of the newest.
 _KEPT = 2048
 _STEP = re.compile(rb"(?i)\b(?:(?:global_)?step|iter(?:ation)?|epoch)\W{0,9}\d")
 _NO_STEP = re.compile(rb"(?i)error\b[: ]|exception|step:0 |\| *\d+/\d+ \[")
@@ -59,7 +60,7 @@ class Phrases:
         self._grams = {gram for ways in self._ways.values() for grams, _ in ways for gram in grams}
 
     def in_lines(self, lines: Sequence[bytes]) -> dict[int, list[bytes]]:
-        """Those that each line may hold, by its index."""
+        """Return the phrases that each line may hold, by the line's index."""
         text = b"".join(lines)
         if b"\x1b" in text:
             text = COLOUR.sub(b"", text)
@@ -83,7 +84,7 @@ def _grams(text: bytes) -> Sequence[int]:
 
 
 class _Layout(dict[Hashable, Sequence[list[int]]]):
-    """What was made of each line of one layout, by the line without its times and ids."""
+    """Holds what was made of each line of one layout, by the line without its times and ids."""
 
     __slots__ = ("key", "phrases")
 
@@ -92,6 +93,7 @@ class _Layout(dict[Hashable, Sequence[list[int]]]):
         self.key: Callable[[bytes], Hashable] = bytes
 
     def learn_key(self, line: bytes) -> None:
+        """Learn from an example which parts of this layout's lines are times and ids."""
         edges = [0, *(edge for found in _TIMES_AND_IDS.finditer(line) for edge in found.span()), len(line)]
         parts = [slice(start, end) for start, end in zip(edges[::2], edges[1::2])]
         # Without digits, a part is the same in all lines of this layout.
@@ -99,6 +101,8 @@ class _Layout(dict[Hashable, Sequence[list[int]]]):
 
 
 class LineFilter:
+    """Passes on the lines that hold a phrase, each only once. Lines that differ only in digits share a layout."""
+
     def __init__(self, phrases: Phrases) -> None:
         self._phrases = phrases
         self._seen: set[bytes] = set()
@@ -106,12 +110,12 @@ class LineFilter:
         self._bytes = 0
 
     def forget_lines(self) -> None:
-        """For the next log, where the same line may come from another host."""
+        """Prepare for the next log, where the same line may come from another host."""
         for layout in self._layouts.values():
             layout.clear()
 
-    def sift(self, block: bytes, first_number: int, parse: Parse) -> int:
-        """Returns the number of the line that follows the block."""
+    def feed(self, block: bytes, first_number: int, parse: Parse) -> int:
+        """Parse the block's new lines, and note where the others recur. Return the next line's number."""
         if self._bytes > _REMEMBERED_BYTES:
             self._seen, self._layouts, self._bytes = set(), {}, 0
         numbers: Iterator[int] = itertools.count(first_number)
@@ -157,6 +161,8 @@ class LineFilter:
 
 @dataclass(eq=False)
 class Source:
+    """Describes one log that was read."""
+
     name: str
     host: str | None
     index: int
@@ -167,7 +173,9 @@ class Source:
 
 @dataclass(eq=False)
 class Match:
-    sign: LogPattern
+    """Stands for the lines of one log that match a pattern with the same fields and origin."""
+
+    pattern: LogPattern
     source: Source
     origin: Origin
     fields: dict[str, str]
@@ -178,7 +186,7 @@ class Match:
 
     @property
     def order(self) -> tuple[int, int]:
-        """By when it was first seen with no training step after it, or else last seen."""
+        """Return its log, and its first line with no training step after it, or else its last line."""
         last_step = self.source.steps[-1] if self.source.steps else 0
         return self.source.index, next((place for place in self.places if place >= last_step), self.places[-1])
 
@@ -188,70 +196,76 @@ class Match:
 
     @property
     def process(self) -> Hashable:
-        """As far as the labels tell. torch puts its own on some of a process's lines only."""
+        """Return its process, as far as the labels tell. torch puts its own on some lines only."""
         return self.source, self.origin.address, self.origin.actor, self.origin.task
 
     def precedes(self, other: Match) -> bool:
-        """Lines of different logs have no order."""
+        """Say whether it comes first in the same log. Lines of different logs have no order."""
         return self.source is other.source and self.order < other.order
 
 
 class LogIndex:
+    """Holds the matches of the wanted patterns in all of a job's logs."""
+
     def __init__(self, wanted: Iterable[LogPattern]) -> None:
         self.sources: list[Source] = []
         self._with_phrase: dict[bytes, list[LogPattern]] = collections.defaultdict(list)
-        for sign in dict.fromkeys(wanted):
-            self._with_phrase[sign.phrase].append(sign)
-        self._sieve = LineFilter(Phrases(self._with_phrase))
+        for pattern in wanted:
+            self._with_phrase[phrase_of(pattern)].append(pattern)
+        self._filter = LineFilter(Phrases(self._with_phrase))
         self._first: dict[LogPattern, dict[Hashable, Match]] = collections.defaultdict(dict)
         self._newest: dict[LogPattern, dict[Hashable, Match]] = collections.defaultdict(collections.OrderedDict)
 
     def read(self, log: Log) -> None:
+        """Add a log's matches, and where its training steps stand."""
         source = Source(log.name, log.host, len(self.sources))
         self.sources.append(source)
-        self._sieve.forget_lines()
+        self._filter.forget_lines()
         number = 1
         for block in log.blocks():
-            following = self._sieve.sift(block, number, self._parse)
+            following = self._filter.feed(block, number, self._parse)
             source.steps += [following - block.count(b"\n", at) for at in _steps_in(block)]
             del source.steps[1:-_STEPS_SOUGHT]
             number = following
         source.lines_are_counted = not log.flaw
 
     def of(self, *wanted: LogPattern) -> list[Match]:
-        found = [it for sign in wanted for kept in (self._first, self._newest) for it in kept[sign].values()]
+        """Return the matches of these patterns, in the order of the logs."""
+        found = [it for pattern in wanted for kept in (self._first, self._newest) for it in kept[pattern].values()]
         return sorted(found, key=lambda it: it.order)
 
     def everything(self) -> list[Match]:
+        """Return the matches of all patterns, in the order of the logs."""
         return self.of(*self._first)
 
     def _parse(self, raw: bytes, phrases: Sequence[bytes]) -> list[list[int]]:
         all_places = []
         for line, in_line in _readable(raw, phrases):
             message = message_of(line)
-            found = [(sign, it) for phrase in in_line for sign in self._with_phrase[phrase] if (it := sign.match(line))]
+            likely = [pattern for phrase in in_line for pattern in self._with_phrase[phrase]]
+            found = [(pattern, it) for pattern in likely if (it := search(pattern, line))]
             if found and QUOTED.search(message):
-                found = [(sign, match) for sign, match in found if sign in CONTEXT]
+                found = [(pattern, it) for pattern, it in found if pattern in CONTEXT]
             if found:
                 origin, warned = origin_of(line), bool(ONLY_A_WARNING.search(line))
-                all_places += [self._sighting(sign, match, origin, warned).places for sign, match in found]
+                all_places += [self._record(pattern, it, origin, warned).places for pattern, it in found]
         return all_places
 
-    def _sighting(self, sign: LogPattern, match: re.Match[str], origin: Origin, warned: bool) -> Match:
-        source, first, newest = self.sources[-1], self._first[sign], self._newest[sign]
-        key = (source.index, origin, match.groups(), warned)
+    def _record(self, pattern: LogPattern, found: re.Match[str], origin: Origin, warned: bool) -> Match:
+        source, first, newest = self.sources[-1], self._first[pattern], self._newest[pattern]
+        key = (source.index, origin, found.groups(), warned)
         if known := first.get(key) or newest.get(key):
             return known
-        fields = {name: value for name, value in match.groupdict().items() if value is not None}
-        sighting = Match(sign, source, origin, fields, _shown(match), warned)
-        (first if len(first) < _KEPT else newest)[key] = sighting
+        fields = {name: value for name, value in found.groupdict().items() if value is not None}
+        match = Match(pattern, source, origin, fields, _shown(found), warned)
+        (first if len(first) < _KEPT else newest)[key] = match
         if len(newest) > _KEPT:
             del newest[next(iter(newest))]
-        return sighting
+        return match
 
 
 def _readable(raw: bytes, phrases: Sequence[bytes]) -> Iterator[tuple[str, Sequence[bytes]]]:
-    """A long line is cut to its prefixes and what lies around each phrase."""
+    """Yield the line as text, with its phrases. A long one is cut to its prefixes and what lies around each phrase."""
     line = _ANY_COLOUR.sub(b"", raw).rstrip()
     if len(line) <= _LONGEST_LINE:
         yield line.decode(errors="replace"), phrases
@@ -270,18 +284,18 @@ def _part_of(line: bytes, start: int, end: int) -> str:
     return excerpt(around, first, first + end - start).encode("latin-1").decode(errors="replace")
 
 
-def _shown(match: re.Match[str]) -> str:
-    line = match.string
-    if len(line) > _SHOWN_LENGTH and match.start() > _SHOWN_LENGTH - 150:
-        lead_in = excerpt(line, match.start() - 100, len(line))[: match.start() - len(line)]
-        line = f"{excerpt(line, 0, 150)} ... {lead_in}{line[match.start() :]}"
+def _shown(found: re.Match[str]) -> str:
+    line = found.string
+    if len(line) > _SHOWN_LENGTH and found.start() > _SHOWN_LENGTH - 150:
+        lead_in = excerpt(line, found.start() - 100, len(line))[: found.start() - len(line)]
+        line = f"{excerpt(line, 0, 150)} ... {lead_in}{line[found.start() :]}"
     if len(line) > _SHOWN_LENGTH:
         line = f"{excerpt(line, 0, _SHOWN_LENGTH).rstrip()} ..."
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line).strip()
 
 
 def _steps_in(block: bytes) -> list[int]:
-    """Where the block's last few training steps end. Each has other numbers, so the sieve would be slow for them."""
+    """Return where the block's last few steps end. Each has other numbers, which would slow LineFilter."""
     for word in _STEP_WORDS:
         ends: list[int] = []
         end = len(block)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from rdma_launch.diagnose.patterns import ADDRESS, HOST
+from rdma_launch.causes import ADDRESS
+from rdma_launch.diagnose.patterns import HOST
 
 # vLLM labels its processes as Ray does, but never with an address: they need not be on the driver's node.
 _VLLM = r"\((?:VllmWorker|EngineCore|A[Pp][Ii]Server|Worker_[DTPE]P)[^(),]*pid=\d+\) "
@@ -32,6 +33,8 @@ _CLOCK = re.compile(r"(?<![\d:])(\d\d):(\d\d):(\d\d)(?![\d:])")
 
 
 class Origin(NamedTuple):
+    """Says which host and process printed a line, as far as its prefixes tell."""
+
     host: str | None = None
     # From Ray's prefix, which has none on the driver's node: then it is "".
     address: str | None = None
@@ -43,6 +46,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(line: str) -> Origin:
+    """Read the prefixes that launchers, Ray, NCCL, torch and syslog put on a line."""
     start = line[:300]
     ray, task, rank = _RAY.search(start), _TASK.match(start), _RANK.search(start)
     named = _NCCL.search(start) if "NCCL " in line else None
@@ -59,7 +63,7 @@ def origin_of(line: str) -> Origin:
 
 
 def message_of(line: str) -> str:
-    """Without the labels of the launcher, Ray, vLLM and torch."""
+    """Return the line without the labels of the launcher, Ray, vLLM and torch."""
     for prefix in (_TASK, _ADDRESS_NAMED, _LOCAL_PROCESS, _RAY, _RAY, _LOCAL_PROCESS, _RANK):
         if found := prefix.match(line):
             line = line[found.end() :]
@@ -67,7 +71,7 @@ def message_of(line: str) -> str:
 
 
 def seconds_between(line: str, later_line: str) -> int | None:
-    """By their clock times, taken to be less than half a day apart."""
+    """Return the time between two lines by their clocks, which are taken to be less than half a day apart."""
     earlier, later = _CLOCK.search(line), _CLOCK.search(later_line)
     if not earlier or not later:
         return None

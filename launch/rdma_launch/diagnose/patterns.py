@@ -1,40 +1,14 @@
-"""A sign is one kind of log line. Here are those that name no cause, but say what job it was and how it went."""
+"""The log lines that name no cause, but say what job it was and how it went; and how any pattern is matched."""
 
 from __future__ import annotations
 
 import functools
 import re
 
-
-class LogPattern:
-    def __init__(self, pattern: str, beside: str = "", unless: str = "") -> None:
-        """Case does not matter. `beside` must be on the same line, and `unless` must not."""
-        self.pattern, self._beside, self._unless = pattern, beside, unless
-
-    @functools.cached_property
-    def phrase(self) -> bytes:
-        """The longest plain text that every match holds. Below 15 characters, it costs a pass over the log."""
-        text = re.sub(r"\\(\W)", lambda found: chr(0x100 + ord(found[1])), self.pattern)
-        text = re.sub(r"\\\w|\[\^?\]?[^]]*\]|[.^$]", "\0", text)
-        while "(" in text:
-            text = re.sub(r"\([^()]*\)", "\0", text)
-        assert "|" not in text, f"make a sign of each alternative in {self.pattern}"
-        longest = max(re.sub(r".(?:[?*+]|\{[0-9,]+\})\??", "\0", text).split("\0"), key=len)
-        return bytes(ord(letter) & 0xFF for letter in longest).lower()
-
-    @functools.cached_property
-    def _compiled(self) -> list[re.Pattern[str]]:
-        patterns = (self.pattern, self._beside, self._unless or "^(?!)")
-        return [re.compile(pattern, re.IGNORECASE | re.ASCII) for pattern in patterns]
-
-    def match(self, line: str) -> re.Match[str] | None:
-        pattern, beside, unless = self._compiled
-        found = pattern.search(line)
-        return found if found and beside.search(line) and not unless.search(line) else None
-
+from rdma_launch import causes
+from rdma_launch.causes import ADDRESS, CAUSES, LogPattern
 
 HOST = r"[a-z0-9][\w.-]*"
-ADDRESS = r"[0-9a-f:.]*[0-9a-f]"
 
 # The job's shape.
 NODE_COUNTS = (
@@ -54,7 +28,6 @@ PLACED = LogPattern("NCCL INFO" + _PLACED), LogPattern(r"ncclCommInitRank\w*" + 
 GPUS_PER_NODE = LogPattern(r"n_gpus_per_node\W{1,3}(?P<gpus>\d{1,3})")
 
 # Who is who.
-BOOTSTRAP = LogPattern(rf"NCCL INFO Bootstrap ?: Using (?:\[\d+\])?(?P<interface>[^ :]+):(?P<address>{ADDRESS})")
 STARTING = (
     *(
         LogPattern(rf"Starting {words} (?P<host>{HOST})(?P<head>)")
@@ -67,28 +40,12 @@ HEAD_ADDRESS = LogPattern(rf"to existing Ray cluster at address: (?P<address>{HO
 RAISED_ON = LogPattern(rf"\(\) \(pid=\d+, ip=(?P<address>{ADDRESS})")
 
 # The network.
-ADAPTERS = LogPattern(rf"NCCL INFO NET/IB ?: Using(?P<adapters>.*); OOB (?P<interface>[^ :]+):(?P<address>{ADDRESS})")
-NO_WAY_OUT = r"lo:|docker|br-|virbr|veth|cni|podman|flannel|cali|lx[cd]|vmnet|usb|idrac|ip6tnl|tunl|kube-ipvs"
 OLD_BOOTSTRAP = LogPattern(r"INFO NET : Using interface (?P<interface>[^ :]+):")
-SOCKET_INTERFACES = LogPattern(r"NCCL INFO NET/Socket : Using")
-NO_NETWORK = (LogPattern(r"Failed to initialize any NET plugin"), LogPattern(r"WARN Error: network [\w ]+ not found"))
-NETWORK = LogPattern(r"NCCL INFO Using network (?P<network>[\w ]*\w)")
-_CHANNEL = r"\[{}\] via NET/(?P<network>[\w ]+)/\d+(?:\(\d+\))?(?P<direct>/GDRDMA)?"
-CHANNELS = RECEIVING, SENDING = LogPattern(_CHANNEL.format("receive")), LogPattern(_CHANNEL.format("send"))
 DIRECT_ADAPTER = LogPattern(r"GPU Direct RDMA Enabled for ")
 FAR_ADAPTER = LogPattern(r"GPU Direct RDMA Disabled for GPU ")
-LINK_LOCAL_GID = LogPattern(r"NCCL INFO NET/IB: .* GID \d+ \((?:80FE/|0/0\))")
-_COMPLETION = r"Got completion (?:from peer +(?:(?P<peer>[^ <%]+)?\S* )?)?with (?:error |status=(?:\w+\()?)"
-_GIDS = r"(?:.*local ?GID (?P<gid>[0-9a-f]*:[\w:.]+)(?:,? remote ?GIDs? ?(?P<peer_gid>[\w:.]+))?)?"
-FAILED_TRANSFER = LogPattern(_COMPLETION + r"(?P<status>\d{1,3})" + _GIDS)
-FAILED_CONNECTION = LogPattern(r"Call to ibv_modify_qp failed(?P<why>[^,]*)" + _GIDS, unless="retrying")
 
 # Old NCCL gives the reason on a line of its own.
 SHM_NOT_OPENED = LogPattern(r"Call to shm_open failed", unless="No space left")
-# An assertion with no message: only its source, in the traceback, says what failed.
-BATCH_ASSERTIONS = tuple(
-    LogPattern(rf"{size}_batch_size % .*== 0", beside=r"\bassert\b", unless="│") for size in ("mini", "train")
-)
 
 # How it went.
 RAY_IS_UP = NODE_IS_UP, DRIVER_IS_IN = LogPattern(r"Ray runtime started"), LogPattern(r"Connected to Ray cluster")
@@ -102,16 +59,9 @@ FINISHED = (
     LogPattern(r"`Trainer\.fit` stopped: "),
     LogPattern(r"\[after training is done\]"),
 )
-TIMED_OUT_WORK = LogPattern(
-    r"\[(?:PG (?P<group>[^]]*) )?Rank (?P<rank>\d+)\] Watchdog caught collective operation timeout: "
-    r"WorkNCCL\(SeqNum=(?P<number>\d+), OpType=(?P<operation>\w+)(?:, NumelIn=(?P<size>\d+, NumelOut=\d+))?"
-)
 TIMEOUT = LogPattern(r"Watchdog caught collective operation timeout")
 TIMED_OUT_GROUP = LogPattern(
     r"\[PG (?P<group>[^]]*) Rank (?P<rank>\d+)\].* detected by watchdog at work(?: sequence id)?: (?P<number>\d+)"
-)
-MARKED_DEAD = LogPattern(
-    rf"(?:(?:address|ip): (?P<peer>{ADDRESS})(?: and node name: \S+)?)? has been marked dead because"
 )
 TASK_EXIT = LogPattern(
     rf"srun: error: (?P<host>{HOST}): tasks? (?P<task>\d{{1,6}})\S*: (?:Exited|Abort|Segm|Bus|Killed|Ill)"
@@ -128,11 +78,7 @@ EXITS = (
     LogPattern(r"slurm_script: line \d+: +\d+ (?:Killed|Aborted|Illegal)"),
 )
 CANCELLED = LogPattern(r"\*\*\* (?:(?P<job>JOB)|STEP) .* CANCELLED AT ")
-TIME_LIMIT = LogPattern(r"DUE TO TIME LIMIT")
-MADE_WAY = (LogPattern(r"DUE TO PREEMPTION"), LogPattern(r"DUE TO JOB REQUEUE"))
-# The host in this line is the batch host, and need not be the one that failed.
-LOST_A_NODE = LogPattern(r"DUE TO NODE FAIL(?P<peer>)")
-SLURM_ENDINGS = (TIME_LIMIT, *MADE_WAY, LOST_A_NODE)
+SLURM_ENDINGS = (causes.TIME_LIMIT, *causes.MADE_WAY, causes.LOST_A_NODE)
 CRASHES = (
     LogPattern(r"Segmentation fault"),
     LogPattern(r"Bus error", unless="PCIe"),
@@ -178,11 +124,19 @@ IGNORED = (LogPattern(r"Exception ignored (?:in|on|while)"), LogPattern(r"Error 
 
 CONTEXT = (
     *(*NODE_COUNTS, *NODE_LISTS, COMMUNICATOR, CONNECTED, *PLACED, GPUS_PER_NODE),
-    *(BOOTSTRAP, *STARTING, LOCAL_ADDRESS, HEAD_ADDRESS, RAISED_ON),
-    *(OLD_BOOTSTRAP, SHM_NOT_OPENED, *BATCH_ASSERTIONS),
-    *(ADAPTERS, NETWORK, *CHANNELS, DIRECT_ADAPTER, FAR_ADAPTER, LINK_LOCAL_GID),
-    *(SOCKET_INTERFACES, *NO_NETWORK, FAILED_TRANSFER, FAILED_CONNECTION, *SLURM_ENDINGS, TRACEBACK, *IGNORED),
-    *(*RAY_IS_UP, *FINISHED, TIMEOUT, TIMED_OUT_WORK, TIMED_OUT_GROUP, MARKED_DEAD, *EXITS, CANCELLED),
+    *(causes.BOOTSTRAP, *STARTING, LOCAL_ADDRESS, HEAD_ADDRESS, RAISED_ON),
+    *(OLD_BOOTSTRAP, SHM_NOT_OPENED, *causes.BATCH_ASSERTIONS),
+    *(causes.ADAPTERS, causes.NETWORK, *causes.CHANNELS, DIRECT_ADAPTER, FAR_ADAPTER, causes.LINK_LOCAL_GID),
+    *(
+        causes.SOCKET_INTERFACES,
+        *causes.NO_NETWORK,
+        causes.FAILED_TRANSFER,
+        causes.FAILED_CONNECTION,
+        *SLURM_ENDINGS,
+        TRACEBACK,
+        *IGNORED,
+    ),
+    *(*RAY_IS_UP, *FINISHED, TIMEOUT, causes.TIMED_OUT_WORK, TIMED_OUT_GROUP, causes.MARKED_DEAD, *EXITS, CANCELLED),
 )
 
 # Errors that follow most failures, and so explain none.
@@ -201,3 +155,35 @@ QUOTED = re.compile(
     r"^\++ |^\s*#(?!\d|.*NCCL)|│|\[(?:prompt|response|ground_truth)\]|^\s*(?:raise \w+\(|assert |f[\"'])"
 )
 ONLY_A_WARNING = re.compile(r"\b(?:WARNING|INFO|DEBUG)\b|[wW]arning\b|\[W[\d ]| W \d+ \d+\]|\bW\d{4} ")
+
+
+def all_patterns() -> list[LogPattern]:
+    """List every pattern that a diagnosis looks for, once."""
+    clues = [clue.pattern for cause in CAUSES.values() for clue in cause.clues]
+    backing = [pattern for cause in CAUSES.values() for pattern in cause.backed_by]
+    return list(dict.fromkeys([*CONTEXT, *ERRORS, *clues, *backing]))
+
+
+def search(pattern: LogPattern, line: str) -> re.Match[str] | None:
+    """Return the pattern's match in the line, if its `beside` is there too and its `unless` is not."""
+    regex, beside, unless = _compiled(pattern)
+    found = regex.search(line)
+    return found if found and beside.search(line) and not unless.search(line) else None
+
+
+@functools.cache
+def _compiled(pattern: LogPattern) -> list[re.Pattern[str]]:
+    parts = (pattern.regex, pattern.beside, pattern.unless or "^(?!)")
+    return [re.compile(part, re.IGNORECASE | re.ASCII) for part in parts]
+
+
+@functools.cache
+def phrase_of(pattern: LogPattern) -> bytes:
+    """Return the longest plain text that every match holds. Below 15 characters, it costs a pass over the log."""
+    text = re.sub(r"\\(\W)", lambda found: chr(0x100 + ord(found[1])), pattern.regex)
+    text = re.sub(r"\\\w|\[\^?\]?[^]]*\]|[.^$]", "\0", text)
+    while "(" in text:
+        text = re.sub(r"\([^()]*\)", "\0", text)
+    assert "|" not in text, f"make a pattern of each alternative in {pattern.regex}"
+    longest = max(re.sub(r".(?:[?*+]|\{[0-9,]+\})\??", "\0", text).split("\0"), key=len)
+    return bytes(ord(letter) & 0xFF for letter in longest).lower()

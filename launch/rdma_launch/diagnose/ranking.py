@@ -5,31 +5,18 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rdma_launch.causes import CAUSES, NODE, SITE, UNKNOWN
-from rdma_launch.diagnose.circumstances import Case
-from rdma_launch.diagnose.finding import Finding
+from rdma_launch import causes
+from rdma_launch.causes import CAUSES, NODE, UNKNOWN, Cause, Clue, Weight
+from rdma_launch.diagnose import patterns
+from rdma_launch.diagnose.circumstances import TESTS, Case
 from rdma_launch.diagnose.hosts import expand, is_address
 from rdma_launch.diagnose.index import LogIndex, Match
 from rdma_launch.diagnose.origin import message_of, seconds_between
-from rdma_launch.diagnose.patterns import (
-    CANCELLED,
-    CRASHES,
-    ERRORS,
-    FINISHED,
-    HYDRA_EXIT,
-    LOST_A_NODE,
-    MADE_WAY,
-    SLURM_ENDINGS,
-    SYMPTOM,
-    TIME_LIMIT,
-    TIMEOUT,
-    TRACEBACK,
-)
+from rdma_launch.diagnose.patterns import CRASHES, HYDRA_EXIT, SYMPTOM
 from rdma_launch.diagnose.reading import Log
-from rdma_launch.diagnose.rule import Clue, Rule, Weight
-from rdma_launch.diagnose.rules import RULES, SIGNS
+from rdma_launch.findings import Finding
 
 _SHOWN, _SHOWN_BACKING = 4, 3
 # Ray forwards each process's lines on its own, so a step may be printed after the error that ended the job.
@@ -45,191 +32,186 @@ _ONLY_SYMPTOMS_FIX = (
 
 @dataclass(frozen=True)
 class _Hit:
+    """Holds a match that is a clue under its circumstances."""
+
     clue: Clue
-    seen: Match
+    match: Match
     weight: Weight
 
     @property
     def rank(self) -> tuple[object, ...]:
-        return self.weight, self.seen.steps_after > 0, self.seen.only_warned, self.seen.order
+        return self.weight, self.match.steps_after > 0, self.match.only_warned, self.match.order
 
 
 def diagnose(logs: Iterable[Log], addresses: Mapping[str, str | None] | None = None) -> list[Finding]:
-    """The logs of one job; the likeliest cause first. `addresses` has each of its nodes, where they are known."""
-    story = LogIndex(SIGNS)
+    """Return what one job's logs show, the likeliest cause first. `addresses` has its nodes, if they are known."""
+    index = LogIndex(patterns.all_patterns())
     for log in logs:
-        story.read(log)
-    return _Verdict(Case(story, addresses or {})).findings()
+        index.read(log)
+    return _Ranking(Case(index, addresses or {})).findings()
 
 
 def rdma_cause_of(line: str) -> str | None:
-    """What one line points to, with nothing else to go by."""
-    rules = {
-        rule.cause for rule in RULES if CAUSES[rule.cause].of_rdma and any(clue.sign.match(line) for clue in rule.clues)
-    }
-    found = diagnose([Log("", io.BytesIO(line.encode(errors="replace")))]) if rules else []
-    return next((it.cause for it in found if it.cause in rules), None)
+    """Return the cause of an RDMA failure that one line points to, with nothing else to go by."""
+    of_rdma = [cause for cause in CAUSES.values() if cause.of_rdma]
+    likely = {cause.id for cause in of_rdma if any(patterns.search(clue.pattern, line) for clue in cause.clues)}
+    found = diagnose([Log("", io.BytesIO(line.encode(errors="replace")))]) if likely else []
+    return next((it.id for it in found if it.id in likely), None)
 
 
-class _Verdict:
+class _Ranking:
+    """Puts the causes that have hits in order, and finds the node at fault for each."""
+
     def __init__(self, case: Case) -> None:
         self._case = case
-        notices = case.story.of(*SLURM_ENDINGS)
+        notices = case.logs.of(*patterns.SLURM_ENDINGS)
         self._endings = [it for it in notices if it.steps_after <= 2 * _LATE_STEPS and not case.began_anew_after(it)]
-        cancels = case.unanswered(CANCELLED)
+        cancels = case.unanswered(patterns.CANCELLED)
         self._cancels = [it for it in cancels if "job" in it.fields and not case.began_anew_after(it)][:1]
-        self._all = {rule: list(self._hits_of(rule)) for rule in RULES}
-        standing = {
-            rule: sorted(filter(self._stands, hits), key=lambda it: it.rank) for rule, hits in self._all.items()
-        }
-        self._hits = {rule: hits for rule, hits in standing.items() if hits}
+        self._all = {cause: list(self._hits_of(cause)) for cause in CAUSES.values()}
+        standing = {cause: list(filter(self._stands, hits)) for cause, hits in self._all.items()}
+        self._hits = {cause: sorted(hits, key=lambda it: it.rank) for cause, hits in standing.items() if hits}
 
     def findings(self) -> list[Finding]:
+        """Return the causes that nothing explains away, and an error of the job's own where that is likelier."""
         case = self._case
-        weights = {rule.cause: hits[0].weight for rule, hits in self._hits.items()}
-        by_weight: dict[Weight, list[Rule]] = {weight: [] for weight in Weight}
-        for rule in sorted(self._hits, key=lambda rule: self._hits[rule][0].rank):
-            weight = weights[rule.cause]
-            if not any(weights[other] <= max(weight, Weight.FOLLOWS) for other in rule.yields_to if other in weights):
-                by_weight[weight].append(rule)
+        weights = {cause.id: hits[0].weight for cause, hits in self._hits.items()}
+        by_weight: dict[Weight, list[Cause]] = {weight: [] for weight in Weight}
+        for cause in sorted(self._hits, key=lambda cause: self._hits[cause][0].rank):
+            weight = weights[cause.id]
+            if not any(weights[other] <= max(weight, Weight.FOLLOWS) for other in cause.yields_to if other in weights):
+                by_weight[weight].append(cause)
         hardware, roots, following, slurm, slow = (by_weight[weight] for weight in Weight)
         fatal = [*hardware, *roots] or following
         # A job that is slow may well run out of time for that reason.
-        rest = [*slow, *slurm] if case.story.of(TIME_LIMIT) else [*slurm, *slow]
-        findings = [self._finding(rule) for rule in (*fatal, *rest)]
+        rest = [*slow, *slurm] if case.logs.of(causes.TIME_LIMIT) else [*slurm, *slow]
+        findings = [self._finding(cause) for cause in (*fatal, *rest)]
         if own_errors := self._own_errors(fatal, bool(slurm)):
             unknown = self._unknown(own_errors, _UNKNOWN_FIX)
-            ended = fatal or case.exits or case.unanswered(TRACEBACK, *CRASHES)
+            ended = fatal or case.exits or case.unanswered(patterns.TRACEBACK, *CRASHES)
             return [unknown, *findings] if ended else [*findings, unknown]
         if fatal or not case.failed or not (symptoms := self._symptoms(bool(slurm))):
             return findings
         unknown = self._unknown(symptoms, _ONLY_SYMPTOMS_FIX)
         return [*findings, unknown] if slow else [unknown, *findings]
 
-    def _hits_of(self, rule: Rule) -> Iterator[_Hit]:
-        for clue in rule.clues:
-            for seen in self._case.story.of(clue.sign):
-                if all(holds(self._case, seen) for holds in clue.circumstances):
-                    yield _Hit(clue, seen, clue.weight or rule.weight)
+    def _hits_of(self, cause: Cause) -> Iterator[_Hit]:
+        for clue in cause.clues:
+            for match in self._case.logs.of(clue.pattern):
+                if all(TESTS[when](self._case, match) for when in clue.circumstances):
+                    yield _Hit(clue, match, clue.weight or cause.weight)
 
     def _stands(self, hit: _Hit) -> bool:
-        """Not if the job got over it, or was ending anyway."""
-        case, seen = self._case, hit.seen
+        """Say whether a hit counts. It does not if the job got over it, or was ending anyway."""
+        case, match = self._case, hit.match
         if hit.weight is Weight.SLOW:
             return True
         if hit.weight is Weight.FOLLOWS:
-            return not ((seen.steps_after and not hit.clue.lasts) or case.finished or self._from_slurms_signal(seen))
+            return not ((match.steps_after and not hit.clue.lasts) or case.finished or self._from_slurms_signal(match))
         if case.finished:
-            ends = case.story.of(*FINISHED)
-            return not seen.steps_after and not seen.only_warned and any(end.precedes(seen) for end in ends)
-        if seen.sign in SLURM_ENDINGS:
-            return seen in self._endings
-        late = seen.steps_after <= _LATE_STEPS and not seen.only_warned and bool(case.errors or case.exits)
-        return not seen.steps_after or late
+            ends = case.logs.of(*patterns.FINISHED)
+            return not match.steps_after and not match.only_warned and any(end.precedes(match) for end in ends)
+        if match.pattern in patterns.SLURM_ENDINGS:
+            return match in self._endings
+        late = match.steps_after <= _LATE_STEPS and not match.only_warned and bool(case.errors or case.exits)
+        return not match.steps_after or late
 
-    def _from_slurms_signal(self, seen: Match) -> bool:
+    def _from_slurms_signal(self, match: Match) -> bool:
         endings = self._endings[:1]
-        if any(it.sign is LOST_A_NODE for it in endings):
+        if any(it.pattern == causes.LOST_A_NODE for it in endings):
             return False  # What follows shows which node it was.
-        if any(it.precedes(seen) for it in (*endings, *self._cancels)):
+        if any(it.precedes(match) for it in (*endings, *self._cancels)):
             return True
-        if not endings or not seen.source.steps:
+        if not endings or not match.source.steps:
             return False
         # Slurm may signal a job well before it says so, but not at the time limit.
-        seconds = seconds_between(seen.text, endings[0].text)
-        return endings[0].sign in MADE_WAY if seconds is None else abs(seconds) < _AROUND_THE_SIGNAL_S
+        seconds = seconds_between(match.text, endings[0].text)
+        return endings[0].pattern in causes.MADE_WAY if seconds is None else abs(seconds) < _AROUND_THE_SIGNAL_S
 
-    def _own_errors(self, fatal: Sequence[Rule], slurm_ended_it: bool) -> list[Match]:
-        """The errors that no rule knows, where they are likelier than any that one does."""
+    def _own_errors(self, fatal: Sequence[Cause], slurm_ended_it: bool) -> list[Match]:
+        """Return the errors that no clue knows, where they are likelier than any that one does."""
         case = self._case
-        claimed = {(hit.seen.source, hit.seen.text) for hits in self._hits.values() for hit in hits}
-        errors = [
-            it for it in case.unanswered(*ERRORS) if not SYMPTOM.search(it.text) and (it.source, it.text) not in claimed
-        ]
-        errors = [it for it in errors if not self._from_slurms_signal(it)]
+        claimed = {(hit.match.source, hit.match.text) for hits in self._hits.values() for hit in hits}
+        errors = [it for it in case.unanswered(*patterns.ERRORS) if not SYMPTOM.search(it.text)]
+        errors = [it for it in errors if (it.source, it.text) not in claimed and not self._from_slurms_signal(it)]
         if case.finished or (slurm_ended_it and not fatal):
             errors = [it for it in errors if self._ended_a_process(it)]
         if not errors or not fatal:
             return errors
         best = self._hits[fatal[0]][0]
-        if best.seen.steps_after:
+        if best.match.steps_after:
             return [it for it in errors if self._ended_a_process(it)] if best.weight > Weight.HARDWARE else []
         if best.weight < Weight.FOLLOWS:
             return []
-        if best.seen.only_warned:
+        if best.match.only_warned:
             return errors
-        return [it for it in errors if it.precedes(best.seen) and self._ended_a_process(it, before=best.seen)]
+        return [it for it in errors if it.precedes(best.match) and self._ended_a_process(it, before=best.match)]
 
     def _ended_a_process(self, error: Match, before: Match | None = None) -> bool:
         exits = [it for it in self._case.exits if it.source is error.source and (not before or it.precedes(before))]
         # Hydra announces the exit above the traceback.
-        return error.sign in CRASHES or any(error.precedes(it) or it.sign is HYDRA_EXIT for it in exits)
+        return error.pattern in CRASHES or any(error.precedes(it) or it.pattern == HYDRA_EXIT for it in exits)
 
     def _symptoms(self, slurm_ended_it: bool) -> list[Match]:
         case = self._case
         if slurm_ended_it:
             # A job whose collectives had timed out was stuck, not short of time.
-            return [it for it in case.unanswered(TIMEOUT) if not self._from_slurms_signal(it)]
+            return [it for it in case.unanswered(patterns.TIMEOUT) if not self._from_slurms_signal(it)]
         return [it for it in case.errors or case.exits if not self._from_slurms_signal(it)]
 
     def _unknown(self, errors: list[Match], fix: str) -> Finding:
         shown = _varied(errors)[:_SHOWN]
-        summary = "The job failed for a reason that no rule knows."
-        evidence, hosts = [it.text for it in shown], self._hosts(shown[:1])
-        return Finding(UNKNOWN, None, evidence, fix, summary, hosts=hosts, places=[*map(_place, shown)])
+        message = "The job failed for a reason that no rule knows."
+        return _with_evidence(Finding(message, fix, id=UNKNOWN, nodes=tuple(self._hosts(shown[:1]))), shown)
 
-    def _finding(self, rule: Rule) -> Finding:
-        hits, case = self._hits[rule], self._case
+    def _finding(self, cause: Cause) -> Finding:
+        hits, case = self._hits[cause], self._case
         # A port that flapped earlier on another node shows that the fault is not one node's.
-        every = [hit.seen for hit in self._all[rule]]
-        hosts = self._peers(hits) if rule.blames_the_peer else self._hosts(every)
-        if not hosts and rule.weight is Weight.HARDWARE:
+        every = [hit.match for hit in self._all[cause]]
+        hosts = self._peers(hits) if cause.blames_the_peer else self._hosts(every)
+        if not hosts and cause.weight is Weight.HARDWARE:
             # The kernel's lines name no host, but the process that used the GPU failed first.
             hosts = self._hosts([it for it in case.errors if not SYMPTOM.search(it.text) and "CUDA" in it.text])
         alone = len(hosts) == 1
-        if rule.blames_the_peer:
+        if cause.blames_the_peer:
             alone &= case.hosts.count != 1
         else:
             alone &= case.hosts.several and all(it.origin.repeats <= case.hosts.ranks_on_each for it in every)
-        if rule.weight is Weight.SLOW:
+        if cause.weight is Weight.SLOW:
             alone &= bool(case.with_gpudirect - {*hosts, None})
-        node = hosts[0] if alone and CAUSES[rule.cause].blame == NODE and not is_address(hosts[0]) else None
-        blame = SITE if CAUSES[rule.cause].blame == NODE and not alone and len(hosts) > 1 else CAUSES[rule.cause].blame
-        shown = _varied([hit.seen for hit in hits])[:_SHOWN]
-        shown += [it for sign in rule.backed_by for it in case.story.of(sign)[:1]][:_SHOWN_BACKING]
-        shown = list({it.text: it for it in shown}.values())
-        evidence, says = [it.text for it in shown], hits[0].clue.says or CAUSES[rule.cause].says
-        fatal = hits[0].weight is not Weight.SLOW
-        return Finding(
-            rule.cause, node, evidence, CAUSES[rule.cause].fix, says, blame, fatal, hosts, [*map(_place, shown)]
-        )
+        blamed = tuple(hosts) if alone and cause.blame == NODE and not is_address(hosts[0]) else ()
+        shown = _varied([hit.match for hit in hits])[:_SHOWN]
+        shown += [it for pattern in cause.backed_by for it in case.logs.of(pattern)[:1]][:_SHOWN_BACKING]
+        message, severity = hits[0].clue.says or cause.says, "warning" if hits[0].weight is Weight.SLOW else "error"
+        finding = Finding(message, cause.fix, id=cause.id, severity=severity, nodes=tuple(hosts), blamed=blamed)
+        return _with_evidence(finding, list({it.text: it for it in shown}.values()))
 
-    def _hosts(self, sightings: Sequence[Match]) -> list[str]:
+    def _hosts(self, matches: Sequence[Match]) -> list[str]:
         for find in (self._case.hosts.of, self._case.hosts.guess):
-            if hosts := {host for it in sightings if (host := find(it))}:
+            if hosts := {host for it in matches if (host := find(it))}:
                 return sorted(hosts)
         return []
 
     def _peers(self, hits: Sequence[_Hit]) -> list[str]:
-        """By the surest kind of line that names any."""
-        for clue in dict.fromkeys(
-            hit.clue for hit in sorted(hits, key=lambda hit: (hit.weight, "status" in hit.seen.fields))
-        ):
-            named = [hit.seen.fields.get("peer", "").rstrip(".,") for hit in hits if hit.clue is clue]
+        """Return the hosts that the hits name, by the surest kind of line that names any."""
+        surest_first = sorted(hits, key=lambda hit: (hit.weight, "status" in hit.match.fields))
+        for clue in dict.fromkeys(hit.clue for hit in surest_first):
+            named = [hit.match.fields.get("peer", "").rstrip(".,") for hit in hits if hit.clue is clue]
             if hosts := {self._case.peer(host) for it in named for host in ([it] if is_address(it) else expand(it))}:
                 return sorted(hosts)
         return []
 
 
-def _varied(sightings: Sequence[Match]) -> list[Match]:
-    """One of each wording from each place, and each wording before any comes twice."""
+def _varied(matches: Sequence[Match]) -> list[Match]:
+    """Keep one match of each wording from each place, with each wording before any comes twice."""
     by_wording: dict[str, dict[object, Match]] = {}
-    for it in sightings:
+    for it in matches:
         wording = re.sub(r"^.*NCCL (?:INFO|WARN)|\d", "", message_of(it.text))
         by_wording.setdefault(wording, {}).setdefault((it.source.host, it.origin.host, it.origin.address), it)
     ranked = [(turn, it) for alike in by_wording.values() for turn, it in enumerate(alike.values())]
     return [it for _, it in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _place(seen: Match) -> str:
-    return f"{seen.source.name}:{seen.order[1]}" if seen.source.lines_are_counted else seen.source.name
+def _with_evidence(finding: Finding, shown: Sequence[Match]) -> Finding:
+    places = (f"{it.source.name}:{it.order[1]}" if it.source.lines_are_counted else it.source.name for it in shown)
+    return replace(finding, evidence=tuple(it.text for it in shown), places=tuple(places))

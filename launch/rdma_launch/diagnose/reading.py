@@ -5,6 +5,8 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import itertools
+import json
 import os
 import zlib
 from collections.abc import Iterator
@@ -17,19 +19,20 @@ _GZIP = b"\x1f\x8b\x08"
 
 
 class Log:
+    """Reads a log that `host` wrote. Of a plain file beyond `most_bytes`, only the start and the end are read."""
+
     def __init__(
         self, name: str, file: BinaryIO, host: str | None = None, most_bytes: int = 0, skip_binary: bool = False
     ) -> None:
-        """`host` wrote the log. Of a plain file beyond `most_bytes`, only the start and the end are read."""
         self.name, self.host = name, host
         self._file, self._most_bytes, self._skip_binary = file, most_bytes, skip_binary
         # Why the result may be incomplete.
         self.flaw: str | None = None
 
     def blocks(self) -> Iterator[bytes]:
-        """A line that is longer than a block comes in parts that overlap."""
+        """Yield the log as UTF-8, in whole lines. A line that is longer than a block comes in parts that overlap."""
         rest, empty = b"", True
-        for piece in _with_line_feeds(self._decoded(self._unpacked())):
+        for piece in _with_line_feeds(self._as_utf8(self._unpacked())):
             data, empty = rest + piece, empty and not piece
             # A log that was copied from a web page. Looking for one byte is the quicker.
             data = data.replace(_NO_BREAK_SPACE, b" ") if b"\xa0" in data else data
@@ -69,17 +72,18 @@ class Log:
         while piece := file.read(BLOCK_BYTES):
             yield piece
 
-    def _decoded(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
+    def _as_utf8(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
         first = next(pieces, b"")
-        if encoding := _wide_encoding(first):
-            decode = codecs.getincrementaldecoder(encoding)("replace").decode
-            yield decode(first).lstrip("\ufeff").encode(errors="replace")
-            yield from (decode(piece).encode(errors="replace") for piece in pieces)
-            return
+        # A redirection in Windows PowerShell writes UTF-16. Other encodings share ASCII, which is all that we match.
+        if (encoding := json.detect_encoding(first)).startswith("utf-16"):
+            texts = codecs.iterdecode(itertools.chain([first], pieces), encoding, "replace")
+            pieces = (text.encode(errors="replace") for text in texts)
+            first = next(pieces, b"")
         start = first[:4096].strip(b"\0")
         if len(start.translate(None, bytes(range(7)))) < len(start) * 0.99:
-            self.flaw = "it does not look like text" + ", and was skipped" * self._skip_binary
+            self.flaw = "it does not look like text"
             if self._skip_binary:
+                self.flaw += ", and was skipped"
                 return
         yield first.removeprefix(codecs.BOM_UTF8)
         yield from pieces
@@ -96,18 +100,8 @@ def _with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
             yield piece[:-1].replace(b"\r", b"\n") + piece[-1:]
 
 
-def _wide_encoding(start: bytes) -> str | None:
-    """UTF-16 is what a redirection in Windows PowerShell writes."""
-    even, odd = start[0:64:2], start[1:64:2]
-    if start.startswith(codecs.BOM_UTF16_LE) or (odd and not any(odd) and all(even)):
-        return "utf-16-le"
-    if start.startswith(codecs.BOM_UTF16_BE) or (odd and not any(even) and all(odd)):
-        return "utf-16-be"
-    return None
-
-
 class _Rewound(io.RawIOBase):
-    """A pipe, with the bytes put back that told its format."""
+    """Reads a pipe with the bytes put back that told its format."""
 
     def __init__(self, start: bytes, file: BinaryIO) -> None:
         self._start, self._file = io.BytesIO(start), file

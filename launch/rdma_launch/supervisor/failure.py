@@ -8,26 +8,13 @@ import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rdma_launch import protocol
-from rdma_launch.causes import (
-    BAD_CONFIG,
-    CAUSES,
-    DISK_FULL,
-    ENDED_BY_SLURM,
-    HOST_OOM,
-    KILLED,
-    LINK_DOWN,
-    NODE,
-    NODE_FAILURE,
-    PROGRAM_ERROR,
-    RAY_DIED,
-    UNKNOWN,
-)
-from rdma_launch.diagnose.finding import Finding
+from rdma_launch import causes, protocol
+from rdma_launch.causes import CAUSES
+from rdma_launch.diagnose import output
 from rdma_launch.diagnose.origin import message_of
-from rdma_launch.diagnose.rules import RULE_OF
 from rdma_launch.diagnose.runs import join, read_attempt
 from rdma_launch.errors import name_some
+from rdma_launch.findings import Finding
 from rdma_launch.plan import Plan
 from rdma_launch.protocol import Event
 from rdma_launch.run.record import RESUME
@@ -35,6 +22,11 @@ from rdma_launch.supervisor.deadline import StopSignal
 from rdma_launch.supervisor.outcome import COMPLETED, Outcome
 from rdma_launch.supervisor.recorder import RunRecorder
 from rdma_launch.util.processes import shell_exit_code
+
+# For each cause, a line from each node that logged it.
+ErrorLines = Mapping[str, Mapping[str, str]]
+# Each node's rails at the end.
+Ports = Mapping[str, Mapping[str, protocol.PortReport]]
 
 _FROM_OUTSIDE = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 
@@ -48,13 +40,13 @@ def ending_of(event: Event, nodes: Sequence[str]) -> Outcome | None:
     message, node, _ = event
     if isinstance(message, (protocol.Exited, protocol.RayDied)) and message.out_of_memory:
         reason = f"{node}: {message.why} as memory ran out"
-        return Outcome.failed(reason, "Ask for more with `memory`, or offload less.", _FROM_OUTSIDE[0], HOST_OOM)
+        return Outcome.failed(reason, "Ask for more with `memory`, or offload less.", _FROM_OUTSIDE[0], causes.HOST_OOM)
     if isinstance(message, protocol.Exited) and message.code:
         code = shell_exit_code(message.code)
-        cause = KILLED if code in _FROM_OUTSIDE else PROGRAM_ERROR
+        cause = causes.KILLED if code in _FROM_OUTSIDE else causes.PROGRAM_ERROR
         return Outcome.failed(f"{node}: {message.why}", "See `logs`.", code, cause)
     if isinstance(message, protocol.RayDied):
-        return Outcome.failed(f"{node}: {message.why}", "See `logs --ray`.", cause=RAY_DIED)
+        return Outcome.failed(f"{node}: {message.why}", "See `logs --ray`.", cause=causes.RAY_DIED)
     if isinstance(message, protocol.Failed):
         return Outcome.failed(f"{node}: {message.fault.message}", message.fault.fix, blamed=message.fault.blamed)
     if isinstance(message, protocol.Lost):
@@ -67,65 +59,62 @@ def ending_of(event: Event, nodes: Sequence[str]) -> Outcome | None:
 
 
 def lost(dead: Sequence[str], why: str, nodes: Sequence[str]) -> Outcome:
+    """Return the failure of an attempt whose `dead` nodes fell silent. The first of `nodes` is the head."""
     # When the head hears none of several others, it is the one that is cut off.
     blamed = nodes[:1] if len(dead) > 1 and set(dead) == set(nodes[1:]) else dead
     fix = f"Check {name_some(blamed)} and its network link. {RESUME}"
-    return Outcome.failed(f"lost {name_some(dead)}: {why}", fix, cause=NODE_FAILURE, blamed=tuple(blamed))
+    return Outcome.failed(f"lost {name_some(dead)}: {why}", fix, cause=causes.NODE_FAILURE, blamed=tuple(blamed))
 
 
 def disk_full(exit_code: int = 1) -> Outcome:
-    return Outcome.failed("the run folder's disk is full", f"Make room. {RESUME}", exit_code, DISK_FULL)
+    """Return the failure of an attempt that filled the run folder's disk."""
+    return Outcome.failed("the run folder's disk is full", f"Make room. {RESUME}", exit_code, causes.DISK_FULL)
 
 
 def results_lost(why: str) -> Outcome:
+    """Return the failure of a program that completed, but whose results could not all be stored."""
     reason = f"the program reached its end, but some of its steps or output could not be stored ({why})"
     fix = "Make room on the run folder's disk, or mend it. Then see what `logs` and the checkpoints hold."
-    return Outcome.failed(reason, fix, cause=DISK_FULL)
+    return Outcome.failed(reason, fix, cause=causes.DISK_FULL)
 
 
 def explained(
-    outcome: Outcome,
-    found: Sequence[Finding],
-    errors: Mapping[str, Mapping[str, str]],
-    ports: Mapping[str, Mapping[str, protocol.PortReport]],
-    nodes: Sequence[str],
+    outcome: Outcome, found: Sequence[Finding], errors: ErrorLines, ports: Ports, nodes: Sequence[str]
 ) -> Outcome:
-    """The outcome by the diagnosis of its logs. `errors` and `ports` are as for `fabric_behind`."""
+    """Return the outcome with the cause and the blame that the diagnosis of its logs gives it."""
     fabric = fabric_behind(outcome, errors, ports)
     # Unless an agent reported it in time, an RDMA error follows from our own killing. How Slurm ends a job is known.
-    unheard = {name for name, cause in CAUSES.items() if cause.of_rdma and not fabric} | {ENDED_BY_SLURM}
-    finding = next((it for it in found if it.fatal and it.cause not in unheard), None)
-    cause = CAUSES[finding.cause] if finding and finding.cause != UNKNOWN else None
+    unheard = {name for name, cause in CAUSES.items() if cause.of_rdma and not fabric} | {causes.ENDED_BY_SLURM}
+    finding = next((it for it in found if it.is_error and it.id not in unheard), None)
+    cause = CAUSES[finding.id] if finding and finding.id != causes.UNKNOWN else None
     if fabric and (not finding or (_ports_down(ports) and (not cause or cause.of_rdma))):
         return fabric
     if not finding or not cause:
         return outcome
-    at_fault = [host for host in finding.hosts if host in nodes] if cause.blame == NODE else []
+    at_fault = [host for host in finding.nodes if host in nodes] if cause.blame == causes.NODE else []
     if len(at_fault) > 1 and (cause.of_rdma or len(at_fault) == len(nodes)):
         at_fault = []  # A switch, or the site's set-up.
-    what = finding.summary.rstrip(".")
+    what = finding.message.rstrip(".")
     if at_fault:
-        return _with_cause(outcome, finding.cause, f"{name_some(at_fault)}: {what}", finding.evidence[0], at_fault)
-    return _with_cause(outcome, finding.cause, what, finding.evidence[0], outcome.blamed if cause.retry else ())
+        return _with_cause(outcome, finding.id, f"{name_some(at_fault)}: {what}", finding.evidence[0], at_fault)
+    return _with_cause(outcome, finding.id, what, finding.evidence[0], outcome.blamed if cause.retry else ())
 
 
-def fabric_behind(
-    outcome: Outcome, errors: Mapping[str, Mapping[str, str]], ports: Mapping[str, Mapping[str, protocol.PortReport]]
-) -> Outcome | None:
-    """`errors` has, for each cause, a line from each node that logged it. `ports` are the rails at the end."""
+def fabric_behind(outcome: Outcome, errors: ErrorLines, ports: Ports) -> Outcome | None:
+    """Return the outcome as a failure of the fabric, if a port is down or the agents reported RDMA errors."""
     down = _ports_down(ports)
     # A port that came back, with no transfer failing, did no harm.
-    if not down and not errors.keys() - {LINK_DOWN}:
+    if not down and not errors.keys() - {causes.LINK_DOWN}:
         return None
-    evidence = {**errors, **({LINK_DOWN: down} if down else {})}
-    rules = [rule for rule in RULE_OF.values() if rule.cause in evidence]
-    rule = min(rules, key=lambda rule: (rule.weight, CAUSES[rule.cause].blame != NODE))
-    node, line = next(iter(evidence[rule.cause].items()))
-    alone = CAUSES[rule.cause].blame == NODE and len(evidence[rule.cause]) == 1
-    return _with_cause(outcome, rule.cause, f"RDMA failed on {node}", line, [node] if alone else [])
+    evidence = {**errors, **({causes.LINK_DOWN: down} if down else {})}
+    shown = [cause for cause in CAUSES.values() if cause.id in evidence]
+    cause = min(shown, key=lambda cause: (cause.weight, cause.blame != causes.NODE))
+    node, line = next(iter(evidence[cause.id].items()))
+    alone = cause.blame == causes.NODE and len(evidence[cause.id]) == 1
+    return _with_cause(outcome, cause.id, f"RDMA failed on {node}", line, [node] if alone else [])
 
 
-def _ports_down(ports: Mapping[str, Mapping[str, protocol.PortReport]]) -> dict[str, str]:
+def _ports_down(ports: Ports) -> dict[str, str]:
     return {
         node: f"{rail} is {port['state']}"
         for node, rails in ports.items()
@@ -142,6 +131,8 @@ def _with_cause(outcome: Outcome, cause: str, what: str, line: str, blamed: Sequ
 
 
 class Diagnosis:
+    """Diagnoses one attempt's logs, once and within the time that is left, and records the result."""
+
     def __init__(self, plan: Plan, recorder: RunRecorder, stop: StopSignal) -> None:
         self._plan, self._recorder, self._stop = plan, recorder, stop
         # The attempt's workers, once it has any.
@@ -149,6 +140,7 @@ class Diagnosis:
         self._found: list[Finding] | None = None
 
     def of_logs(self, outcome: Outcome) -> list[Finding]:
+        """Return what the logs show, without secrets. A fault in the diagnosis itself is only printed."""
         if self._found is None:
             self._found = []
             deadline = time.monotonic() + _DIAGNOSIS_TIMEOUT_S
@@ -158,7 +150,7 @@ class Diagnosis:
             addresses = {node: it.get("address") for node, it in self._summaries().items()}
             try:
                 found = read_attempt(recorder.folder, recorder.attempt, addresses, outcome.cause, deadline)
-                self._found = [finding.redacted(recorder.secrets.redactor) for finding in found]
+                self._found = [output.redacted(finding, recorder.secrets.redactor) for finding in found]
             except Exception:
                 traceback.print_exc()
         return self._found
@@ -167,15 +159,16 @@ class Diagnosis:
         return {node: self._recorder.current["nodes"].get(node, {}) for node in self.nodes}
 
     def put_on_record(self, outcome: Outcome) -> None:
+        """Store the findings in run.json, and print those that the outcome does not already give."""
         nothing_to_find = outcome.state == "completed" and self._plan.nodes == 1
         ending = self._recorder.current | outcome.as_ending()
         ending.update({"fix": outcome.fix, "ended_at": None, "nodes": self._summaries()})
         findings = join(ending, [] if nothing_to_find else self.of_logs(outcome), self._plan.rdma)
-        self._recorder.note(diagnosis=[finding.to_json() for finding in findings])
+        self._recorder.note(diagnosis=[output.to_json(finding) for finding in findings])
         # The rest is said with the outcome, or was said when it was seen.
         for finding in findings:
-            if finding.fatal and finding.evidence != [outcome.reason]:
-                heading, *rest = finding.lines()
+            if finding.is_error and finding.evidence != (outcome.reason,):
+                heading, *rest = output.to_lines(finding)
                 for line in (f"diagnosis: {heading}", *rest):
                     self._recorder.say(line)
 
@@ -201,7 +194,7 @@ class LastStep:
         self._reached = max(self._reached, step)
 
     def on_event(self, event: protocol.Steps | protocol.Reached | protocol.Refused) -> None:
-        """Take what the plug-in tells. With a refusal, it ends the program before its first step."""
+        """Take an event of the plug-in. With a refusal, it ends the program before its first step."""
         if isinstance(event, protocol.Steps):
             self.expect(event)
         elif isinstance(event, protocol.Reached):
@@ -211,8 +204,8 @@ class LastStep:
 
     def judge(self, outcome: Outcome) -> Outcome:
         """Return the attempt's outcome, given the one that follows from the program's exit."""
-        if self._refusal and (outcome is COMPLETED or outcome.cause == PROGRAM_ERROR):
-            return Outcome.failed(self._refusal.reason, self._refusal.fix, cause=BAD_CONFIG)
+        if self._refusal and (outcome is COMPLETED or outcome.cause == causes.PROGRAM_ERROR):
+            return Outcome.failed(self._refusal.reason, self._refusal.fix, cause=causes.BAD_CONFIG)
         last, after = self._last, self._after
         if outcome is not COMPLETED or last is None or self._reached >= max(last, after + 1):
             return outcome
@@ -220,9 +213,9 @@ class LastStep:
         if after > last or (after == last > 0 and self._is_first_attempt):
             reason = f"nothing was trained: the checkpoint is of step {after}, and the job ends with step {last}"
             fix = f"Set `trainer.total_training_steps` above {after}: it counts the checkpoint's steps too."
-            return Outcome.failed(reason, fix, cause=BAD_CONFIG)
+            return Outcome.failed(reason, fix, cause=causes.BAD_CONFIG)
         if after < last:
             reason = f"the trainer exited with code 0 after step {max(after, self._reached)} of {last}"
             fix = f"If its data ran out, raise `trainer.total_epochs`; else see `logs`. {RESUME}"
-            return Outcome.failed(reason, fix, cause=PROGRAM_ERROR)
+            return Outcome.failed(reason, fix, cause=causes.PROGRAM_ERROR)
         return outcome
