@@ -17,8 +17,9 @@ from rdma_launch.fabric_test import tool as tcp
 from rdma_launch.fabric_test.all_reduce import sizes_for
 from rdma_launch.fabric_test.compare import compare
 from rdma_launch.fabric_test.rails import End, Offer, grouped, line_up, mtu_findings
-from rdma_launch.fabric_test.result import Finding, Link, Result
+from rdma_launch.fabric_test.result import Link, Result
 from rdma_launch.fabric_test.tool import Ending, Tool, VerbsTools
+from rdma_launch.findings import Finding
 from rdma_launch.util.processes import read_process
 from support.launcher import wait_for
 from support.places import shared
@@ -37,18 +38,21 @@ def test_a_lost_port_shifts_no_other_rail():
     }
     rails, findings = line_up({**offers, "e": offer("p", "q", "r")})
     assert [{end.name for end in rail.values()} for rail in rails] == [{"x", "p"}, {"y", "q"}, {"z", "r"}]
-    assert [(it.id, it.nodes, it.port) for it in findings] == [("port-down", ["b"], "y"), ("port-missing", ["c"], "x")]
+    assert [(it.id, it.nodes, it.port) for it in findings] == [
+        ("port-down", ("b",), "y"),
+        ("port-missing", ("c",), "x"),
+    ]
 
 
 def test_a_fault_that_all_nodes_share_excludes_none():
-    findings = [Finding("tool-missing", "error", [node], "no tool.", "") for node in "ab"]
-    assert [(it.message, it.exclude) for it in grouped(findings, 2)] == [("a, b: no tool.", False)]
-    assert [it.exclude for it in grouped(findings, 3)] == [True]
+    findings = [Finding("no tool.", "", id="tool-missing", nodes=(node,)) for node in "ab"]
+    assert [(it.message, bool(it.blamed)) for it in grouped(findings, 2)] == [("a, b: no tool.", False)]
+    assert [bool(it.blamed) for it in grouped(findings, 3)] == [True]
 
 
 def test_an_odd_mtu_is_named():
     rails, _ = line_up({"a": offer("x"), "b": offer("x", mtu=1500)})
-    assert [(it.nodes, it.message) for it in mtu_findings(rails)] == [
+    assert [(list(it.nodes), it.message) for it in mtu_findings(rails)] == [
         (["b"], "x has an MTU of 1500, and other nodes have 9000.")
     ]
 
@@ -192,8 +196,8 @@ def result_of(speeds, findings=(), mode="rdma"):
 
 
 def test_a_comparison_names_the_port_that_changed_and_not_its_partners():
-    was_down = Finding("port-down", "error", ["a"], "a was down", "")
-    elsewhere = Finding("port-down", "error", ["z"], "z was down", "")
+    was_down = Finding("a was down", "", id="port-down", nodes=("a",))
+    elsewhere = Finding("z was down", "", id="port-down", nodes=("z",))
     earlier = result_of({"a": 390, "b": 390, "c": 390}, [was_down, elsewhere])
     changes = compare(earlier, result_of({"a": 385, "b": 390, "c": 200}))
     assert changes["slower"] == [{"node": "c", "port": "x", "earlier_gbps": 390, "gbps": 200}]
@@ -205,7 +209,8 @@ def test_a_comparison_names_the_port_that_changed_and_not_its_partners():
 def test_show_prints_a_stored_result_as_text(launcher, count):
     speeds = {f"n{it}": 390 for it in range(count - 1)} | {"[red]\x1b[2J": 40}
     result = result_of(
-        speeds, [Finding("slow", "error", ["[red]\x1b[2J"], "[bold]it\x1b[2J is slow", "Mend it.", exclude=True)]
+        speeds,
+        [Finding("[bold]it\x1b[2J is slow", "Mend it.", id="slow", nodes=("[red]\x1b[2J",), blamed=("[red]\x1b[2J",))],
     )
     for link in result.links:
         link.problem = "slow" if link.gbps == 40 else None

@@ -155,4 +155,4 @@ def test_a_slow_fabric_hides_no_dead_node():
 def test_the_threshold_catches_what_the_others_would_let_pass():
     assert simulate(32, faults(n9=0.88)).exclude == []
     (finding,) = simulate(32, faults(n9=0.88), min_gbps=350).findings
-    assert finding.nodes == ["n9"] and "the threshold is 350" in finding.message
+    assert finding.nodes == ("n9",) and "the threshold is 350" in finding.message

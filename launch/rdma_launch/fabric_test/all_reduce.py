@@ -10,14 +10,17 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from rdma_launch.causes import SOCKET_FALLBACK
 from rdma_launch.errors import LaunchError
 from rdma_launch.fabric_test.remote import NoAnswer, Remote, at_once
-from rdma_launch.fabric_test.result import AllReduce, Finding, Request, Result
+from rdma_launch.fabric_test.result import AllReduce, Request, Result
 from rdma_launch.fabric_test.survey import Survey
 from rdma_launch.fabric_test.tool import Ending, Tool
+from rdma_launch.findings import Finding
 from rdma_launch.kit import result_in
 from rdma_launch.slurm.allocation import mpi_step
 
+# What an all-reduce moves, whichever tool runs it.
 SMALL_BYTES, SMALL_ROUNDS = 4096, 200
 GPU_LARGE_BYTES, CPU_LARGE_BYTES, LARGE_ROUNDS = 1 << 30, 1 << 24, 5
 
@@ -27,10 +30,8 @@ _START_UP_S = 300
 _SHARE_OF_RAILS = 0.5
 _FOLLOWERS = ("hung", "timed out", "timeout", "peer", "remote")
 
-_NCCL_TESTS_FIX = (
-    "Build nccl-tests with MPI=1, against an MPI that srun can start. SLURM_MPI_TYPE in `env` picks the plug-in."
-)
-_NAMES = ("all_reduce_perf_mpi", "all_reduce_perf")
+_MPI_FIX = "Build nccl-tests with MPI=1, against an MPI that srun can start. SLURM_MPI_TYPE in `env` picks the plug-in."
+_NCCL_TESTS = ("all_reduce_perf_mpi", "all_reduce_perf")
 # Ours is a folder of this node alone, which Slurm would try to make on every other.
 _STEP_ENV = {"TMPDIR": "/tmp"}
 # Each task takes its own node's settings: the arguments are node and file in turn, then `--` and the program.
@@ -38,36 +39,36 @@ WITH_OWN_SETTINGS = 'while [ "$1" != -- ]; do [ "$1" != "$SLURMD_NODENAME" ] || 
 
 
 def sizes_for(nodes: int, scale: bool) -> list[int]:
+    """List the numbers of nodes to run on: all of them, and with `scale` each power of two from 4 before that."""
     doubling = (_SMALLEST_OF_SCALE << power for power in range(nodes.bit_length()))
     return [*(size for size in doubling if scale and size < nodes), nodes]
 
 
-def figures(nodes: int, tool: str, bus_gbps: float, times_us: Sequence[float]) -> AllReduce:
+def _figures(nodes: int, tool: str, bus_gbps: float, times_us: Sequence[float]) -> AllReduce:
     p99 = statistics.quantiles(times_us, n=100, method="inclusive")[-1]
     return AllReduce(nodes, tool, bus_gbps, statistics.median(times_us), p99, statistics.pstdev(times_us))
 
 
 class AllReduces:
+    """Runs and judges the all-reduces. `rails_gbps` is what a node's rails carry together, on hardware."""
+
     def __init__(self, request: Request, remotes: Mapping[str, Remote], survey: Survey, rails_gbps: float | None):
-        """`rails_gbps` is what a node's rails carry together, on hardware."""
-        self._request, self._remotes, self._survey, self._rails_gbps = (
-            request,
-            list(remotes.values()),
-            survey,
-            rails_gbps,
-        )
+        self._request, self._survey, self._rails_gbps = request, survey, rails_gbps
+        self._remotes = list(remotes.values())
         offers = [survey.offers[node] for node in remotes]
         self._gpus = min((offer.gpus for offer in offers), default=0)
         self._torch = all(offer.torch for offer in offers)
-        self._nccl_tests = find_nccl_tests() if self._gpus else None
+        program = next(filter(None, map(shutil.which, _NCCL_TESTS)), None)
+        self._nccl_tests = program if self._gpus and shutil.which("srun") else None
         self._limit_s = _START_UP_S + request.timeout_s
         self._findings: list[Finding] = []
 
     def add_to(self, result: Result) -> None:
+        """Run the all-reduce at each size, and add its figures and findings to the result."""
         if len(self._remotes) < 2 or not (self._torch or self._nccl_tests):
             why = "fewer than two nodes passed" if len(self._remotes) < 2 else "there is neither nccl-tests nor torch"
             fix = "It needs two good nodes, and all_reduce_perf on the PATH or torch in the job's `python`."
-            result.findings.append(Finding("all-reduce-skipped", "info", [], f"No all-reduce ran: {why}.", fix))
+            result.findings.append(Finding(f"No all-reduce ran: {why}.", fix, id="all-reduce-skipped", severity="info"))
             return
         for size in sizes_for(len(self._remotes), self._request.scale):
             started, remotes = time.monotonic(), self._remotes[:size]
@@ -83,13 +84,13 @@ class AllReduces:
             try:
                 files = {it.name: it.call("export_environment", self._request.timeout_s) for it in remotes}
                 measured = run_nccl_tests(self._nccl_tests, files, self._gpus, self._limit_s)
-                return figures(len(remotes), "nccl-tests", *measured)
+                return _figures(len(remotes), "nccl-tests", *measured)
             except (LaunchError, NoAnswer) as error:
                 why = error.problems[0].message if isinstance(error, LaunchError) else str(error)
                 if not self._torch:
                     return AllReduce(len(remotes), "nccl-tests", problem=why)
                 message = f"nccl-tests gave no result, so torch ran in its place: {why}"
-                self._findings.append(Finding("nccl-tests-failed", "warning", [], message, _NCCL_TESTS_FIX))
+                self._findings.append(Finding(message, _MPI_FIX, id="nccl-tests-failed", severity="warning"))
                 self._nccl_tests = None
         tool = "torch, NCCL" if self._gpus else "torch, gloo over TCP"
         try:
@@ -115,7 +116,7 @@ class AllReduces:
             # The others only time out, or lose the rank that failed.
             node, ending = min(failed, key=lambda it: any(word in it[1].last_words.lower() for word in _FOLLOWERS))
             return AllReduce(len(remotes), tool, problem=f"{node}: {ending.last_words}")
-        return figures(len(remotes), tool, **result_in(endings[0][1].text))
+        return _figures(len(remotes), tool, **result_in(endings[0][1].text))
 
     def _judge(
         self, it: AllReduce, remotes: Sequence[Remote], took_s: float, min_gbps: float | None
@@ -123,17 +124,17 @@ class AllReduces:
         what = f"The all-reduce on {it.nodes} nodes"
         if it.problem:
             fix = "`rdma-launch diagnose` on this run reads NCCL's logs."
-            yield Finding("all-reduce-failed", "error", [], f"{what} failed: {it.problem}", fix, certain=False)
+            yield Finding(f"{what} failed: {it.problem}", fix, id="all-reduce-failed", certain=False)
         elif not self._gpus or self._request.tcp or not self._survey.fabrics:
             return
-        elif nodes := [remote.name for remote in remotes if self._used_sockets(remote, took_s)]:
+        elif nodes := tuple(remote.name for remote in remotes if self._used_sockets(remote, took_s)):
             fix = "Look for `NET/IB` and `NET/Plugin` in `logs --nccl`."
-            yield Finding("socket-fallback", "error", nodes, f"{what} ran over sockets, not RDMA.", fix)
+            yield Finding(f"{what} ran over sockets, not RDMA.", fix, id=SOCKET_FALLBACK, nodes=nodes)
         elif self._rails_gbps and (it.bus_gbps or 0) < _SHARE_OF_RAILS * self._rails_gbps:
             message = f"{what} reaches {it.bus_gbps:.4g} Gb/s, where a node's rails carry {self._rails_gbps:.4g}."
             severity = "error" if (it.bus_gbps or 0) < (min_gbps or 0) else "warning"
             fix = "Look for GDRDMA in `logs --nccl`; check NVLink, and the switches' uplinks."
-            yield Finding("all-reduce-slow", severity, [], message, fix, certain=False)
+            yield Finding(message, fix, id="all-reduce-slow", severity=severity, certain=False)
 
     def _used_sockets(self, remote: Remote, within_s: float) -> bool:
         try:
@@ -144,33 +145,35 @@ class AllReduces:
 
 @dataclass(frozen=True)
 class Row:
+    """Holds one row of the table that nccl-tests prints."""
+
     size: int
     time_us: float
     bus_gbps: float
 
 
-def find_nccl_tests() -> str | None:
-    return next(filter(None, map(shutil.which, _NAMES)), None) if shutil.which("srun") else None
+def run_nccl_tests(program: str, files: Mapping[str, str], gpus: int, limit_s: float) -> tuple[float, list[float]]:
+    """Return the bus bandwidth in Gb/s, and the times of small all-reduces in µs.
 
-
-def run_nccl_tests(
-    program: str, settings_files: Mapping[str, str], gpus: int, limit_s: float
-) -> tuple[float, list[float]]:
-    """The bus bandwidth in Gb/s, and the times of small all-reduces in µs."""
+    nccl-tests runs as a job step of its own, since its ranks find each other through MPI. `files` has each node's file
+    of settings.
+    """
     stated, failures = os.environ.get("SLURM_MPI_TYPE", "none"), []
     # Neither Slurm nor the program tells which of these it can really use.
     for mpi in ("pmix", "pmi2") if stated == "none" else (stated,):
         try:
-            return _run_with(mpi, program, settings_files, gpus, limit_s)
+            return _run_with(mpi, program, files, gpus, limit_s)
         except LaunchError as error:
             failures.append(f"with {mpi}, {error.problems[0].message}")
     raise LaunchError.of("; ".join(failures))
 
 
 def _run_with(mpi: str, program: str, files: Mapping[str, str], gpus: int, limit_s: float) -> tuple[float, list[float]]:
+    settings = [word for node_and_file in files.items() for word in node_and_file]
+    command = [*mpi_step(list(files), mpi), "sh", "-c", WITH_OWN_SETTINGS, "sh", *settings, "--", program]
+
     def rows_of(*options: object) -> list[Row]:
-        command = [*_srun(files, mpi), program, "-g", str(gpus), *map(str, options)]
-        ending = Tool(command, limit_s, _STEP_ENV).finish()
+        ending = Tool([*command, "-g", str(gpus), *map(str, options)], limit_s, _STEP_ENV).finish()
         if ending.code != 0:
             raise LaunchError.of(ending.last_words)
         return parse_nccl_tests(ending.text, len(files) * gpus)
@@ -184,7 +187,7 @@ def _run_with(mpi: str, program: str, files: Mapping[str, str], gpus: int, limit
 
 
 def parse_nccl_tests(text: str, ranks: int | None = None) -> list[Row]:
-    """The out-of-place figures. Releases differ in their columns, so the heading says where they are."""
+    """Return the out-of-place figures. Releases differ in their columns, so the heading says where they are."""
     if ranks and (ranks - 1) not in {int(it) for it in re.findall(r"^#\s+Rank\s+([0-9]{1,9}) ", text, re.MULTILINE)}:
         raise LaunchError.of("each node ran alone, so its figures say nothing of the fabric")
     if re.search(r"Out of bounds values : [1-9]", text):
@@ -201,10 +204,3 @@ def parse_nccl_tests(text: str, ranks: int | None = None) -> list[Row]:
     if not rows:
         raise LaunchError.of("it printed no figures")
     return rows
-
-
-def _srun(settings_files: Mapping[str, str], mpi: str) -> list[str]:
-    return [
-        *mpi_step(list(settings_files), mpi),
-        *("sh", "-c", WITH_OWN_SETTINGS, "sh", *(word for it in settings_files.items() for word in it), "--"),
-    ]

@@ -1,33 +1,31 @@
 """What has changed since an earlier result."""
 
-from __future__ import annotations
-
-import statistics
 from typing import Any
 
-from rdma_launch.fabric_test.result import Finding, Result
+from rdma_launch.fabric_test.result import Result, median_gbps
 from rdma_launch.fabric_test.search import Limits
+from rdma_launch.findings import Finding
 
 # By node and port.
 _Speeds = dict[tuple[str, str], float]
 
 
 def compare(earlier: Result, now: Result) -> dict[str, Any]:
-    """Across modes, such as RDMA against TCP, only the totals mean something."""
+    """Return what has changed, for `--compare`. Across modes, such as RDMA against TCP, only the totals are given."""
     before, after = _port_speeds(earlier), _port_speeds(now)
     share = Limits(None, now.on_hardware).share_of_others
 
     def far_below(lower: _Speeds, higher: _Speeds) -> list[dict[str, Any]]:
-        """The greatest change first."""
+        """List the ports that are far slower in `lower`, the greatest change first."""
         ports = [it for it in lower if earlier.mode == now.mode and lower[it] < share * higher.get(it, 0)]
         ports.sort(key=lambda it: lower[it] / higher[it])
         return [{"node": it[0], "port": it[1], "earlier_gbps": before[it], "gbps": after[it]} for it in ports]
 
-    buses = {it.nodes: it.bus_gbps for it in earlier.all_reduce}
+    buses = earlier.bus_gbps
     return {
         "earlier_mode": earlier.mode,
-        "earlier_median_gbps": median_gbps(earlier),
-        "median_gbps": median_gbps(now),
+        "earlier_median_gbps": median_gbps(earlier.links),
+        "median_gbps": median_gbps(now.links),
         "slower": far_below(after, before),
         "faster": far_below(before, after),
         "all_reduce": [
@@ -41,13 +39,8 @@ def compare(earlier: Result, now: Result) -> dict[str, Any]:
     }
 
 
-def median_gbps(result: Result) -> float | None:
-    speeds = [link.gbps for link in result.links if link.gbps is not None]
-    return statistics.median(speeds) if speeds else None
-
-
 def _port_speeds(result: Result) -> _Speeds:
-    """What each port can do both ways with its best partner: its other partners may be at fault."""
+    """Return what each port can do both ways with its best partner, since its other partners may be at fault."""
     best: dict[tuple[str, str], dict[str, float]] = {}
     for link in result.links:
         for way, port in (("out", (link.source, link.source_port)), ("in", (link.target, link.target_port))):

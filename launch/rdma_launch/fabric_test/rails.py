@@ -8,24 +8,24 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rdma_launch.errors import name_some
-from rdma_launch.fabric_test.result import FIXES, UNREACHABLE, Finding
+from rdma_launch.fabric_test.result import FIXES, UNREACHABLE
+from rdma_launch.findings import Finding
 
 
 @dataclass(frozen=True)
 class End:
-    """A node's port on a rail, or for TCP its interface."""
+    """Describes a node's port on a rail, or for TCP its interface."""
 
     name: str
     address: str | None = None
     mtu: int | None = None
     rate_gbps: float | None = None
-    roce: bool = False
     soft: bool = False
 
 
 @dataclass(frozen=True)
 class Offer:
-    """What a node has, in its job's environment."""
+    """Describes what a node has, in its job's environment."""
 
     interface: End
     ports: list[End] = field(default_factory=list)
@@ -36,6 +36,7 @@ class Offer:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Offer:
+        """Rebuild the offer that a worker sent."""
         ends = {"interface": End(**fields["interface"]), "ports": [End(**port) for port in fields["ports"]]}
         return cls(**{**fields, **ends})
 
@@ -44,12 +45,13 @@ Rail = dict[str, End]
 
 
 def line_up(offers: Mapping[str, Offer]) -> tuple[list[Rail], list[Finding]]:
-    """By name, so that a lost port shifts no other; by position where a node's names are its own."""
+    """Return the rails, and the lost ports. Ports go by name, or by position where a node's names are its own."""
     usual = _usual_ports(offers)
     rails: list[Rail] = [{} for _ in usual]
     findings = []
     for node, offer in offers.items():
         active = {port.name: port for port in offer.ports}
+        # By name, a lost port shifts no other.
         renamed = len(active) == len(usual) and not offer.inactive.keys() & set(usual)
         for rail, name in zip(rails, active if renamed else usual):
             if name in active:
@@ -60,26 +62,27 @@ def line_up(offers: Mapping[str, Offer]) -> tuple[list[Rail], list[Finding]]:
 
 
 def mtu_findings(rails: Sequence[Rail]) -> Iterator[Finding]:
-    """perftest agrees on the smaller MTU, and so would pass over this."""
+    """Yield each port whose MTU is not its rail's. perftest agrees on the smaller, and would pass over this."""
     for rail in rails:
         counts = collections.Counter(end.mtu for end in rail.values() if end.mtu)
         usual = max(counts, key=lambda mtu: (counts[mtu], mtu), default=None)
         for node, end in rail.items():
             if end.mtu and end.mtu != usual:
                 message = f"{end.name} has an MTU of {end.mtu}, and other nodes have {usual}."
-                yield Finding("mtu-differs", "warning", [node], message, "Give the whole rail one MTU.", end.name)
+                fix = "Give the whole rail one MTU."
+                yield Finding(message, fix, id="mtu-differs", severity="warning", nodes=(node,), port=end.name)
 
 
 def grouped(findings: Sequence[Finding], node_count: int) -> list[Finding]:
-    """One finding for the nodes that share a fault. A fault that all have is not theirs, and excludes none."""
+    """Return one finding for the nodes that share a fault. A fault that all have is not theirs, and blames none."""
     same: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
         same.setdefault((finding.id, finding.message), []).append(finding)
     result = []
     for first, *others in same.values():
-        nodes = [node for finding in (first, *others) for node in finding.nodes]
-        exclude = first.severity == "error" and len(nodes) < node_count
-        result.append(replace(first, nodes=nodes, message=f"{name_some(nodes)}: {first.message}", exclude=exclude))
+        nodes = tuple(node for finding in (first, *others) for node in finding.nodes)
+        blamed = nodes if first.is_error and len(nodes) < node_count else ()
+        result.append(replace(first, nodes=nodes, message=f"{name_some(nodes)}: {first.message}", blamed=blamed))
     return result
 
 
@@ -93,6 +96,7 @@ def _usual_ports(offers: Mapping[str, Offer]) -> tuple[str, ...]:
 
 def _lost_port(node: str, name: str, state: str | None) -> Finding:
     if state:
-        return Finding("port-down", "error", [node], f"{name} is {state}.", FIXES[UNREACHABLE], name)
+        return Finding(f"{name} is {state}.", FIXES[UNREACHABLE], id="port-down", nodes=(node,), port=name)
     fix = "Check that the card is seated and its driver loaded, or test nodes of one kind at a time."
-    return Finding("port-missing", "error", [node], f"{name} is missing or not in use; other nodes have it.", fix, name)
+    message = f"{name} is missing or not in use; other nodes have it."
+    return Finding(message, fix, id="port-missing", nodes=(node,), port=name)

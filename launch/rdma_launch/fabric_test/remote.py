@@ -17,17 +17,17 @@ _Answer = TypeVar("_Answer")
 
 
 class NoAnswer(Exception):
-    """The message names the node."""
+    """Says that a call to a worker failed, and names the node."""
 
 
 class Remote:
-    """For one thread at a time."""
+    """Stands for one node's worker. It serves one thread at a time."""
 
     def __init__(self, name: str, channel: Channel) -> None:
         self.name, self.channel = name, channel
 
     def call(self, verb: str, limit_s: float, **arguments: Any) -> Any:
-        """`limit_s` is the worker's own limit. One that overstays it by far is given up for good."""
+        """Call a method of the worker, whose own limit is `limit_s`. One that overstays by far is given up for good."""
         try:
             self.channel.limit_silence(2 * limit_s + 30)
             self.channel.send(verb, **arguments)
@@ -40,6 +40,7 @@ class Remote:
 
 
 def at_once(work: Callable[[_Item], _Answer], items: Iterable[_Item]) -> list[_Answer]:
+    """Do the work on all items in parallel, and return the answers in their order."""
     listed = list(items)
     with ThreadPoolExecutor(len(listed) or 1) as pool:
         return list(pool.map(work, listed))
@@ -64,7 +65,7 @@ def gather(address: tuple[str, int], secret: bytes, count: int) -> Iterator[dict
 
 
 def serve(worker: object, name: str, address: tuple[str, int], secret: bytes) -> None:
-    """Calls the worker's methods for the leader, until it hangs up."""
+    """Call the worker's methods for the leader, until it hangs up."""
     channel = _join(address, secret)
     if channel is None:
         print(f"cannot reach the test's leader at {address[0]}")

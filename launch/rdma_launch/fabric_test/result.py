@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import json
+import statistics
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rdma_launch.errors import InputError, refuse_newer_format
 from rdma_launch.fabric.facts import JOB_PORTS
-from rdma_launch.run.folder import RunFolder
-from rdma_launch.util.files import write_json
+from rdma_launch.findings import Finding
 
+FORMAT = 1
+FILE_NAME = "fabric-test.json"
+DEFAULT_MIN_GBPS = 100.0
+RDMA, TCP = "rdma", "tcp"
+# The fields of a finding that the file holds. In place of `blamed` it has `exclude`: jobs should keep off `nodes`.
+_REQUIRED = ("id", "severity", "nodes", "message", "fix")
+_STORED = (*_REQUIRED, "port", "certain")
+
+# What can be wrong with a link, how that shows, and what fixes it.
 SLOW, HIGH_LATENCY = "slow", "high-latency"
 UNREACHABLE, TCP_BLOCKED, PATH_MTU = "rail-unreachable", "tcp-blocked", "path-mtu"
 NO_ROCE, NO_RDMA, STALLS, NO_ANSWER = "udp-4791-blocked", "rdma-unreachable", "transfer-stalls", "no-answer"
-
 SYMPTOMS = {
     SLOW: "is slow",
     HIGH_LATENCY: "has a high latency",
@@ -39,14 +48,11 @@ FIXES = {
     NO_ANSWER: "See dmesg there: a tool may be stuck in the driver.",
 }
 
-FORMAT = 1
-FILE_NAME = "fabric-test.json"
-DEFAULT_MIN_GBPS = 100.0
-RDMA, TCP = "rdma", "tcp"
-
 
 @dataclass(frozen=True)
 class Request:
+    """Holds what the user asked of a fabric test."""
+
     tcp: bool = False
     full: bool = False
     scale: bool = False
@@ -62,7 +68,7 @@ class Request:
 
 @dataclass
 class Link:
-    """One direction of one pair, on one rail, in one round."""
+    """Holds the measurement of one direction of one pair, on one rail, in one round."""
 
     round: int
     source: str
@@ -79,21 +85,10 @@ class Link:
     rate_gbps: float | None = None
 
 
-@dataclass(frozen=True)
-class Finding:
-    id: str
-    severity: str
-    nodes: list[str]
-    message: str
-    fix: str
-    port: str | None = None
-    certain: bool = True
-    # Jobs should keep off `nodes`.
-    exclude: bool = False
-
-
 @dataclass
 class AllReduce:
+    """Holds the figures of one all-reduce, or why there are none."""
+
     nodes: int
     tool: str
     bus_gbps: float | None = None
@@ -105,6 +100,8 @@ class AllReduce:
 
 @dataclass
 class Result:
+    """Holds all that a fabric test measured and found."""
+
     mode: str
     nodes: list[str]
     soft_roce: bool = False
@@ -117,7 +114,12 @@ class Result:
 
     @property
     def exclude(self) -> list[str]:
-        return list(dict.fromkeys(node for finding in self.findings if finding.exclude for node in finding.nodes))
+        return list(dict.fromkeys(node for finding in self.findings for node in finding.blamed))
+
+    @property
+    def bus_gbps(self) -> dict[int, float | None]:
+        """Return the all-reduce's bus rate by its number of nodes."""
+        return {it.nodes: it.bus_gbps for it in self.all_reduce}
 
     @property
     def on_hardware(self) -> bool:
@@ -125,26 +127,36 @@ class Result:
 
     @property
     def ok(self) -> bool:
-        return not any(finding.severity == "error" for finding in self.findings)
+        return not any(finding.is_error for finding in self.findings)
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "ok": self.ok, "exclude": self.exclude, **asdict(self)}
+        """Return the result as fabric-test.json holds it."""
+        findings = [{**it.to_json(_STORED), "nodes": [*it.nodes], "exclude": bool(it.blamed)} for it in self.findings]
+        return {"format": FORMAT, "ok": self.ok, "exclude": self.exclude, **asdict(self), "findings": findings}
 
 
-def write_result(folder: RunFolder, result: Result) -> None:
-    write_json(folder.path / FILE_NAME, result.to_json())
+def median_gbps(links: Iterable[Link]) -> float | None:
+    """Return the median rate of the links that carried data."""
+    rates = [link.gbps for link in links if link.gbps is not None]
+    return statistics.median(rates) if rates else None
 
 
 def read_result(path: Path) -> Result:
-    """From fabric-test.json, or from what `--json` printed."""
+    """Read fabric-test.json, or what `--json` printed."""
     import pydantic  # Only the launcher reads results.
 
     fix = f"Give the run of a fabric test that has ended, or its {FILE_NAME}."
     try:
         document = json.loads(path.read_bytes())
         refuse_newer_format(document["format"], FORMAT, str(path))
-        return pydantic.TypeAdapter(Result).validate_python(document)
+        findings = [_finding_fields(it) for it in document.get("findings", ())]
+        return pydantic.TypeAdapter(Result).validate_python({**document, "findings": findings})
     except OSError as error:
         raise InputError.of(f"cannot read the result: {error.strerror}", fix, str(path)) from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError.of("this is not the result of a fabric test", fix, str(path)) from None
+
+
+def _finding_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    fields = {name: stored[name] for name in _STORED if name in _REQUIRED or name in stored}
+    return {**fields, "blamed": stored["nodes"] if stored.get("exclude") else ()}

@@ -1,4 +1,4 @@
-"""Which pairs to test on one rail, round by round. Measures nothing itself.
+"""Which pairs to test on one rail, round by round, and how fast a link must be to pass. Measures nothing itself.
 
 A survey tests every node once, or with `full` every pair. A node is good once it has passed with anyone. Up to three
 more rounds pair each other node with good ones, and repeat the pairs that failed between two good nodes.
@@ -28,6 +28,8 @@ _ALWAYS_FULL_UP_TO = 4
 
 @dataclass(frozen=True)
 class Limits:
+    """Holds what is asked of links before any is measured."""
+
     min_gbps: float | None
     # TCP and Soft-RoCE run on the CPU, so they vary far more than cards do, and a port's rate says nothing of them.
     hardware: bool
@@ -36,16 +38,14 @@ class Limits:
     def share_of_others(self) -> float:
         return 0.8 if self.hardware else 0.5
 
-    @property
-    def latency_slack_us(self) -> float:
-        return 5 if self.hardware else 20_000
-
 
 class Thresholds:
-    """A limit that most links miss tells of no node, so it is reported once and judges no link."""
+    """Judges links by the site's threshold, their ports' rate, and `pairs`, which were measured under equal load.
+
+    A limit that most links miss tells of no node, so it is reported once and judges no link.
+    """
 
     def __init__(self, limits: Limits, pairs: Iterable[Sequence[Link]]) -> None:
-        """`pairs` were measured under equal load; each is its two directions."""
         self.limits = limits
         working = [pair for pair in pairs if all(link.gbps is not None for link in pair)]
         slower = [min(pair, key=lambda link: link.gbps or 0) for pair in working]
@@ -63,15 +63,14 @@ class Thresholds:
         return self.limits.hardware and self.usual_share is not None and self.usual_share < _SHARE_OF_RATE
 
     def mark(self, link: Link) -> None:
+        """Give the link a problem if it is slow, or has a high latency."""
         if link.problem or link.gbps is None:
             return
+        slack_us = 5 if self.limits.hardware else 20_000
         if expected := self._missed(link.gbps, link.rate_gbps):
             link.problem, link.detail = SLOW, f"{link.gbps:.4g} Gb/s, where {expected}"
-        elif (usual := self.usual_latency_us) and (link.latency_us or 0) > self._most_latency_us(usual):
+        elif (usual := self.usual_latency_us) and (link.latency_us or 0) > _LATENCY_FACTOR * usual + slack_us:
             link.problem, link.detail = HIGH_LATENCY, f"{link.latency_us:.4g} µs, where others have {usual:.4g}"
-
-    def _most_latency_us(self, usual: float) -> float:
-        return _LATENCY_FACTOR * usual + self.limits.latency_slack_us
 
     def _missed(self, gbps: float, rate_gbps: float | None) -> str | None:
         if gbps < self.limits.share_of_others * (self.usual_gbps or 0):
@@ -84,11 +83,12 @@ class Thresholds:
 
 
 def _upper_quartile(values: list[float]) -> float | None:
-    """One bad node in three spoils more than half of the pairs, so the median will not do."""
+    """Return the upper quartile. One bad node in three spoils over half of the pairs, so the median will not do."""
     return sorted(values)[math.ceil(0.75 * (len(values) - 1))] if values else None
 
 
 def survey_rounds(nodes: Sequence[str], full: bool) -> list[list[Pair]]:
+    """Return the rounds that test every node once, or with `full` every pair."""
     if full or len(nodes) <= _ALWAYS_FULL_UP_TO:
         return _all_pairs(nodes)
     # Neighbours by name often share a leaf switch, so their traffic would never test the spine.
@@ -97,8 +97,8 @@ def survey_rounds(nodes: Sequence[str], full: bool) -> list[list[Pair]]:
 
 
 def _all_pairs(nodes: Sequence[str]) -> list[list[Pair]]:
-    """As a tournament does it: one seat stays, and the others move round."""
-    seats = [*nodes, *[""] * (len(nodes) % 2)]
+    """Pair all nodes as a tournament does: one seat stays, and the others move round."""
+    seats = [*nodes, ""] if len(nodes) % 2 else [*nodes]
     rounds = []
     for _ in range(len(seats) - 1):
         facing = zip(seats[: len(seats) // 2], reversed(seats))
@@ -108,6 +108,8 @@ def _all_pairs(nodes: Sequence[str]) -> list[list[Pair]]:
 
 
 class Search:
+    """Chooses one rail's pairs, from the results so far."""
+
     def __init__(self, nodes: Sequence[str], full: bool, limits: Limits) -> None:
         self.nodes, self._limits = list(nodes), limits
         self._survey = survey_rounds(nodes, full)
@@ -115,16 +117,16 @@ class Search:
         self._rounds = 0
         # For each node and partner: the tests of that pair, each with its two directions.
         self.tests: dict[str, dict[str, list[Sequence[Link]]]] = {node: {} for node in nodes}
-        self.bar = Thresholds(limits, [])
+        self.thresholds = Thresholds(limits, [])
 
     def next_pairs(self) -> list[Pair]:
-        """No node is in two of them. None when the search is over."""
+        """Return the next round's pairs, of which no two share a node. There are none once the search is over."""
         if self._rounds < len(self._survey):
             return self._survey[self._rounds]
         return list(self._retests()) if self._rounds < self.most_rounds else []
 
     def add_round(self, results: Sequence[Sequence[Link]]) -> None:
-        """For each of the round's pairs, both directions."""
+        """Take both directions of each of the round's pairs, and judge them once the survey is complete."""
         for links in results:
             one, other = links[0].source, links[0].target
             self.tests[other][one] = self.tests[one].setdefault(other, [])
@@ -132,30 +134,34 @@ class Search:
         self._rounds += 1
         if self._rounds == len(self._survey):
             results = [test for one, other in self.pairs() for test in self.tests[one][other]]
-            self.bar = Thresholds(self._limits, results)
+            self.thresholds = Thresholds(self._limits, results)
         if self._rounds >= len(self._survey):
             for links in results:
                 for link in links:
-                    self.bar.mark(link)
+                    self.thresholds.mark(link)
 
     def pairs(self) -> list[Pair]:
+        """List each pair that has been tested, once."""
         return [(one, other) for one in self.nodes for other in self.tests[one] if one < other]
 
     def passed(self, one: str, other: str) -> bool:
+        """Say whether any test of the pair had no problem."""
         return any(not any(link.problem for link in test) for test in self.tests[one][other])
 
     def good_nodes(self) -> set[str]:
+        """Return the nodes that have passed with some partner."""
         return {node for node in self.nodes if any(self.passed(node, other) for other in self.tests[node])}
 
     def failing_links(self, good: set[str]) -> list[Pair]:
+        """List the pairs of good nodes that have never passed."""
         return [pair for pair in self.pairs() if good.issuperset(pair) and not self.passed(*pair)]
 
     def _retests(self) -> Iterator[Pair]:
         good = self.good_nodes()
         doubtful = sorted(self.failing_links(good), key=lambda pair: len(self.tests[pair[0]][pair[1]]))
         bad_links = collections.Counter(node for pair in doubtful for node in pair)
-        witnesses = {node: len(good.intersection(self.tests[node])) for node in self.nodes if node not in good}
-        suspects = sorted((node for node in witnesses if witnesses[node] < ENOUGH_FAILURES), key=witnesses.__getitem__)
+        good_met = {node: len(good.intersection(self.tests[node])) for node in self.nodes if node not in good}
+        suspects = sorted((node for node in good_met if good_met[node] < ENOUGH_FAILURES), key=good_met.__getitem__)
         # One pass may be luck, so an end of a bad link meets a further partner before the link is blamed.
         unproven = [it for it, bad in bad_links.items() if bad < ENOUGH_FAILURES and len(self.tests[it]) - bad < 2]
         # The best partners come first: good, and not needed for a link of their own.
@@ -170,7 +176,8 @@ class Search:
                 yield one, other
 
     def _partner(self, node: str, free: dict[str, None], again: bool) -> str | None:
-        """A new one; failing that, with `again`, one to try a second time."""
+        """Return a new partner; failing that, with `again`, one to try a second time."""
         tried = self.tests[node]
         others = [other for other in free if other != node]
-        return next((it for times in range(1 + again) for it in others if len(tried.get(it, ())) == times), None)
+        counts = (0, 1) if again else (0,)
+        return next((it for times in counts for it in others if len(tried.get(it, ())) == times), None)

@@ -11,8 +11,9 @@ from rdma_launch.fabric.assess import NO_FABRIC
 from rdma_launch.fabric.facts import INFINIBAND, ROCE
 from rdma_launch.fabric_test.rails import Offer, Rail, grouped, line_up, mtu_findings
 from rdma_launch.fabric_test.remote import NoAnswer, Remote, at_once
-from rdma_launch.fabric_test.result import FIXES, NO_ANSWER, Finding, Request
+from rdma_launch.fabric_test.result import FIXES, NO_ANSWER, Request
 from rdma_launch.fabric_test.tool import BANDWIDTH, NOT_FOUND, Ending
+from rdma_launch.findings import OF_A_NODE, Finding
 from rdma_launch.run.folder import FABRIC_REPORT
 from rdma_launch.util.files import natural_order
 
@@ -20,8 +21,9 @@ _ABOUT_A_LOST_PORT = ("port-down", "port-no-subnet-manager", "hca-missing")
 
 
 class Survey:
+    """Holds the nodes' offers, rails and own faults. `logs` is the attempt's folder, which has each node's probe."""
+
     def __init__(self, request: Request, remotes: Mapping[str, Remote], logs: Path) -> None:
-        """`logs` is the attempt's folder, where the supervisor has left each node's probe."""
         self._request, self._remotes = request, remotes
         self._probes = {it.parent.name: json.loads(it.read_bytes()) for it in logs.glob(f"*/{FABRIC_REPORT}")}
         self.nodes = sorted({*self._probes, *remotes}, key=natural_order)
@@ -57,8 +59,7 @@ class Survey:
             return None
 
     def _no_answer(self, node: str, error: NoAnswer) -> None:
-        fix = FIXES[NO_ANSWER]
-        self._faults.append(Finding(NO_ANSWER, "error", [node], f"could not be tested ({error}).", fix))
+        self._faults.append(Finding(f"could not be tested ({error}).", FIXES[NO_ANSWER], id=NO_ANSWER, nodes=(node,)))
 
     def _try_ports(self, node: str) -> None:
         for rail in (rail for rail in self.rails if node in rail):
@@ -79,18 +80,19 @@ class Survey:
             elif gpu:
                 message = f"{port} works from host memory, but not from the GPU's ({gpu.last_words})."
                 fix = "Load nvidia-peermem, turn PCIe ACS off, and set the IOMMU to pass-through."
-                self._faults.append(Finding("gpudirect-failed", "error", [node], message, fix, port))
+                self._faults.append(Finding(message, fix, id="gpudirect-failed", nodes=(node,), port=port))
 
     def _note_host_memory(self) -> None:
         if any(offer.gpus for offer in self.offers.values()) and not self.on_gpu:
             message = "Links are measured from host memory, not from the GPUs'."
             fix = "That takes GPUDirect RDMA, and a perftest that was built with CUDA."
-            self._notes.append(Finding("host-memory", "info", [], message, fix))
+            self._notes.append(Finding(message, fix, id="host-memory", severity="info"))
 
     def _note_why_tcp(self) -> None:
         if self.fabrics:
             message = f"perftest cannot drive {', '.join(sorted(self.fabrics))}, so links are measured over TCP."
-            self._notes.append(Finding("other-fabric", "info", [], message, "Judge the fabric by the all-reduce."))
+            fix = "Judge the fabric by the all-reduce."
+            self._notes.append(Finding(message, fix, id="other-fabric", severity="info"))
 
     def _of_the_probe(self) -> Iterator[Finding]:
         named = {(it.nodes[0], it.port.rpartition(":")[0]) for it in self._faults if it.port}
@@ -98,13 +100,13 @@ class Survey:
             for found in probe["findings"]:
                 repeated = found["id"] in _ABOUT_A_LOST_PORT and (node, found["message"].partition(":")[0]) in named
                 if found["severity"] != "info" and not repeated:
-                    yield Finding(found["id"], found["severity"], [node], found["message"], found["fix"])
+                    yield Finding(**{name: found[name] for name in OF_A_NODE}, nodes=(node,))
 
 
 def _unusable(node: str, port: str, ending: Ending) -> Finding:
     if ending.code == NOT_FOUND:
         fix = "Install perftest, or load it in the job's `setup`. --tcp needs no tool."
-        return Finding("tool-missing", "error", [node], f"{ending.last_words}.", fix)
+        return Finding(f"{ending.last_words}.", fix, id="tool-missing", nodes=(node,))
     fix = MEMLOCK_FIX if "allocate MR" in ending.text else "See ibv_devinfo and dmesg there."
     message = f"{BANDWIDTH} fails even from {port} to itself ({ending.last_words})."
-    return Finding("port-unusable", "error", [node], message, fix, port)
+    return Finding(message, fix, id="port-unusable", nodes=(node,), port=port)

@@ -1,4 +1,4 @@
-"""A program with a time limit."""
+"""What measures a link on a node: any program with a time limit, perftest, and a TCP test that needs no program."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _AFTERMATH = re.compile(
 
 BANDWIDTH, LATENCY = "ib_write_bw", "ib_write_lat"
 # We number the GPUs by their place on the bus.
-_ENV = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+_PERFTEST_ENV = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 # One stream is bound by one core.
 _STREAMS = 4
@@ -49,6 +49,8 @@ _TOKEN_BYTES = 16
 
 @dataclass(frozen=True)
 class Ending:
+    """Holds a tool's exit code and its output."""
+
     # None when it had to be killed.
     code: int | None
     text: str
@@ -63,6 +65,8 @@ class Ending:
 
 
 class Tool:
+    """Runs a program in the background, with a time limit."""
+
     def __init__(self, command: Sequence[str], limit_s: float, env: Mapping[str, str] | None = None) -> None:
         self._deadline = time.monotonic() + limit_s
         # A file, since a pipe would block the tool when full, and us while a stuck process holds it.
@@ -85,6 +89,7 @@ class Tool:
         return self._process is not None and self._process.poll() is None and time.monotonic() < self._deadline
 
     def finish(self, within_s: float | None = None) -> Ending:
+        """Wait for the program until its limit, or for `within_s`, and then kill it."""
         left = self._deadline - time.monotonic() if within_s is None else within_s
         code = _wait(self._process, left) if self._process else NOT_FOUND
         with self._output as output:
@@ -105,6 +110,8 @@ def _wait(process: subprocess.Popen[bytes], seconds: float) -> int | None:
 
 
 class VerbsTools:
+    """Runs perftest on one node's ports, set up as NCCL would use them in this environment."""
+
     def __init__(self, facts: NodeFacts, variables: Mapping[str, str], limit_s: float) -> None:
         self._facts, self._variables, self._limit_s = facts, variables, limit_s
         self._ports = {port.name: port for port in facts.ports}
@@ -117,28 +124,31 @@ class VerbsTools:
 
     @property
     def can_use_gpus(self) -> bool:
-        """A build lists only the options that it supports. With no peer-memory module, plain CUDA cannot register."""
+        """Say whether this build has the option. With no peer-memory module, plain CUDA cannot register."""
         option = "--use_cuda_dmabuf" if self._facts.gpudirect == "DMA-BUF" else "--use_cuda"
         return bool(self._gpus and self._facts.gpudirect) and option in self._help
 
     def listen(self, tool: str, port: str, seconds: float, on_gpu: bool) -> int | Ending:
-        """The server's TCP port, or how it failed."""
+        """Start a server. Return its TCP port, or how it failed."""
         tcp_port = perftest.free_port()
-        self._server = Tool(self._command(tool, port, tcp_port, seconds, on_gpu), self._limit_s + seconds, _ENV)
+        command = self._command(tool, port, tcp_port, seconds, on_gpu)
+        self._server = Tool(command, self._limit_s + seconds, _PERFTEST_ENV)
         while self._server.running and not perftest.listens(tcp_port):
             time.sleep(0.05)
         return tcp_port if self._server.running else self.stop_listening()
 
     def stop_listening(self) -> Ending:
+        """End the server, if there is one."""
         server, self._server = self._server, None
         return server.finish(within_s=1) if server else Ending(0, "")
 
     def call(self, tool: str, port: str, seconds: float, on_gpu: bool, address: str, tcp_port: int) -> Ending:
+        """Run a client against the server at that address."""
         command = [*self._command(tool, port, tcp_port, seconds, on_gpu), address]
-        return Tool(command, self._limit_s + seconds, _ENV).finish()
+        return Tool(command, self._limit_s + seconds, _PERFTEST_ENV).finish()
 
     def try_alone(self, port: str, on_gpu: bool) -> Ending:
-        """From a port to itself, so that a failure is this node's own."""
+        """Test from a port to itself, so that a failure is this node's own."""
         tcp_port = self.listen(BANDWIDTH, port, 0, on_gpu)
         if isinstance(tcp_port, Ending):
             return tcp_port
@@ -162,8 +172,8 @@ class VerbsTools:
 
     def _gpu_options(self, port: Port) -> list[str]:
         nearest = min(self._gpus, key=lambda gpu: distance(port.pci, gpu.pci))
-        dmabuf = self._facts.gpudirect == "DMA-BUF"
-        return [f"--use_cuda={self._gpus.index(nearest)}", *["--use_cuda_dmabuf"] * dmabuf]
+        dmabuf = ["--use_cuda_dmabuf"] if self._facts.gpudirect == "DMA-BUF" else []
+        return [f"--use_cuda={self._gpus.index(nearest)}", *dmabuf]
 
 
 class TcpSource:
@@ -195,7 +205,7 @@ class TcpSource:
 
 
 def tcp_latency_us(address: tuple[str, int], token: bytes, limit_s: float) -> float:
-    """The median, one way."""
+    """Return the median time of one way to a `TcpSource`."""
     with _connect(address, token + _ECHO, limit_s) as connection:
         times: list[float] = []
         while len(times) < 3 or (len(times) < _MOST_ECHOES and sum(times) < _ECHO_TIME_S):
@@ -207,7 +217,7 @@ def tcp_latency_us(address: tuple[str, int], token: bytes, limit_s: float) -> fl
 
 
 def tcp_bandwidth_gbps(address: tuple[str, int], token: bytes, seconds: float, limit_s: float) -> float:
-    """As received here."""
+    """Return the rate at which data from a `TcpSource` arrives here."""
 
     def drain(connection: socket.socket) -> int:
         buffer, received = bytearray(len(_BLOCK)), 0

@@ -16,6 +16,7 @@ from rdma_launch.kit import print_result
 
 
 def main() -> None:
+    """Time small and large all-reduces, and print the figures for the worker."""
     gpu = os.environ["LOCAL_RANK"]
     device = torch.device(f"cuda:{gpu}" if gpu else "cpu")
     if gpu:
