@@ -37,7 +37,7 @@ def node_names(count: int) -> list[str]:
 
 
 def logged_steps(count: int, slowness: float = 1, best: float = 0.8) -> Iterator[dict[str, Any]]:
-    """As VERL's `file` logger has them."""
+    """Yield each step's metrics, as VERL's `file` logger has them."""
     chance = random.Random(count)
     unread = {f"made_up/figure_number_{index}": chance.random() for index in range(_UNREAD_FIGURES)}
     for step in range(1, count + 1):
@@ -65,7 +65,7 @@ def write_steps(folder: RunFolder, logged: Iterable[dict[str, Any]], second_atte
 def made_up_run(
     path: Path, steps: int = 50, nodes: int = 2, rails: int = 2, used: str = "rdma", seconds: int = 600, **plan: Any
 ) -> RunFolder:
-    """A VERL run that has completed."""
+    """Make the folder of a VERL run that has completed."""
     folder, names = RunFolder(path), node_names(nodes)
     ports = [Port(f"mlx5_{index}", 1, INFINIBAND, "ACTIVE", rate_gbps=RATE_GBPS) for index in range(rails)]
     probe = assess(NodeFacts(ports=ports * (used == "rdma")), Site())
@@ -105,7 +105,7 @@ def made_up_run(
 def made_up_fabric_test(
     path: Path, nodes: int, rails: int = 2, shifts: Sequence[int] = (1, 2), **result: Any
 ) -> RunFolder:
-    """Each node sends to those that lie `shifts` further on. The third node's first rail is slow."""
+    """Make a test where each node sends to those `shifts` further on. The third node's first rail is slow."""
     folder, names, chance = RunFolder(path), node_names(nodes), random.Random(nodes)
     write_json(folder.record, {**new_record(path.name, "require"), "state": "completed", "submitted_at": at(0)})
     links = []
@@ -131,7 +131,7 @@ def made_up_fabric_test(
 
 
 def _write_traffic(folder: RunFolder, names: Sequence[str], kind: str, rate_gbps: float, seconds: int) -> None:
-    """As often as the agents report."""
+    """Make up the links' traffic, as often as the agents report it."""
     chance, end = random.Random(seconds), 0
     with open(folder.attempt(1) / TRAFFIC_LOG, "w") as file:
         while end < seconds:

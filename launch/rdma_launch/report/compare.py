@@ -1,7 +1,5 @@
 """Two runs side by side: which is faster, and what else differs between them."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -9,9 +7,10 @@ from typing import NamedTuple
 from rdma_launch.fabric.settings import NETWORK_PREFIXES
 from rdma_launch.report import words
 from rdma_launch.report.run import Run
-from rdma_launch.report.steps import OTHER_STAGE, STAGES
+from rdma_launch.report.steps import OTHER_STAGE
 from rdma_launch.report.summary import Verdict
 from rdma_launch.run.metrics import NCCL_TIME
+from rdma_launch.verl.metrics import STAGES
 
 # Within this, two medians are called the same.
 _SAME = 1.03
@@ -23,6 +22,8 @@ _ECHOES = ("trainer.experiment_name", "trainer.default_local_dir", "hydra.run.di
 
 
 class Row(NamedTuple):
+    """Holds one figure or setting of both sides, as text."""
+
     name: str
     first: str
     second: str
@@ -30,16 +31,18 @@ class Row(NamedTuple):
 
 
 def figure_row(name: str, first: float | None, second: float | None, text: Callable[[float | None], str]) -> Row:
+    """Return a row of two figures, with the second's ratio to the first if both are positive."""
     ratio = f"{words.number(second / first)}\N{MULTIPLICATION SIGN}" if first and second and first > 0 < second else ""
     return Row(name, text(first), text(second), ratio)
 
 
 def known(rows: list[Row]) -> list[Row]:
+    """Drop the rows that neither side has a value for."""
     return [row for row in rows if {row.first, row.second} != {words.MISSING}]
 
 
 def race(networks: tuple[str, str], first_s: float, second_s: float) -> str:
-    """Who is faster. A figure never stands without the network that gave it."""
+    """Say which side is faster. A figure never stands without the network that gave it."""
     names = [f"{side} ({it})" if it in _NETWORKS else side for side, it in zip("AB", networks, strict=True)]
     ratio = max(first_s / second_s, second_s / first_s)
     if ratio <= _SAME:
@@ -54,6 +57,7 @@ def setbacks(first: str | None, second: str | None) -> str:
 
 
 def comparison(first: Run, second: Run) -> Verdict:
+    """Say which run is faster, and what makes the comparison unfair."""
     runs = (first, second)
     medians = [run.steps.median("step_time_s") for run in runs]
     remarks = []
@@ -80,6 +84,8 @@ def comparison(first: Run, second: Run) -> Verdict:
 
 
 def figures(first: Run, second: Run) -> list[Row]:
+    """Return the two runs' main figures."""
+
     def row(name: str, of: Callable[[Run], float | None], text: Callable[[float | None], str] = words.duration) -> Row:
         return figure_row(name, of(first), of(second), text)
 
@@ -107,12 +113,14 @@ def figures(first: Run, second: Run) -> list[Row]:
 
 
 def stage_figures(first: Run, second: Run) -> list[Row]:
+    """Return the mean time of each stage of a step, in both runs."""
     ours, theirs = first.steps.stage_means, second.steps.stage_means
     names = (*STAGES.values(), OTHER_STAGE)
     return known([figure_row(name, ours.get(name), theirs.get(name), words.duration) for name in names])
 
 
 def differing_settings(first: Run, second: Run) -> list[Row]:
+    """Return the settings in which the runs differ, but for those that only repeat another."""
     ours, theirs = _values(first), _values(second)
     rows = [Row(name, ours.get(name, words.MISSING), theirs.get(name, words.MISSING)) for name in {**ours, **theirs}]
     return [row for row in rows if row.first != row.second and row.name not in _ECHOES]
@@ -128,7 +136,7 @@ def _final(run: Run, goal: str) -> str:
 
 
 def _ran_through(run: Run) -> bool:
-    """Only then is its run time that of its work: a retry repeats some, and an early end leaves some out."""
+    """Say whether the run's time is that of its work: a retry repeats some, and an early end leaves some out."""
     return run.status["state"] == "completed" and len(run.status["attempts"]) == 1
 
 

@@ -1,22 +1,23 @@
 """What each node of an attempt reported. Nodes that agree share a row, so a thousand fit on a page."""
 
-from __future__ import annotations
-
 import collections
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from rdma_launch.findings import Finding
+from rdma_launch.protocol import NodeSummary
 from rdma_launch.run.folder import FABRIC_REPORT, PROOF_REPORT
-from rdma_launch.run.record import Record
+from rdma_launch.run.record import AttemptRecord
 from rdma_launch.util.files import read_object
+from rdma_launch.verl.reasons import Setting
 
-_Row = TypeVar("_Row")
 _TRAFFIC = ("sent_bytes", "received_bytes", "sent_packets", "received_packets")
 
 
 class Proof(NamedTuple):
+    """Holds what a node's own processes showed of its network."""
+
     shows: str | None  # rdma, tcp, or None when the node's processes showed nothing
     fabric: str | None
     rails: tuple[str, ...]
@@ -30,19 +31,9 @@ class Proof(NamedTuple):
     weight_sync: tuple[tuple[str, str], ...]
 
 
-class Setting(NamedTuple):
-    name: str
-    value: str
-    reason: str
-
-
-class ProbeFinding(NamedTuple):
-    severity: str
-    message: str
-    fix: str
-
-
 class PortTrouble(NamedTuple):
+    """Describes a port that counted errors or went down."""
+
     node: str
     port: str
     state: str
@@ -51,47 +42,43 @@ class PortTrouble(NamedTuple):
 
 @dataclass
 class Nodes:
+    """Holds the reports of an attempt's nodes, grouped by what they say."""
+
     names: list[str] = field(default_factory=list)
     # Each with the nodes that have it.
     proofs: dict[Proof, list[str]] = field(default_factory=dict)
     settings: dict[Setting, list[str]] = field(default_factory=dict)
-    findings: dict[ProbeFinding, list[str]] = field(default_factory=dict)
+    findings: dict[Finding, list[str]] = field(default_factory=dict)
     # For each port's name, summed over the nodes.
     totals: dict[str, collections.Counter[str]] = field(default_factory=dict)
     troubles: list[PortTrouble] = field(default_factory=list)
 
     @property
     def proofs_by_rarity(self) -> list[tuple[Proof, list[str]]]:
-        """The odd ones out come first."""
+        """List the proofs with their nodes, the odd ones out first."""
         return sorted(self.proofs.items(), key=lambda group: (group[0].shows == "rdma", len(group[1])))
 
     @property
     def soft_roce(self) -> bool:
-        """Only its driver counts packets and no bytes. Before the counters are in, its usual names tell."""
+        """Say whether the ports are Soft-RoCE, which counts packets and no bytes. Without counts, names tell."""
         counted = any("sent_packets" in it and "sent_bytes" not in it for it in self.totals.values())
         return counted or any(rail.startswith("rxe") for proof in self.proofs for rail in proof.rails)
 
 
-def read_nodes(attempt: Record, folder: Path) -> Nodes:
+def read_nodes(attempt: AttemptRecord, folder: Path) -> Nodes:
+    """Read each node's probe and proof from the attempt's folder."""
     summaries = attempt.get("nodes", {})
-    probes = {node: read_object(folder / node / FABRIC_REPORT) for node in summaries}
-    details = {node: read_object(folder / node / PROOF_REPORT) for node in summaries}
     nodes = Nodes(list(summaries))
-    nodes.proofs = _grouped((node, _proof(summaries[node], details[node])) for node in summaries)
-    nodes.settings = _grouped(
-        (node, Setting(name, setting["value"], setting["reason"]))
-        for node, probe in probes.items()
-        for name, setting in probe.get("settings", {}).items()
-    )
-    nodes.findings = _grouped(
-        (node, ProbeFinding(finding["severity"], finding["message"], finding["fix"]))
-        for node, probe in probes.items()
-        for finding in probe.get("findings", [])
-        # One node needs no fabric.
-        if len(summaries) > 1 and finding["severity"] != "info"
-    )
-    for node, detail in details.items():
-        for port, end in detail.get("ports", {}).items():
+    for node, summary in summaries.items():
+        probe, details = read_object(folder / node / FABRIC_REPORT), read_object(folder / node / PROOF_REPORT)
+        nodes.proofs.setdefault(_proof(summary, details), []).append(node)
+        for name, setting in probe.get("settings", {}).items():
+            nodes.settings.setdefault(Setting(name, setting["value"], setting["reason"]), []).append(node)
+        for it in probe.get("findings", []):
+            # One node needs no fabric.
+            if len(summaries) > 1 and it["severity"] != "info":
+                nodes.findings.setdefault(Finding(it["message"], it["fix"], severity=it["severity"]), []).append(node)
+        for port, end in details.get("ports", {}).items():
             moved = end["counters"]
             nodes.totals.setdefault(port, collections.Counter()).update({k: moved[k] for k in _TRAFFIC if k in moved})
             errors = {name: count for name, count in moved.items() if name not in _TRAFFIC and count > 0}
@@ -101,7 +88,7 @@ def read_nodes(attempt: Record, folder: Path) -> Nodes:
     return nodes
 
 
-def _proof(summary: Record, details: dict[str, Any]) -> Proof:
+def _proof(summary: NodeSummary, details: dict[str, Any]) -> Proof:
     proof = summary.get("proof", {})
     seen = {rank.get("transport") for rank in details.get("ranks", {}).values()}
     seen.update(proof.get("weight_sync", {}).values())
@@ -120,10 +107,3 @@ def _proof(summary: Record, details: dict[str, Any]) -> Proof:
         queue_pairs=proof.get("queue_pairs", 0),
         weight_sync=tuple(proof.get("weight_sync", {}).items()),
     )
-
-
-def _grouped(pairs: Iterable[tuple[str, _Row]]) -> dict[_Row, list[str]]:
-    groups: dict[_Row, list[str]] = {}
-    for node, row in pairs:
-        groups.setdefault(row, []).append(node)
-    return groups

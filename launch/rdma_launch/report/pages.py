@@ -1,7 +1,5 @@
 """The three kinds of page: runs, fabric tests, a sweep. Each comes with its verdict, and figures for `--json`."""
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Sequence
@@ -14,7 +12,7 @@ from markupsafe import Markup
 from rdma_launch import __version__
 from rdma_launch.errors import InputError
 from rdma_launch.report import compare, fabric, run_plots, summary, words
-from rdma_launch.report.fabric import FabricTest, heat_legend, heat_maps, scaling_plots
+from rdma_launch.report.fabric import FabricTest
 from rdma_launch.report.plots import COLOURS, GREY
 from rdma_launch.report.run import Run
 from rdma_launch.report.summary import Verdict
@@ -23,7 +21,6 @@ from rdma_launch.run.record import now
 from rdma_launch.run.secrets import redactor_for
 from rdma_launch.run.status import statuses
 from rdma_launch.run.sweep import Sweep, short_keys
-from rdma_launch.util.secrets import Redactor
 
 MOST_CURVES = 100
 
@@ -33,17 +30,20 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Page:
+    """Holds a finished page, with its verdict and each run's figures."""
+
     html: bytes
     kind: str
-    summary: Verdict
+    verdict: Verdict
     runs: list[dict[str, Any]]
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `report --json` prints."""
         return {"kind": self.kind, "bytes": len(self.html), "verdict": asdict(self.verdict), "runs": self.runs}
 
 
 def page_of(folders: Sequence[RunFolder]) -> Page:
-    """Of one run or fabric test, or of two of a kind."""
+    """Make the page of one run or fabric test, or of two of a kind."""
     sides = ["A: ", "B: "] if len(folders) > 1 else [""]
     found = zip(sides, folders, statuses(folders), strict=True)
     runs = [Run(folder, status, f"{side}{status['name']}") for side, folder, status in found]
@@ -54,10 +54,12 @@ def page_of(folders: Sequence[RunFolder]) -> Page:
 
 
 def sweep_page(sweep: Sweep) -> Page:
+    """Make the page of a sweep, with its points ranked by their reward or loss."""
     points = {point.folder: point for point in sweep.points}
     found = zip(sweep.points, statuses(sweep.folders), strict=True)
-    runs = ranked([Run(point.folder, status, point.label) for point, status in found])
-    whole, colours = sweep_verdict(runs), colours_of(runs)
+    runs = _ranked([Run(point.folder, status, point.label) for point, status in found])
+    # The eye tells only so many colours apart.
+    whole, colours = _sweep_verdict(runs), [*COLOURS, *[GREY] * len(runs)][: len(runs)]
     keys = list(sweep.points[0].values)
     html = _render(
         "sweep.html",
@@ -108,9 +110,9 @@ def _fabric_page(runs: Sequence[Run], tests: Sequence[FabricTest]) -> Page:
         verdicts=verdicts,
         tiles=fabric.fabric_tiles(tests[0]),
         figures=fabric.fabric_figures(*tests) if len(tests) > 1 else [],
-        heat_maps=[heat_maps(test, top_gbps) for test in tests],
-        heat_legend=heat_legend(top_gbps),
-        scaling=scaling_plots(tests),
+        heat_maps=[fabric.heat_maps(test, top_gbps) for test in tests],
+        heat_legend=fabric.heat_legend(top_gbps),
+        scaling=fabric.scaling_plots(tests),
         gbps=fabric.gbps,
     )
     figures = [
@@ -118,11 +120,6 @@ def _fabric_page(runs: Sequence[Run], tests: Sequence[FabricTest]) -> Page:
         for run, it in zip(runs, tests, strict=True)
     ]
     return Page(html, "fabric-test", whole, figures)
-
-
-def _render(template: str, runs: Sequence[Run], whole: Verdict, **context: Any) -> bytes:
-    shared = {"runs": runs, "verdict": whole, "colours": COLOURS, "SOFT_ROCE": summary.SOFT_ROCE}
-    return render(template, redactor_for(*(run.folder for run in runs)), **{**shared, **context})
 
 
 def _identity(run: Run) -> dict[str, Any]:
@@ -146,8 +143,8 @@ def _figures(run: Run) -> dict[str, Any]:
     }
 
 
-def ranked(runs: Sequence[Run]) -> list[Run]:
-    """The best first, then those that ended early. Those without a final figure keep their order, at the end."""
+def _ranked(runs: Sequence[Run]) -> list[Run]:
+    """Sort the best first, then those that ended early. Those without a final figure keep their order, at the end."""
 
     def rank(run: Run) -> tuple[bool, bool, float]:
         final = run.steps.final
@@ -159,17 +156,12 @@ def ranked(runs: Sequence[Run]) -> list[Run]:
 
 
 def _competes(run: Run) -> bool:
-    """The last figure of a point that failed or was cancelled is from part of the way."""
+    """Say whether a point can be the best. The last figure of one that ended early is from part of the way."""
     return run.steps.final is not None and run.status["state"] not in ("failed", "cancelled")
 
 
-def colours_of(runs: Sequence[Run]) -> list[str]:
-    """For ranked runs. The eye tells only so many colours apart."""
-    return [*COLOURS, *[GREY] * len(runs)][: len(runs)]
-
-
-def sweep_verdict(runs: Sequence[Run]) -> Verdict:
-    """Of ranked runs."""
+def _sweep_verdict(runs: Sequence[Run]) -> Verdict:
+    """Say how many of the ranked runs completed, and which is the best."""
     states = collections.Counter(run.status["state"] for run in runs)
     others = ", ".join(f"{amount:,} {state}" for state, amount in sorted(states.items()) if state != "completed")
     headline = f"{states['completed']:,} of {words.count(len(runs), 'point')} completed"
@@ -198,24 +190,20 @@ def sweep_verdict(runs: Sequence[Run]) -> Verdict:
     return Verdict("good" if states["completed"] == len(runs) else "neutral", headline, detail)
 
 
-def render(template: str, redactor: Redactor, **context: Any) -> bytes:
+def _render(template: str, runs: Sequence[Run], verdict: Verdict, **context: Any) -> bytes:
+    """Fill a template. Whatever comes from a run is escaped, and its secrets are blanked."""
+    redactor = redactor_for(*(run.folder for run in runs))
+
     def cleaned(value: Any) -> Any:
         if not isinstance(value, str) or isinstance(value, Markup):
             return value
         return redactor.text(_TERMINAL_CODE.sub("", value))
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("rdma_launch.report"),
-        autoescape=True,
-        finalize=cleaned,
-    )
-    environment.filters.update(
-        {
-            it.__name__: it
-            for it in (words.duration, words.host_list, words.moment, words.number, words.rate, words.size)
-        }
-    )
-    environment.filters.update(some=words.count, sentence=words.sentence)
-    environment.globals.update(version=__version__, made_at=now(), MISSING=words.MISSING, **context)
+    loader = jinja2.PackageLoader("rdma_launch.report")
+    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=cleaned)
+    filters = words.duration, words.host_list, words.moment, words.number, words.rate, words.sentence, words.size
+    environment.filters.update({it.__name__: it for it in filters}, some=words.count)
+    environment.globals.update(version=__version__, made_at=now(), MISSING=words.MISSING, SOFT_ROCE=summary.SOFT_ROCE)
+    environment.globals.update({"runs": runs, "verdict": verdict, "colours": COLOURS, **context})
     page = environment.get_template(template).render().lstrip()
     return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", page).encode()

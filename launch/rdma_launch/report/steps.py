@@ -1,6 +1,4 @@
-"""A run's training steps, as a column for each figure."""
-
-from __future__ import annotations
+"""A run's training steps, as a column for each figure, and whether a noisy figure has moved."""
 
 import contextlib
 import itertools
@@ -17,46 +15,25 @@ from typing_extensions import Required, TypedDict
 
 from rdma_launch.run.folder import RunFolder
 from rdma_launch.run.metrics import LOSS, NCCL_TIME, read_validations
+from rdma_launch.verl.metrics import CORE_SCORES, CURVES, GRADIENT_NORM, MAIN_SCORES, STAGES, VALIDATION_TIME
 
 # Beyond this a run has diverged, and sums and squares would overflow.
 Finite = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=-1e100, le=1e100)]
 # In a TypedDict: null, NaN and text count as absent.
 Figure = OnErrorOmit[Finite]
-
-_LEAST_FOR_FLAT = 10
-
 Column = list[float | None]
 
-# VERL's timers that do not nest in one another.
-STAGES = {
-    "timing_s/gen": "Generation",
-    "timing_s/reward": "Reward model",
-    "timing_s/old_log_prob": "Old log-probs",
-    "timing_s/ref": "Reference",
-    "timing_s/values": "Values",
-    "timing_s/adv": "Advantages",
-    "timing_s/update_critic": "Critic update",
-    "timing_s/update_actor": "Actor update",
-    "timing_s/update_weights": "Weight sync",
-    "timing_s/save_checkpoint": "Checkpoint",
-}
 OTHER_STAGE = "Other"
-VERL_CURVES = {
-    "actor/entropy": "Entropy",
-    "actor/grad_norm": "Gradient norm",
-    "response_length/mean": "Response length (tokens)",
-    "perf/throughput": "Tokens a second, for each GPU",
-}
 _OURS = ("reward", "step_time_s", "aggregation_time_s", "attempt")
 # NCCL's time is taken from VERL's line, since release 0.1.0 filled our own field with the rewards' gather time.
-_THEIRS = (*STAGES, *VERL_CURVES, LOSS, NCCL_TIME, "timing_s/testing")
-# The main scores. VERL has many more under `val-aux/`.
-_VALIDATION_PREFIXES = ("val-core/", "val/")
+_THEIRS = (*STAGES, *CURVES, LOSS, NCCL_TIME, VALIDATION_TIME)
 _MOST_VALIDATIONS = 8
+_LEAST_FOR_FLAT = 10
 _SCORES = TypeAdapter(dict[str, Figure])
 
 
 def lines(path: Path) -> Iterator[bytes]:
+    """Yield the lines of a file, which may be missing or cut short."""
     try:
         with open(path, "rb", buffering=1 << 20) as file:
             yield from file
@@ -66,7 +43,7 @@ def lines(path: Path) -> Iterator[bytes]:
 
 @dataclass(frozen=True)
 class Trend:
-    """The series in tenths, each as its mean. A change counts when it is over three standard errors."""
+    """Holds a series in tenths, each as its mean. A change counts when it is over three standard errors."""
 
     tenths: list[float]
     # Of the difference between two of them.
@@ -83,13 +60,13 @@ class Trend:
 
     @property
     def direction(self) -> str:
-        """rose, fell, flat, or unknown with too few values."""
+        """Say `rose`, `fell` or `flat`, or `unknown` with too few values."""
         if abs(self.last - self.first) > 3 * self.standard_error and not math.isclose(self.first, self.last):
             return "rose" if self.last > self.first else "fell"
         return "flat" if self.count >= _LEAST_FOR_FLAT else "unknown"
 
     def lost_best(self, higher_is_better: bool) -> float | None:
-        """The best tenth, if the series has since given up a good part of its range."""
+        """Return the best tenth, if the series has since given up a good part of its range."""
         best = max(self.tenths) if higher_is_better else min(self.tenths)
         # The best of ten stands out by chance more easily than the first does.
         least = max(4 * self.standard_error, (max(self.tenths) - min(self.tenths)) / 4)
@@ -97,6 +74,7 @@ class Trend:
 
 
 def trend_of(values: Sequence[float]) -> Trend | None:
+    """Return the series' trend, or None if it is empty."""
     if len(values) < 4:
         return Trend(list(values), math.inf, len(values)) if values else None
     window = max(2, len(values) // 10)
@@ -120,6 +98,8 @@ _WHOLE_LINE = _lines_with(dict[str, Figure])
 
 @dataclass
 class Steps:
+    """Holds a run's steps and validations, and what follows from them."""
+
     numbers: list[int] = field(default_factory=list)
     columns: dict[str, Column] = field(default_factory=lambda: {name: [] for name in (*_OURS, *_THEIRS)})
     # Each score by its step. None stands for NaN.
@@ -129,14 +109,16 @@ class Steps:
     bad_gradients: set[int] = field(default_factory=set)
 
     def known(self, name: str) -> list[float]:
+        """Return a column without its gaps."""
         return [value for value in self.columns[name] if value is not None]
 
     def median(self, name: str) -> float | None:
+        """Return a column's median, or None if it has no figure."""
         return statistics.median(values) if (values := self.known(name)) else None
 
     @cached_property
     def goal(self) -> str:
-        """What the run trains for: `reward`, or `loss`."""
+        """Say what the run trains for: `reward`, or `loss`."""
         return "loss" if self.logs_loss and not self.known("reward") else "reward"
 
     @cached_property
@@ -145,7 +127,7 @@ class Steps:
 
     @property
     def final(self) -> float | None:
-        """The mean of the last tenth of the steps. What a run reached before it diverged is not its result."""
+        """Return the mean of the last tenth of the steps. What a run reached before it diverged is no result."""
         return self.progress.last if self.progress and not self.divergence else None
 
     @cached_property
@@ -163,7 +145,7 @@ class Steps:
 
     @cached_property
     def gaps(self) -> list[int]:
-        """The steps whose goal is NaN or missing."""
+        """List the steps whose goal is NaN or missing."""
         return [step for step, it in zip(self.numbers, self.columns[self._goal_column], strict=True) if it is None]
 
     @property
@@ -172,20 +154,20 @@ class Steps:
 
     @cached_property
     def restarts(self) -> list[int]:
-        """The first step of each later attempt."""
+        """List the first step of each later attempt."""
         attempts = self.columns["attempt"]
         return [self.numbers[index] for index in range(1, len(attempts)) if attempts[index] != attempts[index - 1]]
 
     @cached_property
     def warm(self) -> list[int]:
-        """The places of the timed steps. An attempt's first one warms up, and counts only if there is no other."""
+        """List the places of the timed steps. An attempt's first warms up, and counts only if there is no other."""
         timed = [index for index, total in enumerate(self.columns["step_time_s"]) if total]
         cold = {*self.numbers[:1], *self.restarts}
         return [index for index in timed if self.numbers[index] not in cold] or timed
 
     @cached_property
     def stages(self) -> dict[str, list[float]]:
-        """Seconds in each warm step. They add up to the step, unless the trainer overlaps them."""
+        """Return each stage's seconds in each warm step. They add up to the step, unless the trainer overlaps them."""
 
         def seconds(key: str) -> list[float]:
             return [value or 0.0 for value in map(self.columns[key].__getitem__, self.warm)]
@@ -201,18 +183,22 @@ class Steps:
         return {name: statistics.fmean(seconds) for name, seconds in self.stages.items()}
 
     @property
+    def validation_times_s(self) -> list[float]:
+        return self.known(VALIDATION_TIME)
+
+    @property
     def pace(self) -> Trend | None:
         return trend_of([self.columns["step_time_s"][index] or 0.0 for index in self.warm])
 
 
 def read_steps(folder: RunFolder) -> Steps:
-    """Lines that are cut short or damaged are left out."""
+    """Read a run's metrics and validations, leaving out lines that are cut short or damaged."""
     rows: dict[int, tuple[float | None, ...]] = {}
     steps = Steps()
     scores: dict[int, Mapping[str, float | None]] = {}
-    loss_mark = f'"{LOSS}"'.encode()
+    loss_mark, scores_mark = f'"{LOSS}"'.encode(), f'"{CORE_SCORES}'.encode()
     for line in lines(folder.metrics):
-        validated = b'"val-core/' in line
+        validated = scores_mark in line
         with contextlib.suppress(ValidationError):
             step = (_WHOLE_LINE if validated else _USUAL_LINE).validate_json(line)
             verl = step.get("verl", {})
@@ -221,7 +207,7 @@ def read_steps(folder: RunFolder) -> Steps:
                 scores[step["step"]] = _main_scores(verl)
             if "reward" not in step and loss_mark in line:
                 steps.logs_loss = True
-            if "actor/grad_norm" not in verl and b'/grad_norm": null' in line:
+            if GRADIENT_NORM not in verl and b'/grad_norm": null' in line:
                 steps.bad_gradients.add(step["step"])
     # Only here are the validations that VERL logs in lines of their own: before training, and SFT's.
     with contextlib.suppress(OSError):
@@ -239,4 +225,4 @@ def read_steps(folder: RunFolder) -> Steps:
 
 
 def _main_scores(figures: Mapping[str, float | None]) -> dict[str, float | None]:
-    return {key.partition("/")[2]: value for key, value in figures.items() if key.startswith(_VALIDATION_PREFIXES)}
+    return {key.partition("/")[2]: value for key, value in figures.items() if key.startswith(MAIN_SCORES)}

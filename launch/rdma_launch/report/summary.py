@@ -1,7 +1,5 @@
 """What a page says first: how the run ended and on which network, and what deserves a look."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +18,8 @@ _WORSE_VALIDATION = 0.25
 
 @dataclass(frozen=True)
 class Verdict:
+    """Holds what a page says first."""
+
     tone: str  # good, warning, bad or neutral
     headline: str
     detail: str = ""
@@ -30,12 +30,15 @@ class Verdict:
 
 
 class Tile(NamedTuple):
+    """Holds one of the figures at the top of a page."""
+
     name: str
     value: str
     detail: str = ""
 
 
 def verdict_of(run: Run) -> Verdict:
+    """Say how a run ended, on which network, and what deserves a look."""
     status, transport = run.status, run.transport
     state, remarks = status["state"], list(_remarks(run))
     at_step = f" {'after' if run.ended else 'at'} step {run.steps.numbers[-1]:,}" if run.steps.numbers else ""
@@ -61,6 +64,7 @@ def verdict_of(run: Run) -> Verdict:
 
 
 def tiles_of(run: Run) -> list[Tile]:
+    """Return those of the main figures that the run has."""
     steps, usage, attempts = run.steps, run.usage, len(run.status["attempts"])
     tiles = [Tile("Network", run.network, f"asked for: {run.transport['requested']}")]
     if steps.divergence:
@@ -82,7 +86,7 @@ def tiles_of(run: Run) -> list[Tile]:
 
 
 def _how(run: Run) -> tuple[str, bool]:
-    """The end of the headline, and whether the job got the network that it asked for."""
+    """Return the end of the headline, and whether the job got the network that it asked for."""
     transport = run.transport
     if transport["used"] == "rdma":
         return f" over {run.network}", True
@@ -149,6 +153,6 @@ def _remarks(run: Run) -> Iterator[str]:
     if aggregation_s > AGGREGATION_TARGET_S and run.network == "RDMA":
         took = words.duration(aggregation_s)
         yield f"Gathering the rewards takes {took}, unless the nodes' clocks differ; the target is under 1 ms."
-    if faults := [it for it in status["attempts"][:-1] if it.get("cause")]:
-        causes = ", ".join(dict.fromkeys(it["cause"] for it in faults))
+    if faults := [cause for it in status["attempts"][:-1] if (cause := it.get("cause"))]:
+        causes = ", ".join(dict.fromkeys(faults))
         yield f"It was started again after {words.count(len(faults), 'attempt')} that ended early ({causes})."

@@ -1,7 +1,5 @@
 """How busy the links were during an attempt, from its traffic.jsonl."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections import defaultdict
@@ -41,7 +39,7 @@ _Sample = tuple[float, float, float, float]
 
 @dataclass(frozen=True)
 class Usage:
-    """One kind of link. Each node's links of that kind count together."""
+    """Says how busy one kind of link was. Each node's links of that kind count together."""
 
     kind: str  # rdma or tcp
     # `%` of the links' rate where it is known, or `Gb/s`; `packets/s` on Soft-RoCE, which counts no bytes.
@@ -62,6 +60,7 @@ class Usage:
 
 
 def read_usage(path: Path) -> list[Usage]:
+    """Return a usage for each kind of link and unit, leaving out damaged lines."""
     samples: dict[tuple[str, str], dict[str, list[_Sample]]] = defaultdict(lambda: defaultdict(list))
     for line in lines(path):
         with contextlib.suppress(ValidationError):

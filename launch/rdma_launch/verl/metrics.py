@@ -1,4 +1,4 @@
-"""Finds the lines of VERL's console logger in a program's output: `step:N - key:value - key:value`.
+"""The names of VERL's metrics, and the lines of its console logger: `step:N - key:value - key:value`.
 
 Every version of VERL prints them. They are turned into the lines that its `file` logger would write.
 """
@@ -11,6 +11,32 @@ import math
 import re
 import time
 from collections.abc import Iterator
+
+# VERL's timers that do not nest in one another.
+STAGES = {
+    "timing_s/gen": "Generation",
+    "timing_s/reward": "Reward model",
+    "timing_s/old_log_prob": "Old log-probs",
+    "timing_s/ref": "Reference",
+    "timing_s/values": "Values",
+    "timing_s/adv": "Advantages",
+    "timing_s/update_critic": "Critic update",
+    "timing_s/update_actor": "Actor update",
+    "timing_s/update_weights": "Weight sync",
+    "timing_s/save_checkpoint": "Checkpoint",
+}
+VALIDATION_TIME = "timing_s/testing"
+GRADIENT_NORM = "actor/grad_norm"
+# The other metrics that a report plots.
+CURVES = {
+    "actor/entropy": "Entropy",
+    GRADIENT_NORM: "Gradient norm",
+    "response_length/mean": "Response length (tokens)",
+    "perf/throughput": "Tokens a second, for each GPU",
+}
+# The prefixes of a validation's main scores. VERL has many more under `val-aux/`.
+CORE_SCORES = "val-core/"
+MAIN_SCORES = (CORE_SCORES, "val/")
 
 # Validation on many data sets prints some 100 kB in one line.
 _LONGEST_LINE = 1 << 20
@@ -27,7 +53,7 @@ _LAST_FIELD = re.compile(rf"(?P<key>[^:]+):{_VALUE}(?![0-9.:ej-])")
 
 
 class ConsoleSteps:
-    """One thread adds the output as it comes, and another takes the steps."""
+    """Finds steps in a program's output. One thread adds the output as it comes, and another takes the steps."""
 
     def __init__(self) -> None:
         self._unfinished = bytearray()
@@ -35,7 +61,7 @@ class ConsoleSteps:
         self._found: collections.deque[tuple[float, bytes]] = collections.deque()
 
     def add(self, output: bytes) -> None:
-        """A line counts once it has ended, since its last number could be cut short."""
+        """Take more output. A line counts once it has ended, since its last number could be cut short."""
         if end := max(output.rfind(b"\n"), output.rfind(b"\r")) + 1:
             whole = bytes(self._unfinished) + output[:end]
             if self._too_long:
@@ -51,18 +77,20 @@ class ConsoleSteps:
             self._too_long = True
 
     def take(self, at_once: bool = False) -> Iterator[bytes]:
+        """Yield the steps for which the `file` logger has had its time, or with `at_once` all of them."""
         while self._found and (at_once or self._found[0][0] <= time.monotonic()):
             yield self._found.popleft()[1]
 
 
 def steps_in(text: str) -> Iterator[bytes]:
+    """Yield each step that the text holds, as the `file` logger's line."""
     for piece in _BREAK.split(text):
         if (step := _STEP.search(piece)) and (data := _fields(piece[step.end() :])):
             yield json.dumps({"step": int(step[1]), "data": data}).encode()
 
 
 def _fields(text: str) -> dict[str, float | None]:
-    """A value of another kind, such as a complex number, is passed over."""
+    """Return a step's numbers by their keys. A value of another kind, such as a complex number, is passed over."""
     data = {}
     for part in text.split(" - "):
         whole = _FIELD.fullmatch(part)
