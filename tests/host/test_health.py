@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdma_launch.host.health import examination, readings
-from rdma_launch.host.health.history import History
+from rdma_launch.host.health import examination
+from rdma_launch.host.health.examination import History
 from rdma_launch.host.policy import Policy, Qos, Rail
 from rdma_launch.host.qos import qos_changes
 from rdma_launch.host.system import save_state
@@ -167,7 +167,7 @@ def test_what_cannot_be_read_neither_drains_nor_resumes(host, path, text):
 
 
 def test_a_file_that_hangs_is_an_unknown(host, monkeypatch):
-    monkeypatch.setattr(readings, "_PATIENCE_S", 0.05)
+    monkeypatch.setattr(examination, "_PATIENCE_S", 0.05)
     (host.tree.root / PORT / "state").unlink()
     os.mkfifo(host.tree.root / PORT / "state")
     assert host.check(4)["detail"] == "the check failed: no answer in 0.05 s" and not host.drained

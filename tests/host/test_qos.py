@@ -12,8 +12,7 @@ from rdma_launch.errors import LaunchError
 from rdma_launch.fabric.adapters import read_ports
 from rdma_launch.host import system
 from rdma_launch.host.policy import KEEPABLE, Policy, Qos, Rail
-from rdma_launch.host.qos import found_settings, qos_changes
-from rdma_launch.host.qos_tools import parse_mlnx_qos
+from rdma_launch.host.qos import found_settings, parse_mlnx_qos, qos_changes
 from rdma_launch.host.rails import POLICY as STORED
 from rdma_launch.host.rails import differences, undo
 from support.places import ROOT, shared

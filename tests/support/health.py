@@ -9,9 +9,9 @@ from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.variables impo
 
 from rdma_launch.host import system
 from rdma_launch.host.health import drains
+from rdma_launch.host.health.examination import Settings
 from rdma_launch.host.health.main import check
 from rdma_launch.host.health.note import Note
-from rdma_launch.host.health.settings import Settings
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.nodes import Node
 from support.sysfs import Tree

@@ -13,8 +13,6 @@ from .facts import Gpu
 
 _NVIDIA = "0x10de"
 _DISPLAY_CLASS = "0x03"
-_PEER_MEMORY_FILES = {"nvidia-peermem": "sys/module/nvidia_peermem", "nv_peer_mem": "sys/kernel/mm/memory_peers/nv_mem"}
-_FIRST_DMABUF_KERNEL = (5, 12)
 
 
 def read_gpus(root: Path, environ: Mapping[str, str]) -> list[Gpu]:
@@ -51,14 +49,3 @@ def _denied(root: Path, details: str) -> bool:
     if not minor or not os.path.exists(root / "dev/null"):
         return False
     return not os.access(root / f"dev/nvidia{minor[1]}", os.R_OK)
-
-
-def read_gpudirect(root: Path) -> str | None:
-    for module, path in _PEER_MEMORY_FILES.items():
-        if os.path.exists(root / path):
-            return module
-    kernel = re.match(r"([0-9]+)\.([0-9]+)", read(root / "proc/sys/kernel/osrelease") or "")
-    open_modules = "Open Kernel Module" in (read(root / "proc/driver/nvidia/version") or "")
-    if open_modules and kernel and (int(kernel[1]), int(kernel[2])) >= _FIRST_DMABUF_KERNEL:
-        return "DMA-BUF"
-    return None

@@ -11,11 +11,13 @@ from pathlib import Path
 from ..util.files import entries, read
 from .adapters import read_ports
 from .facts import NodeFacts
-from .gpus import read_gpudirect, read_gpus
+from .gpus import read_gpus
 from .interfaces import read_interfaces
 
 _LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64", "usr/local/lib")
 _NCCL_FILE = re.compile(r"(?:nvidia_nccl_cu[0-9]+-|libnccl\.so\.)([0-9]+)\.([0-9]+)\.([0-9]+)")
+_PEER_MEMORY_FILES = {"nvidia-peermem": "sys/module/nvidia_peermem", "nv_peer_mem": "sys/kernel/mm/memory_peers/nv_mem"}
+_FIRST_DMABUF_KERNEL = (5, 12)
 
 
 def read_node(root: Path, environ: Mapping[str, str]) -> NodeFacts:
@@ -45,4 +47,15 @@ def _nccl_version(folders: Iterable[Path]) -> tuple[int, ...] | None:
         for entry in entries(folder):
             if found := _NCCL_FILE.match(entry.name):
                 return tuple(map(int, found.groups()))
+    return None
+
+
+def read_gpudirect(root: Path) -> str | None:
+    for module, path in _PEER_MEMORY_FILES.items():
+        if os.path.exists(root / path):
+            return module
+    kernel = re.match(r"([0-9]+)\.([0-9]+)", read(root / "proc/sys/kernel/osrelease") or "")
+    open_modules = "Open Kernel Module" in (read(root / "proc/driver/nvidia/version") or "")
+    if open_modules and kernel and (int(kernel[1]), int(kernel[2])) >= _FIRST_DMABUF_KERNEL:
+        return "DMA-BUF"
     return None

@@ -3,21 +3,234 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ..errors import LaunchError
 from ..fabric.adapters import read_ports
 from ..fabric.facts import Port
 from ..fabric.interfaces import members_of
-from .policy import Policy, Rail, port_of
-from .qos_tools import NONE, ConnectionManager, Dcb, Ecn, ForcedClass, Settings, Store, dscp_map, group_of, nic_tool
-from .system import Change, load_state, save_state
+from ..util.files import read
+from .policy import Policy, Qos, Rail, port_of
+from .system import Change, attempt, has, load_state, run, save_state
+
+NONE = "none"
+Settings = dict[str, str]
+_NO_DCB = "Check that this is the RDMA card's interface. For a card with no DCB, set `roce_tool: none`."
+_GROUPS = {
+    "DCBX": "trust",
+    "trust": "trust",
+    "DSCP": "dscp",
+    "PFC": "pfc",
+    "ECN": "ecn",
+    "CNP": "ecn",
+    "forced": "tos",
+    "RDMA-CM": "tos",
+}
 
 ORIGINALS = "qos-found"
+
+
+def group_of(setting: str) -> str:
+    """Give the word of `KEEPABLE` that covers this setting."""
+    return _GROUPS[setting.split()[0]]
+
+
+class Store(Protocol):
+    disruptive: bool
+
+    def wanted(self, qos: Qos) -> Settings:
+        """In the order in which to write them."""
+
+    def read(self) -> Settings:
+        """A setting that does not apply just now is left out."""
+
+    def write(self, name: str, value: str, found: str) -> None: ...
+
+
+def nic_tool(name: str, interface: str) -> Store:
+    return MlnxQos(interface) if name == "mlnx_qos" or (name == "auto" and has("mlnx_qos")) else Dcb(interface)
+
+
+def _nic_settings(qos: Qos) -> Settings:
+    return {
+        "DCBX": "host",
+        "trust": "dscp",
+        f"DSCP {qos.dscp} priority": str(qos.priority),
+        f"DSCP {qos.cnp_dscp} priority": str(qos.cnp_priority),
+        "PFC": str(qos.priority) if qos.pfc else NONE,
+    }
+
+
+def _dscp_settings(priorities: dict[int, list[str]]) -> Settings:
+    return {f"DSCP {dscp} priority": ",".join(sorted(priorities.get(dscp, []))) or NONE for dscp in range(64)}
+
+
+def dscp_map(settings: Settings) -> dict[int, int]:
+    """Give each mapped DSCP's priority. Of several, the kernel takes the highest."""
+    mapped = {dscp: settings.get(f"DSCP {dscp} priority", NONE) for dscp in range(64)}
+    return {dscp: max(map(int, text.split(","))) for dscp, text in mapped.items() if text != NONE}
+
+
+def parse_mlnx_qos(text: str) -> Settings:
+    trust = re.search(r"Priority trust state: (\w+)", text)
+    enabled = re.search(r"^\s*enabled((?:[ \t]+[01]){8})", text, re.MULTILINE)
+    if not trust or not enabled:
+        raise LaunchError.of(f"mlnx_qos shows no trust state or PFC: {text.strip()[-300:]}", _NO_DCB)
+    settings = {
+        "DCBX": "firmware" if "DCBX mode: Firmware" in text else "host",
+        "trust": trust[1],
+        "PFC": ",".join(str(priority) for priority, on in enumerate(enabled[1].split()) if on == "1") or NONE,
+    }
+    priorities: dict[int, list[str]] = {}
+    # A priority with more than eight values takes several lines.
+    for priority, values in re.findall(r"prio:([0-7]) dscp:([0-9,]+)", text):
+        for dscp in re.findall(r"[0-9]{1,2}", values):
+            priorities.setdefault(int(dscp), []).append(priority)
+    return {**settings, **_dscp_settings(priorities)} if trust[1] == "dscp" else settings
+
+
+class MlnxQos:
+    disruptive = True
+
+    def __init__(self, interface: str) -> None:
+        self._command = ("mlnx_qos", "-i", interface)
+
+    def wanted(self, qos: Qos) -> Settings:
+        return _nic_settings(qos)
+
+    def read(self) -> Settings:
+        return parse_mlnx_qos(run(*self._command, fix=_NO_DCB))
+
+    def write(self, name: str, value: str, found: str) -> None:
+        if name == "DCBX":
+            run(*self._command, "-d", "os" if value == "host" else "fw")
+        elif name == "trust":
+            run(*self._command, f"--trust={value}")
+        elif name == "PFC":
+            run(*self._command, "--pfc", ",".join(str(int(str(n) in value.split(","))) for n in range(8)))
+        else:
+            # Set first: removing the last entry would switch trust back to PCP.
+            dscp, priorities = name.split()[1], {*value.split(","), NONE}
+            for priority in sorted(priorities - {NONE}):
+                run(*self._command, "--dscp2prio", f"set,{dscp},{priority}")
+            for priority in sorted(set(self.read().get(name, NONE).split(",")) - priorities):
+                run(*self._command, "--dscp2prio", f"del,{dscp},{priority}")
+
+
+class Dcb:
+    """There is no trust setting here: a card trusts DSCP while it has a DSCP entry."""
+
+    disruptive = True
+
+    def __init__(self, interface: str) -> None:
+        self._device = ("dev", interface)
+
+    def wanted(self, qos: Qos) -> Settings:
+        return {name: value for name, value in _nic_settings(qos).items() if name != "trust"}
+
+    def read(self) -> Settings:
+        pfc = run("dcb", "pfc", "show", *self._device, "prio-pfc", fix=_NO_DCB)
+        if "prio-pfc" not in pfc:
+            raise LaunchError.of(f"{self._device[1]} has no PFC", _NO_DCB)
+        priorities: dict[int, list[str]] = {}
+        for dscp, priority in re.findall(
+            r"([0-9]+):([0-7])", run("dcb", "-N", "app", "show", *self._device, "dscp-prio")
+        ):
+            priorities.setdefault(int(dscp), []).append(priority)
+        settings = {"PFC": ",".join(re.findall(r"([0-7]):on", pfc)) or NONE, **_dscp_settings(priorities)}
+        dcbx = attempt(["dcb", "dcbx", "show", *self._device])
+        return settings if dcbx.code else {"DCBX": "host" if "host" in dcbx.stdout else "firmware", **settings}
+
+    def write(self, name: str, value: str, found: str) -> None:
+        if name == "DCBX":
+            run("dcb", "dcbx", "set", *self._device, "host", "ieee")
+        elif name == "PFC":
+            on = [f"{priority}:on" for priority in value.split(",") if priority != NONE]
+            run("dcb", "pfc", "set", *self._device, "prio-pfc", "all:off", *on)
+        else:
+            verb, priorities = ("del", found) if value == NONE else ("replace", value)
+            entries = [f"{name.split()[1]}:{priority}" for priority in priorities.split(",")]
+            run("dcb", "app", verb, *self._device, "dscp-prio", *entries)
+
+
+class Ecn:
+    """Only NVIDIA's driver has these files. With another, the card's firmware decides."""
+
+    disruptive = False
+
+    def __init__(self, interface: str, root: Path) -> None:
+        folder = root / "sys/class/net" / interface / "ecn"
+        self._files = {f"ECN {side} {n}": folder / f"roce_{side}/enable/{n}" for side in ("np", "rp") for n in range(8)}
+        self._files.update({"CNP DSCP": folder / "roce_np/cnp_dscp", "CNP priority": folder / "roce_np/cnp_802p_prio"})
+
+    def wanted(self, qos: Qos) -> Settings:
+        enabled = {f"ECN {side} {qos.priority}": "1" for side in ("np", "rp")}
+        return {**enabled, "CNP DSCP": str(qos.cnp_dscp), "CNP priority": str(qos.cnp_priority)}
+
+    def read(self) -> Settings:
+        return {name: value for name, path in self._files.items() if (value := read(path))}
+
+    def write(self, name: str, value: str, found: str) -> None:
+        self._files[name].write_text(value)
+
+
+class ForcedClass:
+    """NVIDIA's driver can force one ToS on every queue pair, over NCCL_IB_TC. Where none is forced, none is set."""
+
+    disruptive = False
+
+    def __init__(self, port: Port, root: Path) -> None:
+        self._file = root / "sys/class/infiniband" / port.device / f"tc/{port.number}/traffic_class"
+
+    def wanted(self, qos: Qos) -> Settings:
+        return {"forced ToS": str(qos.tos)}
+
+    def read(self) -> Settings:
+        forced = re.search(r"Global tclass=([0-9]+)", read(self._file) or "")
+        return {"forced ToS": forced[1]} if forced else {}
+
+    def write(self, name: str, value: str, found: str) -> None:
+        self._file.write_text(f"{value}\n")
+
+
+class ConnectionManager:
+    """The defaults of programs that connect through RDMA-CM. NCCL does not, and gets NCCL_IB_TC."""
+
+    disruptive = False
+
+    def __init__(self, port: Port, root: Path) -> None:
+        self._device = root / "sys/kernel/config/rdma_cm" / port.device
+        folder = self._device / f"ports/{port.number}"
+        self._files = {"RDMA-CM mode": folder / "default_roce_mode", "RDMA-CM ToS": folder / "default_roce_tos"}
+
+    def wanted(self, qos: Qos) -> Settings:
+        return {"RDMA-CM mode": "RoCE v2", "RDMA-CM ToS": str(qos.tos)}
+
+    def read(self) -> Settings:
+        with self._opened():
+            return {name: value for name, path in self._files.items() if (value := read(path))}
+
+    def write(self, name: str, value: str, found: str) -> None:
+        with self._opened():
+            self._files[name].write_text(value)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[None]:
+        """The folder is only a window: the values stay when it is removed."""
+        ours = self._device.parent.is_dir() and not self._device.exists()
+        if ours:
+            self._device.mkdir(exist_ok=True)
+        try:
+            yield
+        finally:
+            if ours:
+                with contextlib.suppress(OSError):
+                    self._device.rmdir()
 
 
 def qos_changes(interface: str, port: Port | None, policy: Policy, applying: bool, root: Path) -> Iterator[Change]:

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import os
+import re
 import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rdma_launch.agent.preload import threads
-from rdma_launch.agent.preload.imports import Imported
+from rdma_launch.agent.preload.imports import VARIABLE, Imported
 from rdma_launch.agent.preload.relay import WORKER, name_process
 from rdma_launch.agent.preload.request import Request
 from rdma_launch.agent.ray.private import read_visible_devices_again
+
+_OPENBLAS = [f"{prefix}openblas_set_num_threads{suffix}" for prefix in ("", "scipy_") for suffix in ("", "64_")]
+# A library's file, its functions for the purpose, and the variables that it prefers to ours.
+_LIBRARIES = (
+    (r"lib(scipy_)?openblas", _OPENBLAS, ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS")),
+    (r"lib[gi]?omp", ["omp_set_num_threads"], ()),
+)
 
 
 def take_place_of(relay: int) -> None:
@@ -43,10 +51,10 @@ def run(request: Request, imported: Imported) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    if request.kind == WORKER and threads.VARIABLE not in os.environ:
-        threads.size_pools_once_set()
+    if request.kind == WORKER and VARIABLE not in os.environ:
+        size_pools_once_set()
     else:
-        threads.size_pools()
+        size_pools()
     _reseed()
     read_visible_devices_again()
     if not getattr(sys.flags, "safe_path", False):
@@ -68,3 +76,37 @@ def _reseed() -> None:
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
+
+
+def size_pools() -> None:
+    """As the variable says now."""
+    stated = re.match(r"[1-9][0-9]{0,4}", os.environ.get(VARIABLE, ""))
+    count = int(stated[0]) if stated else len(os.sched_getaffinity(0))
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        paths = {line[line.index("/") :].rstrip("\n") for line in maps if ".so" in line and "/" in line}
+    for pattern, functions, preferred in _LIBRARIES:
+        for path in paths:
+            if re.match(pattern, os.path.basename(path)) and not any(name in os.environ for name in preferred):
+                with contextlib.suppress(OSError):
+                    library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
+                    for function in (name for name in functions if hasattr(library, name)):
+                        getattr(library, function)(count)
+    if torch := sys.modules.get("torch"):
+        preferred_count = os.environ.get("MKL_NUM_THREADS", "")
+        torch.set_num_threads(max(1, int(preferred_count)) if preferred_count.isdecimal() else count)
+    if pyarrow := sys.modules.get("pyarrow"):
+        pyarrow.set_cpu_count(count)
+
+
+def size_pools_once_set() -> None:
+    """Ray sets the variable for a worker's first task, just before a fresh process would load the libraries."""
+    plain = type(os.environ)
+
+    class Waiting(plain):  # type: ignore[misc, valid-type]
+        def __setitem__(self, name: str, value: str) -> None:
+            super().__setitem__(name, value)
+            if name == VARIABLE:
+                os.environ.__class__ = plain
+                size_pools()
+
+    os.environ.__class__ = Waiting

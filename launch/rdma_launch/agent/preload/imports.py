@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from rdma_launch.agent.preload.threads import without_thread_pools
 from rdma_launch.agent.ray.private import assumed_variables, check_fit, random_id, read_visible_devices_again
 
 _HARMLESS_FILES = ("/dev/null", "/dev/urandom")
@@ -23,6 +22,10 @@ _SET_BY_VERL = {
     "VLLM_BATCH_INVARIANT": "0",
     "LAZY_LEGACY_OP": "False",
 }
+
+VARIABLE = "OMP_NUM_THREADS"
+
+_NO_POOLS = {VARIABLE: "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
 
 
 class Unfit(Exception):
@@ -190,3 +193,12 @@ def _noting_reads() -> Iterator[set[str]]:
         os.environ.__class__ = plain
         sys.stdout.flush()  # Or every child would print it again.
         sys.stderr.flush()
+
+
+@contextlib.contextmanager
+def without_thread_pools() -> Iterator[None]:
+    added = {name: value for name, value in _NO_POOLS.items() if name not in os.environ}
+    os.environ.update(added)
+    yield
+    for name in added:
+        os.environ.pop(name, None)

@@ -10,8 +10,7 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rdma_launch.agent.preload import threads
-from rdma_launch.agent.preload.imports import Imported
+from rdma_launch.agent.preload.imports import VARIABLE, Imported
 from rdma_launch.agent.preload.relay import WORKER
 from rdma_launch.errors import name_some
 
@@ -70,7 +69,7 @@ class Request:
         too_late = {
             name: why
             for name, value in self.changes(imported).items()
-            if name != threads.VARIABLE and (value is None or value != idle.get(name))
+            if name != VARIABLE and (value is None or value != idle.get(name))
             if (why := why_too_late(name, value, imported))
         }
         if too_late:

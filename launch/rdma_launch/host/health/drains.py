@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 from rdma_launch.errors import LaunchError
 from rdma_launch.host.health import note
-from rdma_launch.host.health.examination import Verdict
+from rdma_launch.host.health.examination import Settings, Verdict
 from rdma_launch.host.health.note import Note, one_line, with_note
-from rdma_launch.host.health.settings import Settings
 from rdma_launch.host.system import load_state, save_state
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.nodes import Node, read_nodes, update_node

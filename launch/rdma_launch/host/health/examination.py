@@ -2,21 +2,211 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import signal
 import time
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
+from rdma_launch.errors import LaunchError
+from rdma_launch.fabric import counters
 from rdma_launch.fabric.adapters import read_ports
-from rdma_launch.fabric.facts import ROCE, Port
+from rdma_launch.fabric.assess import port_findings
+from rdma_launch.fabric.facts import ROCE, NodeFacts, Port
+from rdma_launch.fabric.gpus import read_gpus
+from rdma_launch.fabric.rails import Rails, compute_ports, is_named
 from rdma_launch.host.health import note
-from rdma_launch.host.health.history import Fault, History
-from rdma_launch.host.health.readings import bounded, qos_subject, rail_names, read_counter, read_links, read_qos
-from rdma_launch.host.health.settings import Settings
-from rdma_launch.host.policy import Policy, Rail, port_of
+from rdma_launch.host.policy import Policy, Rail, interface_of, port_of
+from rdma_launch.host.qos import qos_changes
+from rdma_launch.host.system import locked
 from rdma_launch.site_file import Site
+from rdma_launch.util.files import read_count
+
+SETTINGS = "health"
+
+_STATES = ("ACTIVE", "DOWN", "INIT", "ARMED", "ACTIVE_DEFER")
+_PATIENCE_S = 10
 
 # mlnx_qos takes a tenth of a second or so for each rail, so the rails take turns.
 _QOS_BUDGET_S = 0.06
+
+
+@dataclass(frozen=True)
+class Settings:
+    node: str
+    fault_s: float
+    recover_s: float
+    window_s: float
+    max_drained: str
+    flap_limit: int
+    error_limits: Mapping[str, int]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    def cap(self, nodes: int) -> int:
+        """A share above 0 allows one node at least."""
+        if not self.max_drained.endswith("%"):
+            return int(self.max_drained)
+        percent = int(self.max_drained[:-1])
+        return max(nodes * percent // 100, 1) if percent else 0
+
+
+@dataclass
+class Reading:
+    """By subject: a port's name, or `QoS of` an interface."""
+
+    faults: dict[str, str] = field(default_factory=dict)
+    doubts: dict[str, str] = field(default_factory=dict)
+
+
+def rail_names(
+    ports: list[Port], site: Site, policy: Policy | None, proven: Mapping[str, float], root: Path
+) -> list[str]:
+    """Where nobody named the rails, one counts once it has been up: until then it may have no cable, on purpose."""
+    if site.hcas:
+        return [it for name in site.hcas for it in [p.name for p in ports if is_named(p, [name])] or [name]]
+    if policy and policy.rails:
+        found = [(port_of(rail, ports, root), rail) for rail in policy.rails]
+        candidates = [port.name if port else rail.hca for port, rail in found]
+    else:
+        chosen = compute_ports(ports, read_gpus(root, {}), site)
+        candidates = [*(port.name for port in chosen), *proven]
+    active = {port.name for port in ports if port.active}
+    return [name for name in dict.fromkeys(candidates) if name and (name in active or name in proven)]
+
+
+def read_links(names: list[str], rails: list[Port], site: Site, best_rates: Mapping[str, float]) -> Reading:
+    present = {port.name for port in rails}
+    reading = Reading({name: f"{name} is missing" for name in names if name not in present})
+    for port in rails:
+        if port.state not in _STATES:
+            reading.doubts[port.name] = f"{port.name}: its state cannot be read"
+            continue
+        # With no rate in the policy, the best that this kind of card has shown here.
+        wanted = site.min_rate_gbps or max(best_rates.get(it.name, 0) for it in rails if it.model == port.model)
+        alone = replace(site, hcas=[port.name], min_rate_gbps=wanted)
+        for finding in port_findings(NodeFacts([port]), Rails([port]), alone):
+            if finding.severity == "error":
+                message = finding.message.removesuffix(".").removesuffix(", so it is not used")
+                reading.faults[port.name] = message.replace(": ", " ", 1)
+    return reading
+
+
+def read_counter(port: Port, name: str, root: Path) -> int | None:
+    """The port's own. On RoCE, the cable's errors and downs are its interface's."""
+    if (count := counters.read_counter(root, port.name, name)) is not None:
+        return count
+    interface = interface_of(port, root) if port.kind == ROCE else None
+    if not interface:
+        return None
+    folder = root / "sys/class/net" / interface
+    return read_count(folder / name if name.startswith("carrier_") else folder / "statistics" / name)
+
+
+def qos_subject(rail: Rail) -> str:
+    return f"QoS of {rail.interface}"
+
+
+def read_qos(rail: Rail, port: Port | None, policy: Policy, root: Path) -> Reading:
+    assert rail.interface
+    subject = qos_subject(rail)
+    try:
+        # Under the lock, so that what is being set just now is not taken for drift.
+        with bounded(), locked("rails"):
+            drift = [str(change) for change in qos_changes(rail.interface, port, policy, False, root)]
+    except (LaunchError, OSError) as error:
+        why = error.problems[0].message if isinstance(error, LaunchError) else error
+        return Reading(doubts={subject: f"the {subject} cannot be read: {why}"})
+    mtu = read_count(root / "sys/class/net" / rail.interface / "mtu")
+    if policy.mtu and mtu not in (None, policy.mtu):
+        drift.append(f"{rail.interface} MTU is {mtu}, not {policy.mtu}")
+    return Reading({subject: f"QoS drift: {', '.join(drift)}"} if drift else {})
+
+
+@contextlib.contextmanager
+def bounded() -> Iterator[None]:
+    """A card whose firmware is stuck holds up its tools and its files."""
+
+    def give_up(*_: object) -> None:
+        raise LaunchError.of(f"no answer in {_PATIENCE_S} s")
+
+    earlier = signal.signal(signal.SIGALRM, give_up)
+    running = signal.setitimer(signal.ITIMER_REAL, _PATIENCE_S)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGALRM, earlier)
+        signal.setitimer(signal.ITIMER_REAL, *running)
+
+
+class Fault(NamedTuple):
+    message: str
+    first_seen: float
+    last_seen: float
+    certain: bool = True
+
+    def lasts(self, seconds: float) -> bool:
+        return self.certain and self.last_seen - self.first_seen >= seconds
+
+
+@dataclass
+class History:
+    """Times are the monotonic clock's, which no clock step moves. It is kept as JSON, so tuples return as lists."""
+
+    faults: dict[str, Fault] = field(default_factory=dict)
+    doubts: dict[str, str] = field(default_factory=dict)
+    read_at: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, tuple[float, int]] = field(default_factory=dict)
+    rises: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
+    # Each port's state at the last check, and how often we ourselves saw it go down.
+    downs: dict[str, tuple[bool, int]] = field(default_factory=dict)
+    well_since: float | None = None
+
+    def __post_init__(self) -> None:
+        self.faults = {subject: Fault(*fault) for subject, fault in self.faults.items()}
+
+    def clear(self) -> None:
+        vars(self).update(vars(History()))
+
+    def note(self, subjects: Collection[str], reading: Reading, now: float) -> None:
+        for subject in subjects:
+            earlier = self.faults.pop(subject, None)
+            self.doubts.pop(subject, None)
+            self.read_at[subject] = now
+            if subject in reading.faults:
+                since = earlier.first_seen if earlier and earlier.certain else now
+                self.faults[subject] = Fault(reading.faults[subject], since, now)
+            elif subject in reading.doubts and earlier:
+                # Not known to be mended, nor known to last.
+                self.faults[subject] = Fault(reading.doubts[subject], now, now, certain=False)
+            elif subject in reading.doubts:
+                self.doubts[subject] = reading.doubts[subject]
+
+    def keep(self, subjects: Collection[str]) -> None:
+        """Forgets what the policy no longer has, and the counters' faults, which `rising` finds anew each time."""
+        self.faults = {subject: it for subject, it in self.faults.items() if subject in subjects}
+        self.doubts = {subject: it for subject, it in self.doubts.items() if subject in subjects}
+
+    def count_downs(self, port: str, active: bool) -> int:
+        was_active, downs = self.downs.get(port, (False, 0))
+        self.downs[port] = (active, downs + (was_active and not active))
+        return self.downs[port][1]
+
+    def rising(self, counter: str, count: int, limit: int, window_s: float, now: float) -> tuple[int, float] | None:
+        """By how much and over how long, if it rose by `limit` within the window. One burst alone is never enough."""
+        then, before = self.counts.get(counter, (now, count))
+        self.counts[counter] = (now, count)
+        # The last check counts even where checks are further apart than the window is long.
+        rises = [(at, size) for at, size in self.rises.get(counter, []) if at >= min(now - window_s, then)]
+        # A counter that fell was reset, and counts from there.
+        if count > before:
+            rises.append((now, (count - before) * window_s / max(now - then, window_s)))
+        self.rises[counter] = rises
+        if len(rises) < 2 or sum(min(size, math.ceil(limit / 2)) for _, size in rises) < limit:
+            return None
+        return round(sum(size for _, size in rises)), rises[-1][0] - rises[0][0]
 
 
 @dataclass(frozen=True)

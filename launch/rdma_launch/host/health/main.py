@@ -14,9 +14,7 @@ from rdma_launch.errors import LaunchError
 from rdma_launch.host import system
 from rdma_launch.host.health import note
 from rdma_launch.host.health.drains import Contact, Drains
-from rdma_launch.host.health.examination import Examination, Verdict
-from rdma_launch.host.health.history import History
-from rdma_launch.host.health.settings import SETTINGS, Settings
+from rdma_launch.host.health.examination import SETTINGS, Examination, History, Settings, Verdict
 from rdma_launch.host.policy import Policy
 from rdma_launch.host.rails import POLICY
 from rdma_launch.host.system import load_state, locked, save_state
