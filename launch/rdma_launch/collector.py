@@ -1,6 +1,6 @@
-"""What node_exporter lacks, for its textfile collector. Usage: TEXTFILE_FOLDER INTERVAL_S
+"""Writes what node_exporter lacks, for its textfile collector: the ports, the rails' drift, and the jobs.
 
-rdma-launch-metrics.service runs this on each node, as root. Standard library only.
+rdma-launch-metrics.service runs this on each node, as root. Standard library only. Usage: TEXTFILE_FOLDER INTERVAL_S
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ from rdma_launch.run.metrics import FIGURES, LONGEST_MESSAGE, LONGEST_TEXT, SOCK
 from rdma_launch.site_file import find_site
 from rdma_launch.util.processes import in_background, read_process
 
+# Reading the QoS runs a program for each rail.
+_ROUNDS_BETWEEN_DRIFT = 8
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n"}
 
 _SIOCETHTOOL = 0x8946
@@ -44,7 +46,6 @@ _NAME_BYTES = 32
 # The kernel ignores the size that it is given, and a card that gains queues between two calls has more to write.
 _SPARE = 1 << 15
 
-Labels = Mapping[str, object]
 # Besides those that the probe gives a job. The second line is Soft-RoCE's, and the third EFA's.
 _ERRORS = """
     implied_nak_seq_err rnr_nak_retry_err roce_adp_retrans rx_icrc_encapsulated req_transport_retries_exceeded
@@ -59,23 +60,57 @@ _PAUSES = (
     re.compile(r"(?P<way>[rt]x)_priority_(?P<priority>[0-7])_xoff\.nic"),
 )
 
-# In each round, so that no one can keep the collector busy.
+# These bound each round, so that no job can keep the collector busy.
 _MOST_MESSAGES = 1000
 _ACCEPTING_S = 0.5
-
-# Reading the QoS runs a program for each rail.
-_ROUNDS_BETWEEN_DRIFT = 8
 
 
 @dataclass(frozen=True)
 class Sample:
+    """Holds one value of a Prometheus series."""
+
     name: str
     help: str
     labels: Mapping[str, object]
     value: float
 
 
+def main(folder: Path, interval_s: float) -> None:
+    """Write each part for ever, in a thread and a file of its own, so that a tool which hangs holds up no other."""
+    make_folder(Path(SOCKET).parent)
+    jobs = JobSeries(SOCKET, read_jobs)
+    in_background(_keep_writing, folder, "ports", lambda: port_samples(Path("/")), interval_s)
+    in_background(_keep_writing, folder, "drift", _drift_samples, _ROUNDS_BETWEEN_DRIFT * interval_s)
+    _keep_writing(folder, "jobs", jobs.samples, interval_s)
+
+
+def _keep_writing(folder: Path, part: str, collect: Callable[[], Iterable[Sample]], interval_s: float) -> None:
+    failure = None
+    while True:
+        started, earlier = time.monotonic(), failure
+        if (failure := write_part(folder, part, collect)) and failure != earlier:
+            print(f"{part}: {failure}", file=sys.stderr, flush=True)
+        time.sleep(max(interval_s - (time.monotonic() - started), interval_s / 2))
+
+
+def write_part(folder: Path, part: str, collect: Callable[[], Iterable[Sample]]) -> str | None:
+    """Write one part's file, and return what went wrong, if anything. A part that fails shows no old figures."""
+    samples, failure, labels = [], None, {"part": part}
+    try:
+        samples = list(collect())
+    except Exception as error:
+        failure = f"{type(error).__name__}: {error}"
+    samples.append(Sample("rdma_collector_success", "1 if this part could be read.", labels, failure is None))
+    samples.append(Sample("rdma_collector_timestamp_seconds", "When this part was read.", labels, time.time()))
+    try:
+        replace_file(folder / f"rdma-launch-{part}.prom", render(samples).encode())
+    except OSError as error:
+        return str(error)
+    return failure
+
+
 def render(samples: Iterable[Sample]) -> str:
+    """Return the samples in Prometheus' text format. Of those with the same name and labels, the last counts."""
     families: dict[str, dict[str, Sample]] = {}
     for sample in samples:
         labels = ",".join(f'{key}="{_escaped(str(it))}"' for key, it in sample.labels.items() if it is not None)
@@ -92,31 +127,8 @@ def _escaped(text: str) -> str:
     return "".join(_ESCAPES.get(it) or (it if it.isprintable() else "\ufffd") for it in text)
 
 
-def read_statistics(interface: str) -> dict[str, int]:
-    """Empty for a card that has none, or is gone."""
-    try:
-        info = _ask(interface, struct.pack("IIQ", _GSSET_INFO, 0, 1 << _STATISTICS), 4)
-        room = struct.unpack_from("I", info, 16)[0] + _SPARE
-        names = _ask(interface, struct.pack("III", _GSTRINGS, _STATISTICS, 0), room * _NAME_BYTES)
-        values = _ask(interface, struct.pack("II", _GSTATS, 0), room * 8)
-    except OSError:
-        return {}
-    (count,) = struct.unpack_from("I", names, 8)
-    if (count,) != struct.unpack_from("I", values, 4):
-        return {}
-    listed = struct.unpack_from(f"{_NAME_BYTES}s" * count, names, 12)
-    labels = (name.partition(b"\0")[0].decode(errors="replace").strip() for name in listed)
-    return dict(zip(labels, struct.unpack_from(f"{count}Q", values, 8)))
-
-
-def _ask(interface: str, head: bytes, room: int) -> array.array[int]:
-    buffer = array.array("B", head + bytes(room))
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-        fcntl.ioctl(handle, _SIOCETHTOOL, struct.pack("16sP16x", os.fsencode(interface), buffer.buffer_info()[0]))
-    return buffer
-
-
 def port_samples(root: Path) -> Iterator[Sample]:
+    """Yield the probe's findings, and each rail's state and counters."""
     site = find_site(root=root)
     # This service's memlock limit is not the jobs'.
     facts = replace(read_node(root, {}), memlock_limit_bytes=None)
@@ -150,10 +162,10 @@ def _of_port(port: Port, root: Path) -> Iterator[Sample]:
             yield Sample("rdma_port_congestion_total", "Signs of congestion, by the driver's name.", named, count)
     if port.kind == ROCE and interface:
         for member in members_of(interface, root):
-            yield from pause_samples(read_statistics(member), {**labels, "interface": member})
+            yield from _pause_samples(read_statistics(member), {**labels, "interface": member})
 
 
-def pause_samples(statistics: Mapping[str, int], labels: Labels) -> Iterator[Sample]:
+def _pause_samples(statistics: Mapping[str, int], labels: Mapping[str, object]) -> Iterator[Sample]:
     for name, count in statistics.items():
         if name == "tx_pause_storm_error_events":
             yield Sample("rdma_pfc_storms_total", "Times that the card paused until it gave up.", labels, count)
@@ -166,7 +178,31 @@ def pause_samples(statistics: Mapping[str, int], labels: Labels) -> Iterator[Sam
                 yield Sample("rdma_pfc_pauses_total", "Pause frames.", named, count)
 
 
-def drift_samples() -> Iterator[Sample]:
+def read_statistics(interface: str) -> dict[str, int]:
+    """Return what `ethtool -S` shows: nothing for a card that has no statistics, or is gone."""
+    try:
+        info = _ethtool(interface, struct.pack("IIQ", _GSSET_INFO, 0, 1 << _STATISTICS), 4)
+        room = struct.unpack_from("I", info, 16)[0] + _SPARE
+        names = _ethtool(interface, struct.pack("III", _GSTRINGS, _STATISTICS, 0), room * _NAME_BYTES)
+        values = _ethtool(interface, struct.pack("II", _GSTATS, 0), room * 8)
+    except OSError:
+        return {}
+    (count,) = struct.unpack_from("I", names, 8)
+    if (count,) != struct.unpack_from("I", values, 4):
+        return {}
+    listed = struct.unpack_from(f"{_NAME_BYTES}s" * count, names, 12)
+    labels = (name.partition(b"\0")[0].decode(errors="replace").strip() for name in listed)
+    return dict(zip(labels, struct.unpack_from(f"{count}Q", values, 8)))
+
+
+def _ethtool(interface: str, head: bytes, room: int) -> array.array[int]:
+    buffer = array.array("B", head + bytes(room))
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        fcntl.ioctl(handle, _SIOCETHTOOL, struct.pack("16sP16x", os.fsencode(interface), buffer.buffer_info()[0]))
+    return buffer
+
+
+def _drift_samples() -> Iterator[Sample]:
     with locked("rails"):
         stored = load_state(POLICY)
         changes = differences(Policy.from_json(stored)) if stored else []
@@ -179,12 +215,15 @@ def drift_samples() -> Iterator[Sample]:
 
 @dataclass(frozen=True)
 class Jobs:
+    """Holds the Slurm jobs on this node: each one's owner, and each process's job."""
+
     # By job id. Before a job's first task starts, nothing shows whose it is.
     owners: dict[str, int | None]
     of_process: dict[int, str]
 
 
 def read_jobs() -> Jobs:
+    """Find the jobs and their processes below each slurmstepd."""
     processes = [it for pid in os.listdir("/proc") if pid.isdigit() and (it := read_process(int(pid)))]
     children: dict[int, list[int]] = {}
     for process in processes:
@@ -202,13 +241,63 @@ def read_jobs() -> Jobs:
     return jobs
 
 
-@dataclass
-class _Speaker:
-    connection: socket.socket
-    said: dict[str, Any] = field(default_factory=dict)
+class JobSeries:
+    """Listens on a socket for the figures that jobs' supervisors send."""
 
-    def hear(self) -> bool:
-        """False once it has gone."""
+    def __init__(self, path: str, read_jobs: Callable[[], Jobs]) -> None:
+        self._read_jobs = read_jobs
+        self._senders: dict[str, _Sender] = {}
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        self._listener.bind(path)
+        os.chmod(path, 0o666)
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+
+    def samples(self) -> Iterator[Sample]:
+        """Yield a sample for each job on this node, and the figures that it last sent."""
+        jobs = self._read_jobs()
+        # First too, so that a job's next supervisor finds the place free.
+        self._receive(jobs)
+        self._accept(jobs)
+        self._receive(jobs)
+        for job, owner in jobs.owners.items():
+            labels = {"slurm_job": job, "user": None if owner is None else _user_name(owner)}
+            yield Sample("rdma_node_job", "A Slurm job that has a step on this node.", labels, 1)
+            if job in self._senders and (values := self._senders[job].values):
+                labels["name"] = values.get("name")
+                yield Sample("rdma_job_info", "A running job.", {**labels, **{it: values.get(it) for it in TEXTS}}, 1)
+                yield from (Sample(f"rdma_job_{it}", FIGURES[it], labels, values[it]) for it in FIGURES if it in values)
+
+    def _receive(self, jobs: Jobs) -> None:
+        for job, sender in list(self._senders.items()):
+            if job not in jobs.owners or not sender.receive():
+                self._senders.pop(job).connection.close()
+
+    def _accept(self, jobs: Jobs) -> None:
+        """Accept one sender for each job: the first of the job's own processes to connect."""
+        deadline = time.monotonic() + _ACCEPTING_S
+        with contextlib.suppress(BlockingIOError):
+            while time.monotonic() < deadline:
+                connection, _ = self._listener.accept()
+                pid, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                job = jobs.of_process.get(pid)
+                if job and job not in self._senders and jobs.owners[job] == user:
+                    self._senders[job] = _Sender(connection)
+                else:
+                    connection.close()
+
+
+@dataclass
+class _Sender:
+    """Holds one job's connection, and the values that it last sent."""
+
+    connection: socket.socket
+    values: dict[str, Any] = field(default_factory=dict)
+
+    def receive(self) -> bool:
+        """Keep the values of the newest message, and say whether the sender is still there."""
         message = None
         try:
             for _ in range(_MOST_MESSAGES):
@@ -219,64 +308,23 @@ class _Speaker:
         except OSError:
             return False
         if message:
-            self.said = parse_message(message)
+            self.values = parse_message(message)
         return True
 
 
-class JobSeries:
-    def __init__(self, path: str, read_jobs: Callable[[], Jobs]) -> None:
-        self._read_jobs = read_jobs
-        self._speakers: dict[str, _Speaker] = {}
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-        self._listener.bind(path)
-        os.chmod(path, 0o666)
-        self._listener.listen(socket.SOMAXCONN)
-        self._listener.setblocking(False)
-
-    def samples(self) -> Iterator[Sample]:
-        jobs = self._read_jobs()
-        # First too, so that a job's next supervisor finds the place free.
-        self._hear(jobs)
-        self._accept(jobs)
-        self._hear(jobs)
-        for job, owner in jobs.owners.items():
-            labels = {"slurm_job": job, "user": None if owner is None else _user_name(owner)}
-            yield Sample("rdma_node_job", "A Slurm job that has a step on this node.", labels, 1)
-            if job in self._speakers and (said := self._speakers[job].said):
-                labels["name"] = said.get("name")
-                yield Sample("rdma_job_info", "A running job.", {**labels, **{it: said.get(it) for it in TEXTS}}, 1)
-                yield from (Sample(f"rdma_job_{it}", FIGURES[it], labels, said[it]) for it in FIGURES if it in said)
-
-    def _hear(self, jobs: Jobs) -> None:
-        for job, speaker in list(self._speakers.items()):
-            if job not in jobs.owners or not speaker.hear():
-                self._speakers.pop(job).connection.close()
-
-    def _accept(self, jobs: Jobs) -> None:
-        """A job has one voice: that of the first of its own processes to call."""
-        deadline = time.monotonic() + _ACCEPTING_S
-        with contextlib.suppress(BlockingIOError):
-            while time.monotonic() < deadline:
-                connection, _ = self._listener.accept()
-                pid, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-                job = jobs.of_process.get(pid)
-                if job and job not in self._speakers and jobs.owners[job] == user:
-                    self._speakers[job] = _Speaker(connection)
-                else:
-                    connection.close()
-
-
 def parse_message(message: bytes) -> dict[str, Any]:
+    """Return the known texts and figures of a job's message. Anyone may send one, so all else is dropped."""
     try:
-        said = json.loads(message, parse_int=float)
+        values = json.loads(message, parse_int=float)
     except (ValueError, RecursionError):
         return {}
-    if not isinstance(said, dict):
+    if not isinstance(values, dict):
         return {}
-    texts = {key: said[key][:LONGEST_TEXT] for key in TEXTS if isinstance(said.get(key), str)}
-    return {**texts, **{key: said[key] for key in FIGURES if type(said.get(key)) is float and abs(said[key]) < 1e300}}
+    texts = {key: values[key][:LONGEST_TEXT] for key in TEXTS if isinstance(values.get(key), str)}
+    return {
+        **texts,
+        **{key: values[key] for key in FIGURES if type(values.get(key)) is float and abs(values[key]) < 1e300},
+    }
 
 
 @functools.lru_cache(maxsize=4096)
@@ -285,40 +333,6 @@ def _user_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
-
-
-def keep_writing(folder: Path, part: str, collect: Callable[[], Iterable[Sample]], interval_s: float) -> None:
-    complaint = None
-    while True:
-        started, earlier = time.monotonic(), complaint
-        if (complaint := write_part(folder, part, collect)) and complaint != earlier:
-            print(f"{part}: {complaint}", file=sys.stderr, flush=True)
-        time.sleep(max(interval_s - (time.monotonic() - started), interval_s / 2))
-
-
-def write_part(folder: Path, part: str, collect: Callable[[], Iterable[Sample]]) -> str | None:
-    """What went wrong, if anything. A part that fails shows no old figures."""
-    samples, complaint, labels = [], None, {"part": part}
-    try:
-        samples = list(collect())
-    except Exception as error:
-        complaint = f"{type(error).__name__}: {error}"
-    samples.append(Sample("rdma_collector_success", "1 if this part could be read.", labels, complaint is None))
-    samples.append(Sample("rdma_collector_timestamp_seconds", "When this part was read.", labels, time.time()))
-    try:
-        replace_file(folder / f"rdma-launch-{part}.prom", render(samples).encode())
-    except OSError as error:
-        return str(error)
-    return complaint
-
-
-def main(folder: Path, interval_s: float) -> None:
-    """Each part has its own thread and file, so that a tool which hangs holds up no other."""
-    make_folder(Path(SOCKET).parent)
-    jobs = JobSeries(SOCKET, read_jobs)
-    in_background(keep_writing, folder, "ports", lambda: port_samples(Path("/")), interval_s)
-    in_background(keep_writing, folder, "drift", drift_samples, _ROUNDS_BETWEEN_DRIFT * interval_s)
-    keep_writing(folder, "jobs", jobs.samples, interval_s)
 
 
 if __name__ == "__main__":

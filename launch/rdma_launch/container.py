@@ -1,4 +1,7 @@
-"""Running the agent inside an image, with Apptainer or with pyxis: its mounts, libraries and command line."""
+"""Runs a command inside an image, with Apptainer or with pyxis.
+
+In order: the image's name, its mounts, the command line that enters it, and the environment inside.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from rdma_launch.errors import LaunchError
@@ -20,6 +23,11 @@ _DOCKER = "docker://"
 
 # A bind mount here would hide the image's own programs.
 _THE_IMAGES_OWN = ("/", "/usr", "/usr/local", "/opt", "/etc", "/var")
+VERBS = "libibverbs.so.1"
+_VERBS_LIBRARIES = (VERBS, "librdmacm.so.1", "libmlx5.so.1", "libefa.so.1", "libnl-3.so.200", "libnl-route-3.so.200")
+_BORROWED_FOLDER = "/.rdma-launch/verbs"
+_DRIVER_LISTS = "/etc/libibverbs.d"
+_APPTAINERS_LIBRARIES = "/.singularity.d/libs"
 
 PYTHONPATH = "PYTHONPATH"
 NO_VERL_FIX = (
@@ -28,13 +36,6 @@ NO_VERL_FIX = (
 )
 # What `before_the_images` does, for a command that no agent starts.
 _PREPEND = 'export PYTHONPATH="${0:+$0${PYTHONPATH:+:$PYTHONPATH}}"; exec "$@"'
-
-APPTAINERS_LIBRARIES = "/.singularity.d/libs"
-
-_LIBRARY_FOLDER = "/.rdma-launch/verbs"
-_DRIVER_LISTS = "/etc/libibverbs.d"
-VERBS = "libibverbs.so.1"
-_LIBRARIES = (VERBS, "librdmacm.so.1", "libmlx5.so.1", "libefa.so.1", "libnl-3.so.200", "libnl-route-3.so.200")
 
 # For these, the node's value beats the image's. For the rest, such as PATH, the image knows better.
 _FROM_THE_NODE = re.compile(
@@ -50,13 +51,13 @@ _NOT_FOR_PYXIS = re.compile(r'[,:$`"]')
 
 
 def is_path(image: str, folder: Path) -> bool:
-    """A file or a sandbox folder, as against a registry's image."""
+    """Say whether the image is a file or a sandbox folder, as against a registry's image."""
     looks_like_one = image.startswith(("/", ".", "~")) or image.endswith(_FILES)
     return "://" not in image and (looks_like_one or os.path.isdir(folder / image))
 
 
 def runtime_for(image: str, stated: str | None, local: bool) -> str:
-    """A path must be absolute by now. Where either runtime could take the image, this host's programs decide."""
+    """Choose the runtime for an image, whose path is absolute by now. If either fits, this host's programs decide."""
     if stated or local:
         return stated or APPTAINER
     if image.endswith(_ENROOT_FILES):
@@ -67,7 +68,7 @@ def runtime_for(image: str, stated: str | None, local: bool) -> str:
 
 
 def reference(image: str, runtime: str) -> str:
-    """Docker and Apptainer write `/` after a registry, and enroot writes `#`."""
+    """Write the image's name for this runtime: Docker and Apptainer put `/` after a registry, and enroot puts `#`."""
     name = image.removeprefix(_DOCKER)
     if image.startswith("/") or "://" in name:
         return image
@@ -77,18 +78,21 @@ def reference(image: str, runtime: str) -> str:
 
 
 def apptainer_program() -> str | None:
-    """Some sites have it under its former name."""
+    """Return the name of Apptainer's program on the PATH. Some sites have it under its former name."""
     return next((name for name in (APPTAINER, "singularity") if shutil.which(name)), None)
 
 
 @dataclass(frozen=True)
 class Bind:
+    """Describes one bind mount from the node into the container."""
+
     source: str
     target: str
     read_only: bool = False
 
     @classmethod
     def parse(cls, text: str, folder: Path) -> Bind:
+        """Read `SOURCE[:TARGET][:ro]`, with a source relative to `folder`. Raise ValueError with the fix."""
         source, *rest = text.split(":")
         mode = rest.pop() if rest and rest[-1] in ("ro", "rw") else "rw"
         if not source or len(rest) > 1 or (rest and not rest[0].startswith("/")):
@@ -97,13 +101,8 @@ class Bind:
         return cls(source, os.path.normpath(rest[0]) if rest else source, mode == "ro")
 
 
-def only_inside(path: str, stated: Iterable[Bind]) -> bool:
-    """Whether a mount has put another of the node's folders at this path."""
-    return any(Path(path).is_relative_to(bind.target) for bind in stated if bind.source != bind.target)
-
-
 def with_paths(stated: Sequence[Bind], read: Sequence[str], written: Sequence[str] = ()) -> list[Bind]:
-    """Each of the paths that exists keeps its name inside. Parents come first."""
+    """Return the stated mounts, and those that give each existing path its own name inside. Parents come first."""
     binds = list(stated)
     paths = [path for path in [*read, *written] if not only_inside(path, stated)]
     needed = {it: path in written for path in paths for it in _needed_for(path)}
@@ -115,28 +114,16 @@ def with_paths(stated: Sequence[Bind], read: Sequence[str], written: Sequence[st
     return sorted(binds, key=lambda bind: Path(bind.target).parts)
 
 
+def only_inside(path: str, stated: Iterable[Bind]) -> bool:
+    """Say whether a mount has put another of the node's folders at this path."""
+    return any(Path(path).is_relative_to(bind.target) for bind in stated if bind.source != bind.target)
+
+
 def _needed_for(path: str) -> Iterator[str]:
     # A link is no use without its target.
     for name in map(Path, (path, os.path.realpath(path))):
         # The files of a snapshot in Hugging Face's cache are links into its repository's folder.
         yield str(name.parents[1] if name.parent.name == "snapshots" else name)
-
-
-def without_the_hosts(environ: Mapping[str, str], stated: Mapping[str, str]) -> dict[str, str]:
-    """Outside the image. Once the job states a path, the shell's must not pass for the image's."""
-    return {name: value for name, value in environ.items() if name != PYTHONPATH or name not in stated}
-
-
-def before_the_images(stated: Mapping[str, str], inside: Mapping[str, str]) -> dict[str, str]:
-    """Inside the image. An empty path of the job's clears the image's."""
-    if not stated.get(PYTHONPATH) or not inside.get(PYTHONPATH):
-        return {}
-    return {PYTHONPATH: os.pathsep.join([stated[PYTHONPATH], inside[PYTHONPATH]])}
-
-
-def prefix_for(stated: Mapping[str, str]) -> list[str]:
-    """Return the words that give a command in the image the job's path."""
-    return ["sh", "-c", _PREPEND, stated[PYTHONPATH]] if PYTHONPATH in stated else []
 
 
 def checkouts_on(stated: Mapping[str, str], workdir: Path) -> Iterator[str]:
@@ -147,58 +134,39 @@ def checkouts_on(stated: Mapping[str, str], workdir: Path) -> Iterator[str]:
             yield folder
 
 
-def amd_gpus() -> bool:
-    return os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl")
-
-
-def with_the_driver(env: Mapping[str, str], folder: str = APPTAINERS_LIBRARIES) -> dict[str, str]:
-    """Inside the image. Apptainer puts the driver on LD_LIBRARY_PATH alone, which the job's `env` may have replaced."""
-    if not entries(Path(folder)):
-        return {}
-    path = list(filter(None, env.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
-    settings = {"LD_LIBRARY_PATH": os.pathsep.join(dict.fromkeys([*path, folder]))}
-    if os.path.exists(f"{folder}/libcuda.so.1"):
-        # Triton asks the image's ldconfig, whose libcuda.so.1 is the one that the image was built with, or gone.
-        settings["TRITON_LIBCUDA_PATH"] = env.get("TRITON_LIBCUDA_PATH", folder)
-    return settings
-
-
-def verbs_fix(borrowed: bool) -> str:
-    """Neither way needs root."""
-    if borrowed:
-        return "The node's own do not serve this image: add rdma-core to it (`apptainer build --fakeroot`, or Docker)."
-    return "Set `container.host_verbs: true` to borrow the node's, or add rdma-core and its providers to the image."
-
-
-def with_borrowed_verbs(env: Mapping[str, str]) -> dict[str, str]:
-    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [env.get("LD_LIBRARY_PATH"), _LIBRARY_FOLDER]))}
-
-
 def verbs_binds() -> list[Bind]:
-    """Nothing on a node that has none: the preflight then says so."""
+    """Return the mounts of the node's verbs libraries. A node may have none, which the preflight then reports."""
     ldconfig = shutil.which("ldconfig", path=f"/sbin:/usr/sbin:{os.defpath}")
     listed = subprocess.run([ldconfig, "-p"], capture_output=True).stdout if ldconfig else b""
     # Of a library's several builds, the node's own kind is listed first.
     known = dict(reversed(re.findall(r"^\s+(\S+) \(.*\) => (.+)$", os.fsdecode(listed), re.MULTILINE)))
     if VERBS not in known:
         return []
-    files = [Path(known[name]) for name in _LIBRARIES if name in known]
+    files = [Path(known[name]) for name in _VERBS_LIBRARIES if name in known]
     # libibverbs looks for a provider on the library path when its own folder has none.
     files += entries(Path(known[VERBS]).with_name("libibverbs"))
-    binds = [Bind(os.path.realpath(file), f"{_LIBRARY_FOLDER}/{file.name}", True) for file in files]
+    binds = [Bind(os.path.realpath(file), f"{_BORROWED_FOLDER}/{file.name}", True) for file in files]
     return [bind for bind in [*binds, Bind(_DRIVER_LISTS, _DRIVER_LISTS, True)] if os.path.exists(bind.source)]
+
+
+def verbs_fix(borrowed: bool) -> str:
+    """Return the fix for an image without working verbs libraries. Neither way needs root."""
+    if borrowed:
+        return "The node's own do not serve this image: add rdma-core to it (`apptainer build --fakeroot`, or Docker)."
+    return "Set `container.host_verbs: true` to borrow the node's, or add rdma-core and its providers to the image."
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The way into a container: options for srun, words before the command, and the environment of both."""
+    """Holds the way into a container: options for srun, words before the command, and the environment of both."""
 
     environ: Mapping[str, str]
-    srun_options: Sequence[str] = field(default_factory=list)
-    prefix: Sequence[str] = field(default_factory=list)
+    srun_options: Sequence[str] = ()
+    prefix: Sequence[str] = ()
 
 
 def through_apptainer(image: str, binds: Sequence[Bind], workdir: str, gpus: bool, outer: Mapping[str, str]) -> Entry:
+    """Return the entry that runs a command under `apptainer exec`."""
     program = apptainer_program()
     if not program:
         fix = "Load it in `setup`, install it from conda-forge, or set `container.runtime: pyxis`."
@@ -206,17 +174,25 @@ def through_apptainer(image: str, binds: Sequence[Bind], workdir: str, gpus: boo
     environ = _without_host_python(outer)
     passing = ["bash", "-c", _PASS_TO_APPTAINER, "-", f"{program.upper()}ENV_", " ".join(_passed_names(environ))]
     options = ["--no-eval", f"--pwd={workdir}", *(f"--mount={_apptainer_mount(bind)}" for bind in binds)]
-    options += ["--rocm" if amd_gpus() else "--nv"] * gpus
-    return Entry(environ, prefix=[*passing, program, "--quiet", "exec", *options, reference(image, "apptainer")])
+    if gpus:
+        options.append("--rocm" if amd_gpus() else "--nv")
+    return Entry(environ, prefix=[*passing, program, "--quiet", "exec", *options, reference(image, APPTAINER)])
+
+
+def _apptainer_mount(bind: Bind) -> str:
+    """Write a mount as a line of CSV, which unlike --bind can carry any path."""
+    fields = ["type=bind", f"source={bind.source}", f"destination={bind.target}", *(["ro"] if bind.read_only else [])]
+    return ",".join('"' + field.replace('"', '""') + '"' for field in fields)
 
 
 def through_pyxis(image: str, binds: Sequence[Bind], workdir: str, gpus: bool, outer: Mapping[str, str]) -> Entry:
+    """Return the entry that has srun start a command in the image."""
     environ = _for_enroot(outer, gpus)
     # enroot passes all of /dev, unless the site restricts that. Its own hook knows only Mellanox's cards.
-    devices = [Bind(path, path) for path in ("/dev/infiniband", *["/dev/kfd", "/dev/dri"] * (gpus and amd_gpus()))]
-    mounts = [_pyxis_mount(bind) for bind in [*binds, *(it for it in devices if os.path.exists(it.source))]]
+    devices = ["/dev/infiniband", "/dev/kfd", "/dev/dri"] if gpus and amd_gpus() else ["/dev/infiniband"]
+    mounts = [_pyxis_mount(bind) for bind in [*binds, *(Bind(it, it) for it in devices if os.path.exists(it))]]
     options = [
-        f"--container-image={reference(image, 'pyxis').removeprefix('docker://')}",
+        f"--container-image={reference(image, PYXIS).removeprefix(_DOCKER)}",
         f"--container-mounts={','.join(mounts)}",
         f"--container-workdir={workdir}",
         f"--container-env={','.join(_passed_names(environ))}",
@@ -224,34 +200,29 @@ def through_pyxis(image: str, binds: Sequence[Bind], workdir: str, gpus: bool, o
     return Entry(environ, srun_options=options)
 
 
-def through_enroot(image: str, binds: Sequence[Bind], workdir: str, outer: Mapping[str, str]) -> Entry:
-    """What pyxis does on a node, for a host where there is no job."""
-
-    def fstab_line(bind: Bind) -> str:
-        paths = (re.sub(r"[\s:\\]", lambda it: f"\\{ord(it[0]):03o}", path) for path in (bind.source, bind.target))
-        return ":".join([*paths, "none", "x-create=auto,rbind" + ",ro" * bind.read_only])
-
-    mounts = [word for bind in binds for word in ("--mount", fstab_line(bind))]
-    in_workdir = ["sh", "-c", 'cd "$0" && exec "$@"', workdir]
-    return Entry(_for_enroot(outer, gpus=False), prefix=["enroot", "start", *mounts, image, *in_workdir])
+def _pyxis_mount(bind: Bind) -> str:
+    refuse_for_pyxis([bind.source, bind.target])
+    return f"{bind.source}:{bind.target}" + (":ro" if bind.read_only else "")
 
 
 def refuse_for_pyxis(paths: Iterable[str]) -> None:
+    """Raise an error for the first path that pyxis cannot mount."""
     for path in paths:
         if found := _NOT_FOR_PYXIS.search(path):
             fix = "Rename it, or set `container.runtime: apptainer`."
             raise LaunchError.of(f"pyxis cannot mount {path!r}, for the {found[0]} in its name", fix)
 
 
-def _pyxis_mount(bind: Bind) -> str:
-    refuse_for_pyxis([bind.source, bind.target])
-    return f"{bind.source}:{bind.target}" + ":ro" * bind.read_only
+def through_enroot(image: str, binds: Sequence[Bind], workdir: str, outer: Mapping[str, str]) -> Entry:
+    """Return the entry that does what pyxis does on a node, for a host where there is no job."""
 
+    def fstab_line(bind: Bind) -> str:
+        paths = (re.sub(r"[\s:\\]", lambda it: f"\\{ord(it[0]):03o}", path) for path in (bind.source, bind.target))
+        return ":".join([*paths, "none", "x-create=auto,rbind,ro" if bind.read_only else "x-create=auto,rbind"])
 
-def _apptainer_mount(bind: Bind) -> str:
-    """A line of CSV, which unlike --bind can carry any path."""
-    fields = ["type=bind", f"source={bind.source}", f"destination={bind.target}", *["ro"] * bind.read_only]
-    return ",".join('"' + field.replace('"', '""') + '"' for field in fields)
+    mounts = [word for bind in binds for word in ("--mount", fstab_line(bind))]
+    in_workdir = ["sh", "-c", 'cd "$0" && exec "$@"', workdir]
+    return Entry(_for_enroot(outer, gpus=False), prefix=["enroot", "start", *mounts, image, *in_workdir])
 
 
 def _for_enroot(outer: Mapping[str, str], gpus: bool) -> dict[str, str]:
@@ -268,10 +239,52 @@ def _for_enroot(outer: Mapping[str, str], gpus: bool) -> dict[str, str]:
     }
 
 
+def amd_gpus() -> bool:
+    """Say whether this node has AMD's GPU driver, and not NVIDIA's."""
+    return os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl")
+
+
 def _without_host_python(outer: Mapping[str, str]) -> dict[str, str]:
-    """The home folder is mounted, and the packages in its .local would come before the image's."""
+    """Keep the host's Python out: the packages in the mounted home's .local would come before the image's."""
     return {"PYTHONNOUSERSITE": "1", **{name: value for name, value in outer.items() if name != "PYTHONHOME"}}
 
 
 def _passed_names(environ: Mapping[str, str]) -> list[str]:
     return [*_GRANTED_GPUS, *sorted(filter(_FROM_THE_NODE.fullmatch, environ))]
+
+
+def without_the_hosts(environ: Mapping[str, str], stated: Mapping[str, str]) -> dict[str, str]:
+    """Drop the shell's PYTHONPATH outside the image if the job states one, or it would pass for the image's."""
+    return {name: value for name, value in environ.items() if name != PYTHONPATH or name not in stated}
+
+
+def prefix_for(stated: Mapping[str, str]) -> list[str]:
+    """Return the words that give a command in the image the job's path."""
+    return ["sh", "-c", _PREPEND, stated[PYTHONPATH]] if PYTHONPATH in stated else []
+
+
+def before_the_images(stated: Mapping[str, str], inside: Mapping[str, str]) -> dict[str, str]:
+    """Put the job's PYTHONPATH before the image's, inside the image. An empty one clears the image's."""
+    if not stated.get(PYTHONPATH) or not inside.get(PYTHONPATH):
+        return {}
+    return {PYTHONPATH: os.pathsep.join([stated[PYTHONPATH], inside[PYTHONPATH]])}
+
+
+def with_the_driver(env: Mapping[str, str], folder: str = _APPTAINERS_LIBRARIES) -> dict[str, str]:
+    """Return the variables that find the GPU driver inside the image.
+
+    Apptainer puts it on LD_LIBRARY_PATH alone, which the job's `env` may have replaced.
+    """
+    if not entries(Path(folder)):
+        return {}
+    path = list(filter(None, env.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
+    settings = {"LD_LIBRARY_PATH": os.pathsep.join(dict.fromkeys([*path, folder]))}
+    if os.path.exists(f"{folder}/libcuda.so.1"):
+        # Triton asks the image's ldconfig, whose libcuda.so.1 is the one that the image was built with, or gone.
+        settings["TRITON_LIBCUDA_PATH"] = env.get("TRITON_LIBCUDA_PATH", folder)
+    return settings
+
+
+def with_borrowed_verbs(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the library path on which the node's verbs libraries follow the image's own."""
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [env.get("LD_LIBRARY_PATH"), _BORROWED_FOLDER]))}

@@ -11,11 +11,13 @@ from rdma_launch.job.checks.cluster import unshared_kind
 from rdma_launch.slurm.nodes import parse_partitions
 
 ROWS = """\
-cpu*|up|1-00:00:00|1-infinite|c1|idle|32|64000|(null)
-gpu|up|4:00:00|1-3|g1|mixed|64|512000|gpu:a100:8(S:0-1)
-gpu|up|4:00:00|1-3|g2|drained|64|512000|gpu:a100:8(S:0-1)
-gpu|up|4:00:00|1-3|g3|idle|64|512000|gpu:v100:4
+c1|cpu*|idle|||(null)||||||||32|64000|up|1-00:00:00|1-infinite|
+g1|gpu|mixed|||gpu:a100:8(S:0-1)||||||||64|512000|up|4:00:00|1-3|
+g2|gpu|drained|||gpu:a100:8(S:0-1)||||||||64|512000|up|4:00:00|1-3|
+g3|gpu|idle|||gpu:v100:4||||||||64|512000|up|4:00:00|1-3|
 """
+# It ends each cell with the mark that --Format ends with.
+SINFO = f"""#!/bin/sh\nsed "s/|/${{3##*:0}}/g" <<'END'\n{ROWS}END\n"""
 
 
 def findings(launcher, *options, **more):
@@ -72,7 +74,7 @@ def test_variables_that_work_against_the_job(launcher, keys, code, words):
     ],
 )
 def test_the_job_against_sinfo(launcher, keys, code, words):
-    (launcher.folder / "bin/sinfo").write_text(f"#!/bin/sh\ncat <<'END'\n{ROWS}END\n")
+    (launcher.folder / "bin/sinfo").write_text(SINFO)
     (launcher.folder / "bin/sinfo").chmod(0o755)
     launcher.job(command=["a"], runner="none", **keys)
     said = [f"{it['message']} {it['fix']}" for it in findings(launcher, expect=code) if it["line"]]
@@ -81,7 +83,9 @@ def test_the_job_against_sinfo(launcher, keys, code, words):
 
 @given(st.text(), st.integers(0, len(ROWS)))
 def test_a_banner_or_a_cut_off_listing_adds_no_node(banner, length):
-    nodes = [node.name for it in parse_partitions(f"{banner}\n{ROWS[:length]}").values() for node in it.nodes]
+    mark = "|0123456789ab|"
+    printed = f"{banner}\n{ROWS[:length].replace('|', mark)}"
+    nodes = [node.name for it in parse_partitions(printed, mark).values() for node in it.nodes]
     assert nodes == ["c1", "g1", "g2", "g3"][: len(nodes)]
 
 

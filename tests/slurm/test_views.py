@@ -28,6 +28,11 @@ ROW = {
     "user": "Unknown",
     "stamp": "Unknown",
     "comment": "(null)",
+    "all_cpus": "128",
+    "memory": "512000",
+    "available": "up",
+    "time": "infinite",
+    "size": "1-infinite",
 }
 
 

@@ -17,16 +17,13 @@ _PCI_ROOT = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
 
 
 def read_ports(root: Path, gids: bool = True) -> list[Port]:
-    """A RoCE port's GID table has hundreds of files."""
-    return [
-        _read_port(device, port, gids)
-        for device in entries(root / "sys/class/infiniband")
-        for port in _numbered(device / "ports")
-    ]
+    """List the node's RDMA ports. `gids=False` skips the GID tables, which on RoCE have hundreds of files."""
+    devices = entries(root / "sys/class/infiniband")
+    return [_read_port(device, port, gids) for device in devices for port in _numbered(device / "ports")]
 
 
 def parse_rate(text: str | None) -> tuple[float | None, int | None]:
-    """Gb/s and lanes, from `400 Gb/sec (4X NDR)`."""
+    """Return the Gb/s and the lanes of a rate such as `400 Gb/sec (4X NDR)`."""
     found = re.match(r"([0-9]{1,6}(?:\.[0-9]+)?) Gb/sec(?: \(([0-9]{1,2})X)?", text or "")
     if not found:
         return None, None
@@ -59,7 +56,7 @@ def _read_port(device: Path, port: Path, gids: bool) -> Port:
 
 
 def read_label(path: Path) -> str | None:
-    """`ACTIVE`, from `4: ACTIVE`."""
+    """Return the word in a file that holds, say, `4: ACTIVE`."""
     text = read(path)
     return text.rpartition(":")[2].strip() if text else None
 
@@ -101,6 +98,7 @@ def _read_gids(port: Path) -> tuple[Gid, ...] | None:
 
 
 def pci_place(device: Path) -> PciPlace:
+    """Return where a sysfs device sits in the PCI tree, and its NUMA node."""
     parts = Path(os.path.realpath(device)).parts
     path = tuple(part for part in parts if PCI_FUNCTION.fullmatch(part) or _PCI_ROOT.fullmatch(part))
     return PciPlace(path, read_count(device / "numa_node"))

@@ -24,7 +24,7 @@ _OTHER_CHANNEL_MINIMA = ("NCCL_MIN_NRINGS", "NCCL_MIN_CTAS")
 
 @dataclass(frozen=True)
 class Wishes:
-    """What the job, and the shell that started it, say about the network."""
+    """Holds what the job, and the shell that started it, say about the network."""
 
     env: Mapping[str, str] = field(default_factory=dict)
     # From the shell, `setup`, NCCL's files and the image.
@@ -39,15 +39,16 @@ class Wishes:
     tcp_because: str | None = None
 
     def origin(self, name: str) -> str:
+        """Say in a few words where an inherited variable was set."""
         return self.origins.get(name, "the shell or `setup`")
 
     def sound(self, name: str) -> str | None:
-        """The inherited value, if there is one without a flaw."""
+        """Return the inherited value, if there is one without a flaw."""
         return None if name in self.flaws else self.inherited.get(name) or None
 
 
 def number(text: str) -> int | None:
-    """As C's strtoll reads the whole text: 010 is 8."""
+    """Read the whole text as C's strtoll does, so that 010 is 8."""
     found = re.fullmatch(r"\s*([+-]?)(0[xX][0-9a-fA-F]{1,16}|0[0-7]{0,22}|[1-9][0-9]{0,18})\s*", text)
     if not found:
         return None
@@ -56,7 +57,7 @@ def number(text: str) -> int | None:
 
 
 def selects_port(setting: str, device: str, port: int | None = None) -> bool:
-    """NCCL_IB_HCA's and NCCL_SOCKET_IFNAME's rule: prefixes, unless `=` leads the list; `^` inverts it."""
+    """Match a name as NCCL_IB_HCA and NCCL_SOCKET_IFNAME do: by prefix, unless `=` leads the list; `^` inverts it."""
     inverted, listed = setting.startswith("^"), setting.removeprefix("^")
     exact = listed.startswith("=")
     items = [item.split(":") for item in listed.removeprefix("=").split(",") if item]
@@ -111,7 +112,7 @@ def with_inherited(derived: Settings, wishes: Wishes) -> Settings:
 
 
 def limits_channels(variables: Mapping[str, str], our_minimum: str) -> bool:
-    """Whether our NCCL_MIN_NCHANNELS would undo a choice. NCCL applies it last, over every maximum."""
+    """Say whether our NCCL_MIN_NCHANNELS would undo a choice. NCCL applies it last, over every maximum."""
     maxima = [number(variables.get(name, "")) for name in _CHANNEL_MAXIMA]
     return any(variables.get(name) for name in _OTHER_CHANNEL_MINIMA) or any(
         maximum is not None and 0 <= maximum < int(our_minimum) for maximum in maxima

@@ -16,40 +16,38 @@ _TRAFFIC = {
     "hw_counters/rcvd_pkts": ("received_packets", 1),
 }
 _INTERFACE_TRAFFIC = {"statistics/tx_bytes": ("sent_bytes", 1), "statistics/rx_bytes": ("received_bytes", 1)}
-_ERRORS = (
-    "counters/link_downed",
-    "counters/symbol_error",
-    "counters/link_error_recovery",
-    "counters/port_rcv_errors",
-    "counters/port_xmit_discards",
-    "hw_counters/local_ack_timeout_err",
-    "hw_counters/packet_seq_err",
-    "hw_counters/out_of_sequence",
-    "hw_counters/out_of_buffer",
-)
+# By the folder that each is in.
+_ERRORS = {
+    "counters": ("link_downed", "symbol_error", "link_error_recovery", "port_rcv_errors", "port_xmit_discards"),
+    "hw_counters": ("local_ack_timeout_err", "packet_seq_err", "out_of_sequence", "out_of_buffer"),
+}
 
 
 def port_folder(root: Path, port: str) -> Path:
+    """Return the sysfs folder of a port such as `mlx5_0:1`."""
     device, _, number = port.rpartition(":")
     return root / "sys/class/infiniband" / device / "ports" / number
 
 
 def read_counters(root: Path, port: str) -> dict[str, int]:
-    """Those that the device has."""
-    return _read(port_folder(root, port), {**_TRAFFIC, **{file: (file.partition("/")[2], 1) for file in _ERRORS}})
+    """Return those of the traffic and error counters that the port's device has."""
+    errors = {f"{folder}/{name}": (name, 1) for folder, names in _ERRORS.items() for name in names}
+    return _read(port_folder(root, port), {**_TRAFFIC, **errors})
 
 
 def read_counter(root: Path, port: str, name: str) -> int | None:
-    """One by the driver's name for it, in whichever folder the driver keeps it."""
+    """Return one counter by the driver's name for it, from whichever folder the driver keeps it in."""
     counts = (read_count(port_folder(root, port) / group / name) for group in ("counters", "hw_counters"))
     return next((count for count in counts if count is not None), None)
 
 
 def read_traffic(root: Path, port: str) -> dict[str, int]:
+    """Return the bytes that a port has sent and received, or on Soft-RoCE the packets."""
     return _read(port_folder(root, port), _TRAFFIC)
 
 
 def read_interface_traffic(root: Path, interface: str) -> dict[str, int]:
+    """Return the bytes that an IP interface has sent and received."""
     return _read(root / "sys/class/net" / interface, _INTERFACE_TRAFFIC)
 
 

@@ -16,6 +16,8 @@ JOB_PORTS = f"{FIRST_PORT}-65535"
 
 @dataclass(frozen=True)
 class PciPlace:
+    """Locates a device in the PCI tree."""
+
     # From the root complex down to the function: pci0000:15, 0000:15:01.0, ..., 0000:19:00.0
     path: tuple[str, ...] = ()
     numa_node: int | None = None
@@ -23,6 +25,8 @@ class PciPlace:
 
 @dataclass(frozen=True)
 class Gid:
+    """Describes one entry of a RoCE port's GID table."""
+
     index: int
     address: str
     roce_v2: bool | None
@@ -46,6 +50,8 @@ class Gid:
 
 @dataclass(frozen=True)
 class Port:
+    """Describes one port of an RDMA device."""
+
     device: str
     number: int
     kind: str | None  # infiniband, roce, efa or iwarp
@@ -69,7 +75,7 @@ class Port:
         return self.state == "ACTIVE"
 
     def needless_limit(self, index: int | None) -> str | None:
-        """The limit of the GID at this index, if the port also has a GID with none."""
+        """Return the limit of the GID at this index, if the port also has a GID with none."""
         gids = self.gids or ()
         if not any(gid.routable for gid in gids):
             return None
@@ -78,6 +84,8 @@ class Port:
 
 @dataclass(frozen=True)
 class Gpu:
+    """Locates one GPU, and says whether this process may use it."""
+
     address: str
     pci: PciPlace
     granted: bool = True
@@ -85,6 +93,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Interface:
+    """Describes one IP interface."""
+
     name: str
     up: bool | None = None
     address: str | None = None
@@ -96,6 +106,8 @@ class Interface:
 
 @dataclass(frozen=True)
 class NodeFacts:
+    """Holds all that the probe read from one node."""
+
     ports: list[Port] = field(default_factory=list)
     gpus: list[Gpu] = field(default_factory=list)
     interfaces: list[Interface] = field(default_factory=list)

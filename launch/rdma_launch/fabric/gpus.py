@@ -1,4 +1,4 @@
-"""GPUs, which of them this process was granted, and whether GPUDirect RDMA is there."""
+"""The node's NVIDIA GPUs, and which of them this process was granted."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _DISPLAY_CLASS = "0x03"
 
 
 def read_gpus(root: Path, environ: Mapping[str, str]) -> list[Gpu]:
+    """List the GPUs that the PCI bus or the driver knows, in the order of their addresses."""
     devices = root / "sys/bus/pci/devices"
     driver = root / "proc/driver/nvidia/gpus"
     on_bus = [
@@ -30,7 +31,7 @@ def read_gpus(root: Path, environ: Mapping[str, str]) -> list[Gpu]:
 
 
 def _granted(root: Path, details: dict[str, str], visible: str | None) -> list[str]:
-    """As CUDA does it: number the devices that the cgroup lets us open, then apply the variable."""
+    """Choose as CUDA does: number the devices that the cgroup lets us open, then apply the variable."""
     allowed = [address for address, text in details.items() if not _denied(root, text)]
     if visible is None:
         return allowed

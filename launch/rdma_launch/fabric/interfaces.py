@@ -25,6 +25,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def read_interfaces(root: Path) -> list[Interface]:
+    """List the IP interfaces. Only those of the live system, not of a saved tree, have addresses."""
     live = root == Path("/")
     folder = root / "sys/class/net"
     # sysfs shows the network namespace that mounted it, which need not be ours.
@@ -37,36 +38,31 @@ def read_interfaces(root: Path) -> list[Interface]:
         state = read(folder / name / "operstate")
         # A member of a bond or bridge carries no address of its own.
         no_address = address is None if live else os.path.lexists(folder / name / "master")
-        interfaces.append(
-            Interface(
-                name=name,
-                up=False if no_address else state in ("up", "unknown") if state else None,
-                address=address,
-                default_route=name in default,
-                host_only=host_only_name(name) or (address or "").startswith(("127.", "169.254.")),
-                speed_mbps=read_count(folder / name / "speed"),
-            )
-        )
+        up = False if no_address else state in ("up", "unknown") if state else None
+        host_only = host_only_name(name) or (address or "").startswith(("127.", "169.254."))
+        interfaces.append(Interface(name, up, address, name in default, host_only, read_count(folder / name / "speed")))
     return interfaces
 
 
 def members_of(interface: str, root: Path) -> list[str]:
-    """A bond's, or else the interface itself."""
+    """Return the members of a bond, or else the interface itself."""
     return (read(root / "sys/class/net" / interface / "bonding/slaves") or interface).split()
 
 
 def host_only_name(name: str) -> bool:
+    """Say whether the name is that of an interface which no other node can reach, such as docker0."""
     return bool(_HOST_ONLY_NAME.match(name))
 
 
 def ranked(interfaces: Iterable[Interface], own_addresses: Iterable[str] = ()) -> list[Interface]:
-    """Those that may reach other nodes: the host name's own first, then the default route, then by speed."""
+    """List the interfaces that may reach other nodes: the host name's own, then the default route's, then by speed."""
     own = set(own_addresses)
     usable = [interface for interface in interfaces if interface.up is not False and not interface.host_only]
     return sorted(usable, key=lambda i: (i.address not in own, not i.default_route, -(i.speed_mbps or 0)))
 
 
 def named_interface(interfaces: list[Interface], name: str) -> Interface:
+    """Return the interface of this name if it is usable. Otherwise raise an error that lists those which are."""
     for interface in interfaces:
         if interface.name == name and interface.address and interface.up is not False:
             return interface

@@ -21,6 +21,7 @@ _FIRST_DMABUF_KERNEL = (5, 12)
 
 
 def read_node(root: Path, environ: Mapping[str, str]) -> NodeFacts:
+    """Read the node's ports, GPUs, interfaces, limits and NCCL version, as a job with `environ` would find them."""
     memlock = re.search(r"Max locked memory\s+\S+\s+([0-9]+)", read(root / "proc/self/limits") or "")
     # Only a real /dev can show that a device is missing; a saved tree may simply lack it.
     real_dev = Path(root / "dev/null").is_char_device()
@@ -35,7 +36,7 @@ def read_node(root: Path, environ: Mapping[str, str]) -> NodeFacts:
         gpus=read_gpus(root, environ),
         interfaces=read_interfaces(root),
         slingshot=bool(entries(root / "sys/class/cxi")) or os.path.exists(root / "dev/cxi0"),
-        gpudirect=read_gpudirect(root),
+        gpudirect=_gpudirect(root),
         verbs_devices=verbs if verbs or real_dev else None,
         memlock_limit_bytes=int(memlock[1]) if memlock else None,
         nccl_version=_nccl_version(libraries),
@@ -50,7 +51,7 @@ def _nccl_version(folders: Iterable[Path]) -> tuple[int, ...] | None:
     return None
 
 
-def read_gpudirect(root: Path) -> str | None:
+def _gpudirect(root: Path) -> str | None:
     for module, path in _PEER_MEMORY_FILES.items():
         if os.path.exists(root / path):
             return module

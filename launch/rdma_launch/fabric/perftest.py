@@ -14,32 +14,33 @@ _LISTENING = "0A"
 
 
 def command(tool: str, device: str, port: int, tcp_port: int, gid_index: int | None, tos: int | None) -> list[str]:
-    """The server's. A client adds the server's address."""
+    """Return the server's command line. A client adds the server's address."""
     words = [tool, "-d", device, "-i", str(port), "-p", str(tcp_port), "-F"]
     words += ["-x", str(gid_index)] if gid_index is not None else []
     return [*words, f"--tclass={tos}"] if tos else words
 
 
 def bandwidth_gbps(text: str) -> float | None:
-    """From the table: some releases write invalid JSON."""
+    """Read the average bandwidth from perftest's table, since some releases write invalid JSON."""
     header = re.search(r"BW average\[(Gb|MiB|MB)/sec\]", text)
     average = _last_row(text, header, column=1)
     return average * _GIGABITS_IN[header[1]] if header and average is not None else None
 
 
 def latency_us(text: str) -> float | None:
-    """The median, one way."""
+    """Read the median one-way latency from perftest's table."""
     return _last_row(text, re.search(r"t_typical\[usec\]", text), column=2)
 
 
 def free_port() -> int:
+    """Return a TCP port that nothing uses just now."""
     with socket.socket() as probe:
         probe.bind(("", 0))
         return int(probe.getsockname()[1])
 
 
 def listens(port: int) -> bool:
-    """A server takes one connection, so trying it would use it up."""
+    """Say whether a server listens on this port, without connecting: perftest takes only one connection."""
     rows = [line.split() for name in ("tcp", "tcp6") for line in (read(Path("/proc/net", name)) or "").splitlines()]
     return any(row[1].endswith(f":{port:04X}") and row[3] == _LISTENING for row in rows)
 

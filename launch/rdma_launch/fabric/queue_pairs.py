@@ -23,6 +23,8 @@ _KITS_THREAD = b"rdma-launch-own"
 
 @dataclass(frozen=True)
 class QueuePair:
+    """Describes one connected queue pair, and the threads that it belongs to."""
+
     port: str
     number: int
     peer_number: int
@@ -47,11 +49,11 @@ def is_the_kits(thread: int) -> bool:
 
 
 def read_queue_pairs() -> list[QueuePair] | None:
-    """None when the kernel will not tell."""
+    """List the node's connected queue pairs, or return None when the kernel refuses."""
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_RDMA) as link:
             link.settimeout(5)
-            devices = [dict(attributes(reply)).get(_DEVICE_INDEX, b"") for reply in _dump(link, _GET_DEVICES, b"")]
+            devices = [dict(_attributes(reply)).get(_DEVICE_INDEX, b"") for reply in _dump(link, _GET_DEVICES, b"")]
             return [pair for index in devices for pair in _of_device(link, index)]
     except OSError:
         return None
@@ -67,7 +69,8 @@ def _of_device(link: socket.socket, index: bytes) -> list[QueuePair]:
 
 
 def parse(reply: bytes, domain_owners: Mapping[int, int] | None = None) -> Iterator[QueuePair]:
-    name = dict(attributes(reply)).get(_DEVICE_NAME, b"").rstrip(b"\0").decode(errors="replace")
+    """Yield the connected queue pairs in one netlink reply."""
+    name = dict(_attributes(reply)).get(_DEVICE_NAME, b"").rstrip(b"\0").decode(errors="replace")
     for fields in _rows(reply, _TABLE):
         # The kernel's own have no owner, and datagram ones no peer.
         if fields.get(_OWNER) and fields.get(_PEER_NUMBER) and fields.get(_STATE) in _READY:
@@ -76,11 +79,11 @@ def parse(reply: bytes, domain_owners: Mapping[int, int] | None = None) -> Itera
 
 
 def _rows(reply: bytes, table: int) -> Iterator[dict[int, int]]:
-    for _, entry in attributes(dict(attributes(reply)).get(table, b"")):
-        yield {kind: _number(value) for kind, value in attributes(entry)}
+    for _, entry in _attributes(dict(_attributes(reply)).get(table, b"")):
+        yield {kind: _number(value) for kind, value in _attributes(entry)}
 
 
-def attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
+def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
     offset = 0
     while offset + 4 <= len(data):
         size, kind = struct.unpack_from("=HH", data, offset)

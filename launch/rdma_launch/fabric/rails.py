@@ -1,7 +1,5 @@
 """Tells the ports of the compute fabric (the rails) from all the others."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -11,6 +9,8 @@ from .facts import EFA, INFINIBAND, ROCE, Gpu, PciPlace, Port
 
 
 class Distance(IntEnum):
+    """Ranks how far apart two PCI devices are, nearest first."""
+
     SAME_SWITCH = 0
     SAME_ROOT_COMPLEX = 1
     SAME_SOCKET = 2
@@ -19,7 +19,7 @@ class Distance(IntEnum):
 
 @dataclass
 class Rails:
-    """`ports` are the compute fabric's, working or not; `left_out` says why each other port is not."""
+    """Holds the compute fabric's ports, working or not, and why each other port was left out."""
 
     ports: list[Port]
     left_out: dict[str, str] = field(default_factory=dict)
@@ -29,20 +29,23 @@ class Rails:
         return [port for port in self.ports if port.active]
 
     def keep(self, wanted: Callable[[Port], bool], otherwise: str) -> None:
+        """Keep the wanted ports, and record `otherwise` as the reason for leaving out the rest."""
         self.left_out.update({port.name: otherwise for port in self.ports if not wanted(port)})
         self.ports = [port for port in self.ports if port.name not in self.left_out]
 
 
 def compute_ports(ports: list[Port], gpus: list[Gpu], site: Site) -> list[Port]:
-    """The rails, working or not, on any kind of fabric."""
+    """Return the rails, working or not, on any kind of fabric."""
     return efa_rails(ports, site) or choose_rails(ports, gpus, site).ports
 
 
 def efa_rails(ports: list[Port], site: Site) -> list[Port]:
+    """Return the EFA ports, unless the site names another fabric."""
     return [port for port in ports if port.kind == EFA and site.fabric in (None, EFA)]
 
 
 def choose_rails(ports: list[Port], gpus: list[Gpu], site: Site) -> Rails:
+    """Pick the InfiniBand or RoCE rails: those that the site names, or else by PCI place, link layer and speed."""
     rails = Rails(ports)
     rails.keep(lambda port: port.kind in (INFINIBAND, ROCE), "NCCL cannot use this kind of port over verbs")
     if site.hcas:
@@ -63,10 +66,12 @@ def choose_rails(ports: list[Port], gpus: list[Gpu], site: Site) -> Rails:
 
 
 def is_named(port: Port, names: list[str]) -> bool:
+    """Say whether the list has this port, as `mlx5_0` or as `mlx5_0:1`."""
     return port.device in names or port.name in names
 
 
 def distance(one: PciPlace, other: PciPlace) -> Distance:
+    """Return the nearest part of the machine that two devices share."""
     shared = sum(ours == theirs for ours, theirs in zip(one.path, other.path))
     # The first part is the root complex. Two devices below one root port have a switch between them.
     if shared > 1:
@@ -79,6 +84,7 @@ def distance(one: PciPlace, other: PciPlace) -> Distance:
 
 
 def top_rate(ports: list[Port]) -> float:
+    """Return the highest rate of the active ports, in Gb/s, or 0."""
     # A port that is down still shows a rate, which means nothing.
     return max((port.rate_gbps or 0 for port in ports if port.active), default=0)
 
@@ -88,7 +94,7 @@ def _beside(port: Port, gpus: list[Gpu]) -> bool:
 
 
 def _rails_share_switches(ports: list[Port], gpus: list[Gpu]) -> bool:
-    """False also when the only cards beside a GPU are far slower ones, which happen to sit there."""
+    """Say whether the rails sit beside the GPUs. Far slower cards that happen to sit there do not count."""
     near = [port for port in ports if _beside(port, gpus)]
     fastest = top_rate(ports)
     fast_models = {port.model for port in ports if port.active and port.rate_gbps == fastest}
@@ -108,7 +114,7 @@ def _keep_one_link_layer(rails: Rails) -> None:
 
 
 def _drop_slower_cards(rails: Rails, gpus_on_switches: list[Gpu]) -> None:
-    """A slow or dead port stays when it is evidently a rail: that is a fault to report, not to hide."""
+    """Leave out slower kinds of card. A slow or dead port that is evidently a rail stays, as a fault to report."""
     fastest = top_rate(rails.ports)
     best = [port for port in rails.active if (port.rate_gbps or 0) == fastest]
     if not best:
@@ -127,19 +133,11 @@ def _drop_slower_cards(rails: Rails, gpus_on_switches: list[Gpu]) -> None:
 
 
 def _keep_nearest(rails: Rails, granted: list[Gpu], on_switches: bool) -> None:
-    """Each granted GPU keeps the ports as near as its nearest working one."""
+    """Keep, for each granted GPU, the ports that are as near as its nearest working one."""
     if not granted or not rails.active:
         return
     reach = {gpu: min(distance(port.pci, gpu.pci) for port in rails.active) for gpu in granted}
-    fastest = top_rate(rails.ports)
-
-    def wanted(port: Port) -> bool:
-        # Off the switches, nearness is weak evidence, and must not cost a GPU the healthy rails.
-        if not on_switches and top_rate([p for p in rails.active if near(p)]) < fastest:
-            return True
-        return near(port)
-
-    def near(port: Port) -> bool:
-        return any(distance(port.pci, gpu.pci) <= limit for gpu, limit in reach.items())
-
-    rails.keep(wanted, "other ports are nearer to the granted GPUs")
+    near = [port for port in rails.ports if any(distance(port.pci, gpu.pci) <= limit for gpu, limit in reach.items())]
+    # Off the switches, nearness is weak evidence, and must not cost a GPU the healthy rails.
+    if on_switches or top_rate(near) == top_rate(rails.ports):
+        rails.keep(lambda port: port in near, "other ports are nearer to the granted GPUs")

@@ -1,6 +1,4 @@
-"""What systemd runs at boot, and after a driver or nftables restarts. Usage: rails | firewall"""
-
-from __future__ import annotations
+"""Restores `rails` or `firewall`, as its argument says: at boot, and after a driver or nftables restarts."""
 
 import sys
 import time
@@ -18,6 +16,7 @@ _PATIENCE_S = 90
 
 
 def restore_rails() -> None:
+    """Apply the stored policy, and keep trying until every rail has its port."""
     deadline = time.monotonic() + _PATIENCE_S
     while stored := load_state(POLICY):
         policy = Policy.from_json(stored)
@@ -35,6 +34,7 @@ def restore_rails() -> None:
 
 
 def restore_firewall() -> None:
+    """Put our stored openings back into the host's nftables chains."""
     with locked("firewall"):
         for change in nftables_changes([Opening.parse(text) for text in load_state(RULES).get("openings", [])]):
             change.apply()

@@ -1,6 +1,4 @@
-"""Waits until Grafana's data source answers. Usage: ADDRESS:PORT PASSWORD_FILE"""
-
-from __future__ import annotations
+"""Waits until Grafana's data source answers. Its arguments are ADDRESS:PORT and PASSWORD_FILE."""
 
 import base64
 import http.client
@@ -33,10 +31,10 @@ def wait_for_data_source(address: str, password: bytes, patience_s: float = _PAT
         finally:
             connection.close()
         if time.monotonic() > deadline:
-            lacking = (
-                "This Grafana lacks its Prometheus plug-in: install another release. " if "plugin" in problem else ""
-            )
-            raise LaunchError.of(problem, f"{lacking}See `journalctl -u grafana-server -u prometheus`.")
+            fix = "See `journalctl -u grafana-server -u prometheus`."
+            if "plugin" in problem:
+                fix = f"This Grafana lacks its Prometheus plug-in: install another release. {fix}"
+            raise LaunchError.of(problem, fix)
         time.sleep(0.5)
 
 

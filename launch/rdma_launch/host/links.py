@@ -26,7 +26,7 @@ FOUND = "links-found"
 
 @dataclass(frozen=True)
 class LinkSettings:
-    """What the policy wants of one interface: a rail's own, or its VLAN."""
+    """Holds what the policy wants of one interface: a rail's own, or its VLAN."""
 
     name: str
     mtu: int | None = None
@@ -89,15 +89,17 @@ def restoring_changes(keep_mtu: bool) -> Iterator[Change]:
 
 
 def is_up(name: str) -> bool:
+    """Say whether the interface is set up, with or without a carrier."""
     return "UP" in _link(name).get("flags", [])
 
 
 def has_address(rail: Rail) -> bool:
+    """Say whether the rail wants an address, and its interface has it now."""
     return bool(rail.address) and str(ipaddress.IPv4Interface(rail.address)) in _addresses(rail.carrier)
 
 
 def leftovers(policy: Policy) -> Iterator[Change]:
-    """Removes what an earlier policy made. What others made stays."""
+    """Yield the changes that remove what an earlier policy made. What others made stays."""
     wanted = {name for index, rail in enumerate(policy.rails) for name in _removals(rail, index)}
     for name, command in load_state(_MADE).items():
         if name not in wanted:
@@ -105,7 +107,7 @@ def leftovers(policy: Policy) -> Iterator[Change]:
 
 
 def link_changes(rail: Rail, index: int, mtu: int | None) -> Iterator[Change]:
-    """Each change is read only after the one before it was applied."""
+    """Yield the changes that a rail's link needs. Each is read only after the one before it was applied."""
     assert rail.interface
     yield from _link_state(rail.interface, mtu)
     if rail.vlan:
@@ -136,9 +138,7 @@ def _addressing(rail: Rail, index: int, address: ipaddress.IPv4Interface) -> Ite
         broadcast = ["broadcast", it] if (it := _broadcast(rail)) else []
         add = ["address", "add", str(address), *broadcast, "dev", name]
         yield _making(rail, index, f"{name} address {address}", add)
-    routes = {
-        (route["dst"], route.get("dev"), route.get("gateway")) for route in _shown("route", "show", "table", table)
-    }
+    routes = {(it["dst"], it.get("dev"), it.get("gateway")) for it in _shown("route", "show", "table", table)}
     if (str(address.network), name, None) not in routes:
         add = ["route", "replace", str(address.network), "dev", name, "src", str(address.ip), "table", table]
         yield _making(rail, index, f"{name} route to {address.network} in table {table}", add)
@@ -152,19 +152,15 @@ def _addressing(rail: Rail, index: int, address: ipaddress.IPv4Interface) -> Ite
 
 
 def _removals(rail: Rail, index: int) -> dict[str, list[str]]:
-    """Everything that this rail needs made, and the `ip` arguments that remove it."""
+    """Name everything that this rail needs made, with the `ip` arguments that remove it."""
     name, table = rail.carrier, str(_FIRST_TABLE + index)
     things = {f"VLAN {name}": ["link", "delete", "dev", name]} if rail.vlan else {}
     if rail.address:
         address = ipaddress.IPv4Interface(rail.address)
         in_table = ["dev", name, "table", table]
         things[f"{name} address {address}"] = ["address", "delete", str(address), "dev", name]
-        things[f"{name} route to {address.network} in table {table}"] = [
-            "route",
-            "delete",
-            str(address.network),
-            *in_table,
-        ]
+        network = str(address.network)
+        things[f"{name} route to {network} in table {table}"] = ["route", "delete", network, *in_table]
         things[f"rule from {address.ip} to table {table}"] = ["rule", "delete", "from", str(address.ip), "table", table]
         if rail.gateway:
             things[f"{name} route via {rail.gateway} in table {table}"] = ["route", "delete", "default", *in_table]
@@ -224,6 +220,6 @@ def _addresses(name: str, *filters: str) -> dict[str, str | None]:
 
 
 def _shown(*arguments: str) -> list[dict[str, Any]]:
-    """Nothing, for an interface or a table that does not exist yet."""
+    """Return what `ip` shows, which is nothing for an interface or a table that does not exist yet."""
     result = attempt(["ip", "-json", "-Numeric", *arguments])
     return [] if result.code else [entry for entry in json.loads(result.stdout or "[]") if entry]

@@ -29,7 +29,7 @@ _RELOAD = {networkd.UNIT: ("networkctl", "reload"), network_manager.UNIT: ("nmcl
 
 @dataclass
 class Record:
-    """Who manages each link, and what we gave the managers."""
+    """Records who manages each link, and what we gave the managers."""
 
     files: list[str] = field(default_factory=list)
     networkd: dict[str, dict[str, str | None]] = field(default_factory=dict)
@@ -40,9 +40,11 @@ class Record:
 
     @classmethod
     def load(cls) -> Record:
+        """Read the record that the last run left on this node."""
         return cls(**load_state(_STATE))
 
     def save(self) -> None:
+        """Store the fields that are not empty, so that an empty record leaves no file."""
         save_state(_STATE, {key: value for key, value in asdict(self).items() if value})
 
 
@@ -53,7 +55,7 @@ def awaits_profile(name: str) -> bool:
 
 
 class Managers:
-    """What the managers need for these links. With no links, it takes everything of ours away."""
+    """Plans what the network managers need for these links. With no links, it takes everything of ours away."""
 
     def __init__(self, links: Sequence[LinkSettings], write: FileWriter) -> None:
         self._write = write

@@ -32,6 +32,8 @@ _PROFILE_FIELDS = (
 
 @dataclass(frozen=True)
 class Device:
+    """Holds NetworkManager's view of one link."""
+
     state: int
     # NetworkManager only watches a link that something else has configured.
     external: bool = False
@@ -90,6 +92,7 @@ def will_activate(name: str, uuid: str) -> bool:
 
 
 def unmanaged_by_us() -> list[str]:
+    """List the links that our file has NetworkManager leave alone."""
     section = re.search(r"\[device-rdma-launch\]\nmatch-device=(.*)", read(Path(CONF)) or "")
     return [it.removeprefix("interface-name:") for it in section[1].split(",")] if section else []
 

@@ -29,7 +29,7 @@ Files = dict[str, "str | Path"]
 
 @dataclass(frozen=True)
 class SiteFiles:
-    """The site's files that apply to one link."""
+    """Names the site's files that apply to one link."""
 
     network: str | None = None
     link: str | None = None

@@ -36,7 +36,7 @@ Expression = list[Json]
 
 @dataclass(frozen=True, order=True)
 class Opening:
-    """A port, or a range of ports, that is open to one network."""
+    """Describes a port, or a range of ports, that is open to one network."""
 
     network: str
     protocol: str
@@ -44,6 +44,7 @@ class Opening:
 
     @classmethod
     def parse(cls, text: str) -> Opening:
+        """Read an opening as `str` writes it, such as `udp 4791 10.0.0.0/24`."""
         protocol, ports, network = text.split()
         return cls(network, protocol, ports)
 
@@ -53,7 +54,7 @@ class Opening:
 
 @dataclass
 class _Additions:
-    """What we add to one table: the first rules of the site's chains, and the sets and chains that those refer to."""
+    """Holds what we add to one table: the first rules of the site's chains, and the sets and chains that they use."""
 
     first: dict[str, list[Expression]] = field(default_factory=dict)
     sets: dict[str, list[str]] = field(default_factory=dict)
@@ -85,7 +86,7 @@ def nftables_changes(openings: Sequence[Opening]) -> Iterator[Change]:
 
 
 class _Table:
-    """One table as nft lists it."""
+    """Holds one table as nft lists it."""
 
     def __init__(self, family: str, name: str, items: list[tuple[str, Json]]) -> None:
         self._place = {"family": family, "table": name}
@@ -105,6 +106,7 @@ class _Table:
         self.base_rules = [rule for name in self._base for rule in self._rules[name]]
 
     def changes(self, by_port: dict[tuple[str, str], tuple[str, ...]]) -> Iterator[Change]:
+        """Yield the table's one change, if our rules in it differ from these or stand behind one that may drop."""
         found, wanted = self._found(), self._wanted(by_port)
         shadowed = any(map(self._is_shadowed, self._base))
         if found != wanted or shadowed:
@@ -225,7 +227,7 @@ def _restored_rule_changes(table: str) -> Iterator[Change]:
 
 
 def _is_ours(rule: Json) -> bool:
-    """A rule that iptables has saved and restored is known by where it jumps."""
+    """Say whether we added this rule. One that iptables has saved and restored is known by where it jumps."""
     targets = [part["jump"]["target"] for part in rule["expr"] if "jump" in part]
     return str(rule.get("comment", "")).startswith(f"{COMMENT} ") or any(map(_OUR_NAME.fullmatch, targets))
 

@@ -22,6 +22,8 @@ _LONGEST_INTERFACE_NAME = 15
 
 @dataclass(frozen=True)
 class Rail:
+    """Describes one rail as the inventory names it, by its interface or by its card."""
+
     interface: str | None = None
     hca: str | None = None
     address: str | None = None  # with its prefix length
@@ -37,6 +39,8 @@ class Rail:
 
 @dataclass(frozen=True)
 class Qos:
+    """Holds the priority and DSCP of RoCE's traffic, and those of its congestion notices."""
+
     priority: int
     dscp: int
     cnp_priority: int
@@ -50,6 +54,8 @@ class Qos:
 
 @dataclass(frozen=True)
 class Policy:
+    """Holds all that the inventory wants of one node's rails."""
+
     fabric: str
     rails: tuple[Rail, ...] = ()
     mtu: int | None = None
@@ -60,6 +66,7 @@ class Policy:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Policy:
+        """Read a policy as the roles pass it and nodes store it."""
         rails = tuple(Rail(**rail) for rail in data.get("rails") or ())
         qos = Qos(**data["qos"]) if data.get("qos") else None
         keep = tuple(data.get("keep") or ())
@@ -73,11 +80,9 @@ class Policy:
         return self.fabric != "roce" or (not rail.vlan and set(self.keep) >= set(KEEPABLE))
 
     def resolved(self, management: Collection[str], root: Path = Path("/")) -> Policy:
-        """With each rail's interface where it has one, and with the probe's choice where no rail is named."""
+        """Return the policy with each rail's interface filled in, and with the probe's rails if it names none."""
         ports = read_ports(root)
-        rails = self.rails
-        if not rails:
-            rails = tuple(Rail(hca=port.name) for port in self._discover(ports, management, root))
+        rails = self.rails or tuple(Rail(hca=port.name) for port in self._discover(ports, management, root))
         named = []
         for rail in rails:
             port = port_of(rail, ports, root)
@@ -91,17 +96,19 @@ class Policy:
 
 
 def port_of(rail: Rail, ports: list[Port], root: Path = Path("/")) -> Port | None:
+    """Find a rail's port by its card's name, or else by its interface."""
     if rail.hca:
         return next((port for port in ports if is_named(port, [rail.hca])), None)
     return next((port for port in ports if interface_of(port, root) == rail.interface), None)
 
 
 def label_of(rail: Rail, port: Port | None) -> str:
-    """Its port's name, or for a rail with no port what the inventory calls it."""
+    """Return the port's name, or for a rail with no port what the inventory calls it."""
     return port.name if port else str(rail.hca or rail.interface)
 
 
 def interface_of(port: Port, root: Path = Path("/")) -> str | None:
+    """Return the name of the IP interface that belongs to an RDMA port."""
     device = root / "sys/class/infiniband" / port.device
     # A bond shows only in the GID table, and a Soft-RoCE device has no PCI function.
     if name := read(device / f"ports/{port.number}/gid_attrs/ndevs/0") or read(device / "parent"):

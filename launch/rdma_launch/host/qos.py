@@ -1,4 +1,4 @@
-"""Compares a rail's QoS with the policy, or with what was there before the policy."""
+"""Compares a rail's QoS with the policy, or with what was there before it, in each of the places where QoS lives."""
 
 from __future__ import annotations
 
@@ -18,42 +18,105 @@ from ..util.files import read
 from .policy import Policy, Qos, Rail, port_of
 from .system import Change, attempt, has, load_state, run, save_state
 
+ORIGINALS = "qos-found"
 NONE = "none"
 Settings = dict[str, str]
 _NO_DCB = "Check that this is the RDMA card's interface. For a card with no DCB, set `roce_tool: none`."
-_GROUPS = {
-    "DCBX": "trust",
-    "trust": "trust",
-    "DSCP": "dscp",
-    "PFC": "pfc",
-    "ECN": "ecn",
-    "CNP": "ecn",
-    "forced": "tos",
-    "RDMA-CM": "tos",
-}
-
-ORIGINALS = "qos-found"
+# The first words of the settings that each word of `KEEPABLE` covers.
+_GROUPS = {"trust": "DCBX trust", "dscp": "DSCP", "pfc": "PFC", "ecn": "ECN CNP", "tos": "forced RDMA-CM"}
 
 
-def group_of(setting: str) -> str:
+def qos_changes(interface: str, port: Port | None, policy: Policy, applying: bool, root: Path) -> Iterator[Change]:
+    """Yield the changes that a rail's QoS needs. With `applying`, first record each setting as it was found."""
+    for member in members_of(interface, root):
+        if policy.tool != "none":
+            yield from _changes(member, "nic", _nic_tool(policy.tool, member), policy, applying)
+        yield from _changes(member, "ecn", _Ecn(member, root), policy, applying)
+    if port:
+        yield from _changes(interface, "cm", _ConnectionManager(port, root), policy, applying)
+        yield from _changes(interface, "tc", _ForcedClass(port, root), policy, applying)
+
+
+def restoring_qos_changes(policy: Policy, applying: bool, root: Path) -> list[Iterator[Change]]:
+    """Put back what was found, also on an interface that has left the policy since. Each place has its own changes."""
+    ports, changes = read_ports(root), []
+    for key in load_state(ORIGINALS):
+        interface, kind = key.split()
+        stores: dict[str, Store] = {"ecn": _Ecn(interface, root)}
+        if policy.tool != "none":
+            stores["nic"] = _nic_tool(policy.tool, interface)
+        if port := port_of(Rail(interface), ports, root):
+            stores.update(cm=_ConnectionManager(port, root), tc=_ForcedClass(port, root))
+        if kind in stores and (root / "sys/class/net" / interface).exists():
+            changes.append(_changes(interface, kind, stores[kind], replace(policy, qos=None), applying))
+    return changes
+
+
+def found_settings(interface: str, tool: str = "auto", root: Path = Path("/")) -> dict[str, Any]:
+    """Read an interface's trust, PFC, DSCP map and ToS. What cannot be read is None; a bond shows its first member."""
+    found: dict[str, Any] = dict.fromkeys(("trust", "pfc", "dscp_map", "tos"))
+    unreadable = contextlib.suppress(LaunchError, OSError, ValueError)
+    if tool != "none":
+        with unreadable:
+            settings = _nic_tool(tool, members_of(interface, root)[0]).read()
+            found["dscp_map"] = _dscp_map(settings)
+            found["trust"] = settings.get("trust", "dscp" if found["dscp_map"] else "pcp")
+            found["pfc"] = [int(priority) for priority in settings["PFC"].split(",") if priority != NONE]
+    with unreadable:
+        if port := port_of(Rail(interface), read_ports(root), root):
+            forced = _ForcedClass(port, root).read().get("forced ToS")
+            tos = forced or _ConnectionManager(port, root).read().get("RDMA-CM ToS")
+            found["tos"] = int(tos) if tos else None
+    return found
+
+
+def _changes(interface: str, kind: str, store: Store, policy: Policy, applying: bool) -> Iterator[Change]:
+    key = f"{interface} {kind}"
+    # Pairs, since the order matters: settings are put back last first.
+    originals: Settings = dict(load_state(ORIGINALS).get(key, []))
+    wanted = store.wanted(policy.qos) if policy.qos else {}
+    wanted.update({name: originals[name] for name in reversed(originals) if name not in wanted})
+    wanted = {name: value for name, value in wanted.items() if _group_of(name) not in policy.keep}
+    found = store.read() if wanted else {}
+    if isinstance(store, _Dcb) and "trust" in policy.keep and not _dscp_map(found):
+        # The first entry would switch the card's trust to DSCP.
+        wanted = {name: value for name, value in wanted.items() if _group_of(name) != "dscp"}
+    for name, value in wanted.items():
+        # `dcb` can take DCBX from the firmware, but not give it back. The driver's next start does.
+        if name not in found or (isinstance(store, _Dcb) and (name, value) == ("DCBX", "firmware")):
+            continue
+        if applying and name not in originals:
+            originals[name] = found[name]
+            save_state(ORIGINALS, {**load_state(ORIGINALS), key: list(originals.items())})
+        if found[name] != value:
+            write = partial(store.write, name, value, found[name])
+            yield Change(f"{interface} {name}", found[name], value, write, store.disruptive)
+            if applying:
+                found = store.read()
+
+
+def _group_of(setting: str) -> str:
     """Give the word of `KEEPABLE` that covers this setting."""
-    return _GROUPS[setting.split()[0]]
+    return next(group for group, words in _GROUPS.items() if setting.split()[0] in words.split())
 
 
 class Store(Protocol):
+    """Stands for one place where QoS lives. It reads its settings as text by name, and writes one at a time."""
+
     disruptive: bool
 
     def wanted(self, qos: Qos) -> Settings:
-        """In the order in which to write them."""
+        """Return the settings that this QoS needs here, in the order in which to write them."""
 
     def read(self) -> Settings:
-        """A setting that does not apply just now is left out."""
+        """Return the present settings. One that does not apply just now is left out."""
 
-    def write(self, name: str, value: str, found: str) -> None: ...
+    def write(self, name: str, value: str, found: str) -> None:
+        """Change one setting from the value that was found."""
 
 
-def nic_tool(name: str, interface: str) -> Store:
-    return MlnxQos(interface) if name == "mlnx_qos" or (name == "auto" and has("mlnx_qos")) else Dcb(interface)
+def _nic_tool(name: str, interface: str) -> Store:
+    return _MlnxQos(interface) if name == "mlnx_qos" or (name == "auto" and has("mlnx_qos")) else _Dcb(interface)
 
 
 def _nic_settings(qos: Qos) -> Settings:
@@ -70,13 +133,14 @@ def _dscp_settings(priorities: dict[int, list[str]]) -> Settings:
     return {f"DSCP {dscp} priority": ",".join(sorted(priorities.get(dscp, []))) or NONE for dscp in range(64)}
 
 
-def dscp_map(settings: Settings) -> dict[int, int]:
+def _dscp_map(settings: Settings) -> dict[int, int]:
     """Give each mapped DSCP's priority. Of several, the kernel takes the highest."""
     mapped = {dscp: settings.get(f"DSCP {dscp} priority", NONE) for dscp in range(64)}
     return {dscp: max(map(int, text.split(","))) for dscp, text in mapped.items() if text != NONE}
 
 
 def parse_mlnx_qos(text: str) -> Settings:
+    """Read DCBX, trust, PFC and, where the card trusts DSCP, its map from what mlnx_qos prints."""
     trust = re.search(r"Priority trust state: (\w+)", text)
     enabled = re.search(r"^\s*enabled((?:[ \t]+[01]){8})", text, re.MULTILINE)
     if not trust or not enabled:
@@ -94,7 +158,9 @@ def parse_mlnx_qos(text: str) -> Settings:
     return {**settings, **_dscp_settings(priorities)} if trust[1] == "dscp" else settings
 
 
-class MlnxQos:
+class _MlnxQos:
+    """Sets a card through NVIDIA's mlnx_qos."""
+
     disruptive = True
 
     def __init__(self, interface: str) -> None:
@@ -122,8 +188,8 @@ class MlnxQos:
                 run(*self._command, "--dscp2prio", f"del,{dscp},{priority}")
 
 
-class Dcb:
-    """There is no trust setting here: a card trusts DSCP while it has a DSCP entry."""
+class _Dcb:
+    """Sets a card through iproute2's dcb, which has no trust setting: a card trusts DSCP while it has a DSCP entry."""
 
     disruptive = True
 
@@ -138,9 +204,8 @@ class Dcb:
         if "prio-pfc" not in pfc:
             raise LaunchError.of(f"{self._device[1]} has no PFC", _NO_DCB)
         priorities: dict[int, list[str]] = {}
-        for dscp, priority in re.findall(
-            r"([0-9]+):([0-7])", run("dcb", "-N", "app", "show", *self._device, "dscp-prio")
-        ):
+        mapped = run("dcb", "-N", "app", "show", *self._device, "dscp-prio")
+        for dscp, priority in re.findall(r"([0-9]+):([0-7])", mapped):
             priorities.setdefault(int(dscp), []).append(priority)
         settings = {"PFC": ",".join(re.findall(r"([0-7]):on", pfc)) or NONE, **_dscp_settings(priorities)}
         dcbx = attempt(["dcb", "dcbx", "show", *self._device])
@@ -158,8 +223,8 @@ class Dcb:
             run("dcb", "app", verb, *self._device, "dscp-prio", *entries)
 
 
-class Ecn:
-    """Only NVIDIA's driver has these files. With another, the card's firmware decides."""
+class _Ecn:
+    """Sets ECN in files that only NVIDIA's driver has. With another, the card's firmware decides."""
 
     disruptive = False
 
@@ -179,8 +244,8 @@ class Ecn:
         self._files[name].write_text(value)
 
 
-class ForcedClass:
-    """NVIDIA's driver can force one ToS on every queue pair, over NCCL_IB_TC. Where none is forced, none is set."""
+class _ForcedClass:
+    """Sets the ToS that NVIDIA's driver can force on every queue pair, over NCCL_IB_TC, if it forces one."""
 
     disruptive = False
 
@@ -198,8 +263,8 @@ class ForcedClass:
         self._file.write_text(f"{value}\n")
 
 
-class ConnectionManager:
-    """The defaults of programs that connect through RDMA-CM. NCCL does not, and gets NCCL_IB_TC."""
+class _ConnectionManager:
+    """Sets the defaults of programs that connect through RDMA-CM. NCCL does not, and gets NCCL_IB_TC."""
 
     disruptive = False
 
@@ -221,7 +286,7 @@ class ConnectionManager:
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:
-        """The folder is only a window: the values stay when it is removed."""
+        """Make the device's configfs folder for the block. The values stay when it is removed."""
         ours = self._device.parent.is_dir() and not self._device.exists()
         if ours:
             self._device.mkdir(exist_ok=True)
@@ -231,71 +296,3 @@ class ConnectionManager:
             if ours:
                 with contextlib.suppress(OSError):
                     self._device.rmdir()
-
-
-def qos_changes(interface: str, port: Port | None, policy: Policy, applying: bool, root: Path) -> Iterator[Change]:
-    for member in members_of(interface, root):
-        if policy.tool != "none":
-            yield from _changes(member, "nic", nic_tool(policy.tool, member), policy, applying)
-        yield from _changes(member, "ecn", Ecn(member, root), policy, applying)
-    if port:
-        yield from _changes(interface, "cm", ConnectionManager(port, root), policy, applying)
-        yield from _changes(interface, "tc", ForcedClass(port, root), policy, applying)
-
-
-def restoring_qos_changes(policy: Policy, applying: bool, root: Path) -> list[Iterator[Change]]:
-    """Put back what was found, also on an interface that has left the policy since. Each place has its own changes."""
-    ports, changes = read_ports(root), []
-    for key in load_state(ORIGINALS):
-        interface, kind = key.split()
-        stores: dict[str, Store] = {"ecn": Ecn(interface, root)}
-        if policy.tool != "none":
-            stores["nic"] = nic_tool(policy.tool, interface)
-        if port := port_of(Rail(interface), ports, root):
-            stores.update(cm=ConnectionManager(port, root), tc=ForcedClass(port, root))
-        if kind in stores and (root / "sys/class/net" / interface).exists():
-            changes.append(_changes(interface, kind, stores[kind], replace(policy, qos=None), applying))
-    return changes
-
-
-def found_settings(interface: str, tool: str = "auto", root: Path = Path("/")) -> dict[str, Any]:
-    """Read an interface's trust, PFC, DSCP map and ToS. What cannot be read is None; a bond shows its first member."""
-    found: dict[str, Any] = dict.fromkeys(("trust", "pfc", "dscp_map", "tos"))
-    unreadable = contextlib.suppress(LaunchError, OSError, ValueError)
-    if tool != "none":
-        with unreadable:
-            settings = nic_tool(tool, members_of(interface, root)[0]).read()
-            found["dscp_map"] = dscp_map(settings)
-            found["trust"] = settings.get("trust", "dscp" if found["dscp_map"] else "pcp")
-            found["pfc"] = [int(priority) for priority in settings["PFC"].split(",") if priority != NONE]
-    with unreadable:
-        if port := port_of(Rail(interface), read_ports(root), root):
-            forced = ForcedClass(port, root).read().get("forced ToS")
-            tos = forced or ConnectionManager(port, root).read().get("RDMA-CM ToS")
-            found["tos"] = int(tos) if tos else None
-    return found
-
-
-def _changes(interface: str, kind: str, store: Store, policy: Policy, applying: bool) -> Iterator[Change]:
-    key = f"{interface} {kind}"
-    # Pairs, since the order matters: settings are put back last first.
-    originals: Settings = dict(load_state(ORIGINALS).get(key, []))
-    wanted = store.wanted(policy.qos) if policy.qos else {}
-    wanted.update({name: originals[name] for name in reversed(originals) if name not in wanted})
-    wanted = {name: value for name, value in wanted.items() if group_of(name) not in policy.keep}
-    found = store.read() if wanted else {}
-    if isinstance(store, Dcb) and "trust" in policy.keep and not dscp_map(found):
-        # The first entry would switch the card's trust to DSCP.
-        wanted = {name: value for name, value in wanted.items() if group_of(name) != "dscp"}
-    for name, value in wanted.items():
-        # `dcb` can take DCBX from the firmware, but not give it back. The driver's next start does.
-        if name not in found or (isinstance(store, Dcb) and (name, value) == ("DCBX", "firmware")):
-            continue
-        if applying and name not in originals:
-            originals[name] = found[name]
-            save_state(ORIGINALS, {**load_state(ORIGINALS), key: list(originals.items())})
-        if found[name] != value:
-            write = partial(store.write, name, value, found[name])
-            yield Change(f"{interface} {name}", found[name], value, write, store.disruptive)
-            if applying:
-                found = store.read()

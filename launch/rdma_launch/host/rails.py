@@ -1,7 +1,5 @@
 """Brings every rail in line with the policy, and touches only what differs; or undoes all that."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -26,6 +24,7 @@ _SETTLE_S = 1
 
 
 def differences(policy: Policy, root: Path = Path("/")) -> list[Change]:
+    """List what `converge` would change."""
     return [change for changes in _by_rail(policy, False, root) for change in changes]
 
 
@@ -39,7 +38,7 @@ def link_differences(policy: Policy, root: Path = Path("/")) -> list[Change]:
 
 
 def converge(policy: Policy, root: Path = Path("/")) -> list[Change]:
-    """Returns what it changed."""
+    """Apply the policy, check that it took, and return what changed."""
     with locked("rails"):
         made = _apply_each(_by_rail(policy, True, root))
         if made and differences(policy, root):
@@ -133,7 +132,8 @@ def _rail_changes(rail: Rail, index: int, policy: Policy, applying: bool, root: 
         name = rail.interface or f"the interface of {rail.hca}"
         # After a rollback, jobs do without it.
         if policy.qos or policy.fabric != ROCE:
-            yield Change(name, "missing", "there", partial(_give_up, name))
+            fix = "Check that its driver is loaded, or correct `rdma_rails`."
+            yield Change(name, "missing", "there", partial(_fail, f"{name} does not exist", fix))
         return
     yield from settable_link_changes(rail, index, policy)
     if policy.fabric == ROCE:
@@ -144,7 +144,8 @@ def _rail_changes(rail: Rail, index: int, policy: Policy, applying: bool, root: 
             port = port_of(rail, read_ports(root), root)
         yield from qos_changes(rail.interface, port, policy, applying, root)
     if _waits(rail):
-        wait = partial(_blame_profile, rail.carrier)
+        fix = "Check its cable and its DHCP server. The address follows as soon as the profile is up."
+        wait = partial(_fail, f"NetworkManager has not activated the site's profile on {rail.carrier}", fix)
         yield Change(f"{rail.carrier} address {rail.address}", "waiting for NetworkManager", "there", wait)
 
 
@@ -157,14 +158,10 @@ def _add_soft_device(name: str, interface: str) -> None:
     run("rdma", "link", "add", name, "type", "rxe", "netdev", interface)
 
 
-def _blame_profile(name: str) -> None:
-    fix = "Check its cable and its DHCP server. The address follows as soon as the profile is up."
-    raise LaunchError.of(f"NetworkManager has not activated the site's profile on {name}", fix)
-
-
 def _exists(rail: Rail, root: Path) -> bool:
     return rail.interface is not None and (root / "sys/class/net" / rail.interface).exists()
 
 
-def _give_up(name: str) -> None:
-    raise LaunchError.of(f"{name} does not exist", "Check that its driver is loaded, or correct `rdma_rails`.")
+def _fail(message: str, fix: str) -> None:
+    """Stand in as the action of a change that we cannot make."""
+    raise LaunchError.of(message, fix)

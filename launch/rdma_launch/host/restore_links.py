@@ -1,4 +1,4 @@
-"""What runs after a network manager has configured a rail. Usage: [LINK]
+"""Sets a rail's link again after a network manager has configured it: the one that its argument names, or all.
 
 It sets only the MTU, address and routes, and leaves alone a link that someone has taken down.
 """
@@ -14,11 +14,12 @@ from .policy import Policy
 from .rails import POLICY, settable_link_changes
 from .system import load_state, locked
 
-# networkd tells of its work as it begins, and what it tells while we run is lost.
+# networkd signals its work as it begins, and a signal that comes while we run is lost.
 _PAUSES_S = (0.2, 2)
 
 
 def restore_links(name: str | None = None) -> None:
+    """Apply the stored policy's link settings again, to this link or else to all."""
     with locked("rails"):
         stored = load_state(POLICY)
         policy = Policy.from_json(stored or {"fabric": ""})

@@ -1,4 +1,4 @@
-"""Running programs and keeping state, as root on a node."""
+"""Runs programs, keeps state and finds Slurm's steps, as root on a node."""
 
 from __future__ import annotations
 
@@ -25,14 +25,13 @@ RUN = Path("/run")
 TIMED_OUT = 124
 NOT_FOUND = 127
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-
 # With cgroup v2 there is always one slurmstepd that has no job id in its title.
 _TITLE = re.compile(r"slurmstepd: \[([0-9]+)\.(\w+)")
 
 
 @dataclass(frozen=True)
 class Change:
-    """One difference from the policy, and how to remove it."""
+    """Describes one difference from the policy, and how to remove it."""
 
     what: str
     found: str
@@ -47,6 +46,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Result:
+    """Holds a program's exit code and output."""
+
     code: int
     stdout: str
     stderr: str
@@ -57,15 +58,13 @@ class Result:
 
 
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    return {
-        **os.environ,
-        "PATH": f"{os.environ.get('PATH') or '/usr/bin'}:{_SYSTEM_PATH}",
-        "LC_ALL": "C",
-        **(extra or {}),
-    }
+    """Return the environment for a program that we run: with the system's folders on the PATH, and in English."""
+    path = f"{os.environ.get('PATH') or '/usr/bin'}:{_SYSTEM_PATH}"
+    return {**os.environ, "PATH": path, "LC_ALL": "C", **(extra or {})}
 
 
 def has(program: str) -> bool:
+    """Say whether this program is installed."""
     return shutil.which(program, path=environment()["PATH"]) is not None
 
 
@@ -76,6 +75,7 @@ def attempt(
     cwd: Path | None = None,
     stdin: str = "",
 ) -> Result:
+    """Run a program, and return its result also if it fails, is missing or takes too long."""
     try:
         done = subprocess.run(
             command, env=environment(env), cwd=cwd, input=stdin.encode(), capture_output=True, timeout=timeout_s
@@ -88,6 +88,7 @@ def attempt(
 
 
 def run(*command: str, fix: str = "", shown_as: str = "", **options: Any) -> str:
+    """Run a program and return its output. If it fails, raise an error with the end of what it printed."""
     result = attempt(command, **options)
     if result.code:
         raise LaunchError.of(f"`{shown_as or shlex.join(command)}` exited with {result.code}:\n{result.ending}", fix)
@@ -95,6 +96,7 @@ def run(*command: str, fix: str = "", shown_as: str = "", **options: Any) -> str
 
 
 def replace_file(path: Path, data: bytes, mode: int = 0o644, owner: tuple[int, int] | None = None) -> None:
+    """Write a file so that a reader, or a crash, finds the old one or the new one and never a part."""
     make_folder(path.parent)
     partial = path.with_name(f".{path.name}.rdma-launch")
     partial.unlink(missing_ok=True)
@@ -109,7 +111,7 @@ def replace_file(path: Path, data: bytes, mode: int = 0o644, owner: tuple[int, i
 
 
 def make_folder(path: Path) -> None:
-    """Readable by all, whatever root's umask."""
+    """Make a folder and those above it, readable by all whatever root's umask."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
@@ -117,6 +119,7 @@ def make_folder(path: Path) -> None:
 
 
 def load_state(name: str) -> dict[str, Any]:
+    """Return the state that this node has stored under a name, or an empty one."""
     try:
         return dict(json.loads((STATE / f"{name}.json").read_text()))
     except FileNotFoundError:
@@ -126,7 +129,7 @@ def load_state(name: str) -> dict[str, Any]:
 
 
 def save_state(name: str, state: Mapping[str, Any]) -> None:
-    """An empty state leaves no file."""
+    """Store a state under a name. An empty one leaves no file."""
     if state:
         replace_file(STATE / f"{name}.json", dumps(state, indent=2, sort_keys=True).encode() + b"\n")
     else:
@@ -135,6 +138,7 @@ def save_state(name: str, state: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def locked(name: str, patience_s: float | None = None) -> Iterator[None]:
+    """Hold a node-wide lock for the block. Wait for it for ever, or for `patience_s`."""
     deadline = time.monotonic() + (patience_s or 0)
     with open(os.open(RUN / f"rdma-launch-{name}.lock", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
         while True:
@@ -149,7 +153,7 @@ def locked(name: str, patience_s: float | None = None) -> Iterator[None]:
 
 
 def step_of(pid: int) -> tuple[str, str] | None:
-    """The job's id and the step's.
+    """Return the job's id and the step's, if this process is a step's slurmstepd.
 
     Anyone can give a process that name and title, even a setuid program. Only Slurm runs the real one as root.
     """
@@ -162,9 +166,11 @@ def step_of(pid: int) -> tuple[str, str] | None:
 
 
 def steps_run_here() -> bool:
+    """Say whether any Slurm job has a step on this node, without asking the controller."""
     return any(step_of(int(pid)) for pid in os.listdir("/proc") if pid.isdigit())
 
 
 def real_user(pid: int) -> int | None:
+    """Return a process's real user id, or None once it has gone."""
     found = re.search(r"\nUid:\t([0-9]+)", read(Path(f"/proc/{pid}/status")) or "")
     return int(found[1]) if found else None

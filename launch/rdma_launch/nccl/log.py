@@ -14,6 +14,7 @@ from rdma_launch.protocol import RankSummary
 from rdma_launch.site_file import Site
 
 _SUBSYSTEMS = ("INIT", "NET", "ENV")
+_VERBOSE = ("INFO", "TRACE")
 
 _THREAD = re.compile(r":[0-9]+:([0-9]+) \[")
 _NETWORK = re.compile(r"NCCL INFO Using network (.+)")
@@ -31,7 +32,7 @@ _RDMA_PROVIDERS = ("efa", "cxi", "verbs")
 
 def logging_settings(folder: Path, inherited: Mapping[str, str]) -> Settings:
     """Give each process a log file, which keeps the proof off the console. It holds all that was asked for before."""
-    level = inherited["NCCL_DEBUG"] if inherited.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE") else "INFO"
+    level = inherited["NCCL_DEBUG"] if inherited.get("NCCL_DEBUG", "").upper() in _VERBOSE else "INFO"
     listed = inherited.get("NCCL_DEBUG_SUBSYS", "").upper()
     names = [name for name in listed.removeprefix("^").split(",") if name]
     if listed.startswith("^"):
@@ -55,22 +56,22 @@ def logging_findings(settings: Settings, wishes: Wishes) -> list[Finding]:
         changed["NCCL_DEBUG_FILE"] = replace(file, value="the kit's own file")
     findings = list(replacements(changed, Site(), replace(wishes, flaws={})))
     level = wishes.inherited.get("NCCL_DEBUG", "")
-    if file and "NCCL_DEBUG" in settings and level.upper() in ("INFO", "TRACE") and "NCCL_DEBUG_FILE" not in changed:
+    if file and "NCCL_DEBUG" in settings and level.upper() in _VERBOSE and "NCCL_DEBUG_FILE" not in changed:
         message = f"NCCL_DEBUG={level} from {wishes.origin('NCCL_DEBUG')} fills `logs --nccl`, and not the console."
         findings.append(Finding(message, "For the console, put it in the job's `env`.", id=REPLACED, severity="info"))
     return findings
 
 
 def shows_network(env: Mapping[str, str]) -> bool:
-    """Whether NCCL, so set up, writes what we need, to a file for each process."""
+    """Say whether NCCL, so set up, writes what we need, to a file for each process."""
     listed = env.get("NCCL_DEBUG_SUBSYS", "INIT").upper()
     has_init = bool({"INIT", "ALL"} & set(listed.removeprefix("^").split(","))) != listed.startswith("^")
-    return (
-        env.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE") and has_init and "%p" in env.get("NCCL_DEBUG_FILE", "")
-    )
+    return env.get("NCCL_DEBUG", "").upper() in _VERBOSE and has_init and "%p" in env.get("NCCL_DEBUG_FILE", "")
 
 
 class RankLog:
+    """Gathers, from one process's NCCL log, the networks and ports that it uses."""
+
     def __init__(self) -> None:
         self._rank: int | None = None
         self._nodes: int | None = None
@@ -84,6 +85,7 @@ class RankLog:
         self._multi_node_nvlink = False
 
     def read(self, line: str) -> None:
+        """Take in one line of the log."""
         thread = found[1] if (found := _THREAD.search(line)) else ""
         if found := _NETWORK.search(line):
             self._network = self._network_of_thread[thread] = found[1].strip()
@@ -106,7 +108,7 @@ class RankLog:
             self._provider = found[1]
 
     def summary(self) -> RankSummary | None:
-        """`transport` is how the rank reaches other nodes: rdma, tcp, unknown, or none when it has not."""
+        """Sum up the log so far. `transport` is how it reaches other nodes: rdma, tcp, unknown, or none as yet."""
         if self._network is None and not self._channels:
             return None
         # Before 2.19 or so, NCCL does not say how many nodes it counts; a network channel then stands for several.

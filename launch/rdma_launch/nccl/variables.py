@@ -72,7 +72,6 @@ OTHERS = re.compile(
     r"|HOME|ROOT|ROOT_DIR|DIR|PATH|VERSION|(LIB|INCLUDE)(_DIR)?)"
 )
 
-
 # In a container: the names that were set outside it. The others are the image's.
 OUTER_NAMES_VARIABLE = "RDMA_LAUNCH_OUTER_NAMES"
 
@@ -120,7 +119,7 @@ _LISTS = ("NCCL_IB_HCA", "NCCL_SOCKET_IFNAME")
 
 
 def with_config_files(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables in effect: NCCL's files give what the environment does not."""
+    """Return the variables in effect: NCCL's files give what the environment does not."""
     return dict(read_wishes(env).inherited)
 
 
@@ -165,10 +164,14 @@ def _config_files(env: Mapping[str, str], workdir: str, root: Path) -> list[Path
 
 
 def variable_problems(name: str, value: str) -> Iterator[Finding]:
+    """Yield what is wrong with one variable: a name that NCCL lacks, or a value that it would misread."""
     if name == "GLOO_SOCKET_IFNAME" and value.startswith(("=", "^")):
         yield Finding(f"{name}={value}: Gloo takes only exact names", "Remove the `=` or `^`, or use `interface`.")
     elif name not in NAMES:
-        yield from _unknown(name)
+        if name.upper().startswith(("NCCL", "NCL_", "NCC_", "NNCL_")) and not OTHERS.fullmatch(name):
+            near = difflib.get_close_matches(name.upper(), NAMES, n=1, cutoff=0.75)
+            fix = f"Did you mean `{near[0]}`?" if near else "Remove it, unless a plug-in or a newer NCCL reads it."
+            yield Finding(f"NCCL has no variable {name}", fix, severity="warning")
     elif value and name in _RANGES:
         yield from _out_of_range(name, value)
     elif value and name in _WORDS and (value.upper() if name in _ANY_CASE else value) not in _WORDS[name]:
@@ -180,13 +183,6 @@ def variable_problems(name: str, value: str) -> Iterator[Finding]:
         yield Finding(f"{name}={value} holds what NCCL takes for part of a name", fix)
 
 
-def _unknown(name: str) -> Iterator[Finding]:
-    if name.upper().startswith(("NCCL", "NCL_", "NCC_", "NNCL_")) and not OTHERS.fullmatch(name):
-        near = difflib.get_close_matches(name.upper(), NAMES, n=1, cutoff=0.75)
-        fix = f"Did you mean `{near[0]}`?" if near else "Remove it, unless a plug-in or a newer NCCL reads it."
-        yield Finding(f"NCCL has no variable {name}", fix, severity="warning")
-
-
 def _out_of_range(name: str, value: str) -> Iterator[Finding]:
     low, high = _RANGES[name]
     amount = number(value)
@@ -196,9 +192,8 @@ def _out_of_range(name: str, value: str) -> Iterator[Finding]:
     elif not low <= amount <= high:
         yield Finding(f"{name}={value} is outside {low} to {high}", fix)
     elif re.match(r"\s*0[0-7]", value) and amount != int(value):
-        yield Finding(
-            f"NCCL reads {name}={value} as octal, so as {amount}", "Drop the leading zero.", severity="warning"
-        )
+        message = f"NCCL reads {name}={value} as octal, so as {amount}"
+        yield Finding(message, "Drop the leading zero.", severity="warning")
     elif name.endswith("_NCHANNELS") and amount > _MOST_CHANNELS:
         message = f"{name}={value} is a count of channels, not a size, and NCCL has at most {_MOST_CHANNELS}"
         yield Finding(message, "Write 4, or remove it.", severity="warning")

@@ -19,25 +19,13 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
+from rdma_launch import protocol
 from rdma_launch.causes import LINK_DOWN, MEMLOCK_FIX, MEMLOCK_LIMIT, RDMA_USERSPACE_MISSING, WRONG_GID_INDEX
 from rdma_launch.fabric.facts import ROCE_PORT
 from rdma_launch.fabric.queue_pairs import mark_thread_as_the_kits
 from rdma_launch.findings import Finding
 from rdma_launch.preflight.verbs import Connection, Library, OpenPort, VerbsError
-from rdma_launch.protocol import (
-    Connect,
-    Connected,
-    Endpoint,
-    Exchange,
-    Exchanged,
-    ExchangeFailed,
-    LinkReport,
-    Open,
-    Opened,
-    Route,
-    answer,
-    next_order,
-)
+from rdma_launch.protocol import Endpoint, LinkReport, Route, answer, next_order
 
 SIDES = ("next", "previous")
 _SMALL, _LARGE = 64, 16384
@@ -49,12 +37,14 @@ _INSTALL = "Install rdma-core and its providers (libibverbs1, ibverbs-providers)
 
 
 class Unusable(Exception):
+    """Carries the finding for a node that cannot take part in the exchange."""
+
     def __init__(self, cause: str, message: str, fix: str) -> None:
         self.fault = Finding(message, fix, id=cause)
 
 
 class End:
-    """This node's end of one link."""
+    """Holds this node's end of one link, and the first error that it met."""
 
     peer: Endpoint
 
@@ -66,6 +56,7 @@ class End:
         self.error: str | None = None
 
     def connect(self, timeout_s: float) -> None:
+        """Connect the queue pair to the peer's."""
         # Eight tries, of 4.096 µs x 2^n each, fit into the time.
         exponent = min(31, int(math.log2(timeout_s / 8 / 4.096e-6)))
         try:
@@ -74,6 +65,7 @@ class End:
             self.error = str(error)
 
     def exchange(self, timeout_s: float) -> None:
+        """Write the small block and the large one to the peer, and wait for its own to arrive."""
         deadline = time.monotonic() + timeout_s
         try:
             for start, size in ((0, _SMALL), (_SMALL, _LARGE)):
@@ -82,17 +74,18 @@ class End:
                     self._await_completion(deadline)
         except VerbsError as error:
             self.error = str(error)
-        while self.received() != "all" and time.monotonic() < deadline:
+        while self._received() != "all" and time.monotonic() < deadline:
             time.sleep(0.001)
 
-    def received(self) -> Literal["all", "small", "nothing"]:
+    def _received(self) -> Literal["all", "small", "nothing"]:
         block = self.connection.memory[_BLOCK:]
         return "all" if block == _PATTERN else "small" if block[:_SMALL] == _PATTERN[:_SMALL] else "nothing"
 
     def report(self) -> LinkReport:
+        """Return what this end saw, for the supervisor to judge."""
         return {
             "error": self.error,
-            "received": self.received(),
+            "received": self._received(),
             "held_back": bool(self.error) and self._held_back(),
             "gid_flaw": self.port.route.gid_flaw,
         }
@@ -104,7 +97,7 @@ class End:
             self.error = "no completion" if status is None else f"completion status {status}"
 
     def _held_back(self) -> bool:
-        """Whether this host's own firewall stops what it sends. Only a device with no card behind it meets that."""
+        """Say whether this host's own firewall stops what it sends. Only a device with no card behind it meets that."""
         peer = ipaddress.IPv6Address(bytes.fromhex(self.peer["gid"])).ipv4_mapped
         if not peer or os.path.exists(f"/sys/class/infiniband/{self.port.route.device}/device"):
             return False
@@ -119,22 +112,22 @@ class End:
 def main() -> None:
     """Open, connect and exchange, each when the agent says so."""
     mark_thread_as_the_kits()  # This process may still be dying when the program starts.
-    order = next_order(Open)
+    order = next_order(protocol.Open)
     try:
         ends = _open(order.libraries, order.routes, order.for_nccl, order.install or _INSTALL)
     except Unusable as unusable:
-        answer(ExchangeFailed(unusable.fault))
+        answer(protocol.ExchangeFailed(unusable.fault))
         return
-    answer(Opened(_by_rail(ends, lambda end: end.connection.endpoint())))
-    peers = next_order(Connect).peers
+    answer(protocol.Opened(_by_rail(ends, lambda end: end.connection.endpoint())))
+    peers = next_order(protocol.Connect).peers
     ends = {(rail, side): ends[rail, side] for rail, sides in peers.items() for side in sides}
     for (rail, side), end in ends.items():
         end.peer = peers[rail][side]
     _together(lambda end: end.connect(order.timeout_s), ends.values())
-    answer(Connected())
-    next_order(Exchange)
+    answer(protocol.Connected())
+    next_order(protocol.Exchange)
     _together(lambda end: end.exchange(order.timeout_s), ends.values())
-    answer(Exchanged(_by_rail(ends, End.report)))
+    answer(protocol.Exchanged(_by_rail(ends, End.report)))
     sys.stdin.buffer.read()  # The peers may still be writing to these ends.
 
 
@@ -159,16 +152,15 @@ def _open(libraries: list[str], routes: dict[str, Route], for_nccl: bool, instal
             failures[rail] = _explain(rail, error)
 
     _together(open_rail, routes)
-    for rail in routes:
-        if rail in failures:
-            raise failures[rail]
+    if failures:
+        raise next(failures[rail] for rail in routes if rail in failures)
     if for_nccl:
         _lock_past_the_limit(next(iter(ends.values())).port)
     return ends
 
 
 def _lock_past_the_limit(port: OpenPort) -> None:
-    """Tried and not only read, since CAP_IPC_LOCK lifts the limit."""
+    """Try to lock more memory than a low limit allows. Reading the limit is not enough, as CAP_IPC_LOCK lifts it."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if 0 <= limit < _LEAST_LOCKED_MEMORY:
         try:
@@ -196,7 +188,7 @@ def _by_rail(ends: dict[tuple[str, str], End], describe: Callable[[End], Any]) -
 
 
 def _together(work: Callable[[Any], None], items: Iterable[Any]) -> None:
-    """Each call waits on a card's firmware or on a timeout, and eight rails should take no longer than one."""
+    """Do the work for all items at once: each waits on a card's firmware or on a timeout."""
     threads = [threading.Thread(target=work, args=[item], daemon=True) for item in items]
     for thread in threads:
         thread.start()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +25,7 @@ _PATIENCE_S = 20
 
 
 def reads_library_variable(nccl: tuple[int, ...] | None) -> bool:
-    """Whether this NCCL reads NCCL_IBVERBS_LIB. An unknown one is taken to, since someone has set it."""
+    """Say whether this NCCL reads NCCL_IBVERBS_LIB. An unknown one is taken to, since someone has set it."""
     return nccl is None or nccl >= _FIRST_NCCL_WITH_THE_VARIABLE
 
 
@@ -52,14 +52,14 @@ def with_libmlx5s_answer(facts: NodeFacts, env: Mapping[str, str], kit: Path) ->
 def main() -> None:
     """Load what NCCL 2.28 does, in its order. This is a process of its own, as the job's library path may differ."""
     verbs = Library(_VERBS)
-    claims = _mlx5_test(_MLX5)
+    claims = _mlx5_test()
     devices = verbs.devices()
     answer(Claimed({name: claims is not None and claims(device) for name, device in devices.items()}))
 
 
-def _mlx5_test(names: Sequence[str]) -> ctypes._NamedFuncPointer | None:
+def _mlx5_test() -> ctypes._NamedFuncPointer | None:
     try:
-        function = load_first(names).mlx5dv_is_supported
+        function = load_first(_MLX5).mlx5dv_is_supported
     except (OSError, AttributeError):
         return None
     function.restype, function.argtypes = ctypes.c_bool, [ctypes.c_void_p]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import permutations
 from typing import TypeVar
 
 from rdma_launch.causes import FABRIC_LOSS_OR_ROUTING, WRONG_GID_INDEX
@@ -25,19 +27,25 @@ _GID_FIX = "Remove that setting, so that each port uses its routable RoCE v2 GID
 
 @dataclass(frozen=True)
 class LinkEnd:
+    """Names one end of a link: its node, its rail, and the neighbour that it faces."""
+
     node: str
     rail: str
     side: str
 
     def of(self, by_node: Mapping[str, Mapping[str, Mapping[str, _Part]]]) -> _Part:
+        """Return this end's entry in a mapping by node, rail and side."""
         return by_node[self.node][self.rail][self.side]
+
+    def __str__(self) -> str:
+        return f"{self.node} {self.rail}"
 
 
 Link = tuple[LinkEnd, LinkEnd]
 
 
 def links_of(rails: Mapping[str, Sequence[str]]) -> list[Link]:
-    """Each node with the next, the last with the first. Rails pair by name, and those left over in order."""
+    """Link each node with the next, and the last with the first. Rails pair by name, and those left over in order."""
     nodes = list(rails)
     links = []
     for one, other in zip(nodes, [*nodes[1:], nodes[0]]):
@@ -48,6 +56,8 @@ def links_of(rails: Mapping[str, Sequence[str]]) -> list[Link]:
 
 
 def judge(links: Sequence[Link], reports: Reports, fabric: str) -> list[Finding]:
+    """Return the faults that the ends' reports show, with one for each set of nodes to blame."""
+
     def works(link: Link) -> bool:
         return all(not end.of(reports)["error"] and end.of(reports)["received"] == "all" for end in link)
 
@@ -60,11 +70,11 @@ def judge(links: Sequence[Link], reports: Reports, fabric: str) -> list[Finding]
     for link in failed:
         flawed = _flawed_end(link, reports)
         if flawed and not flawed_gids_work and _is_unreachable(link, reports):
-            message = f"{_name(flawed)}: {flawed.of(reports)['gid_flaw']}, and RDMA fails with it"
+            message = f"{flawed}: {flawed.of(reports)['gid_flaw']}, and RDMA fails with it"
             faults.append(Finding(message, _GID_FIX, id=WRONG_GID_INDEX))
             continue
         # A port that reaches neither neighbour, while this neighbour reaches its other one.
-        alone = [a for a, b in _both_ways(link) if failures[a.node, a.rail] > 1 and (b.node, b.rail) in sound]
+        alone = [a for a, b in permutations(link) if failures[a.node, a.rail] > 1 and (b.node, b.rail) in sound]
         fix = _FIXES[fabric]
         if flawed:
             fix += f" Also, {flawed.of(reports)['gid_flaw']}."
@@ -78,48 +88,27 @@ def _flawed_end(link: Link, reports: Reports) -> LinkEnd | None:
 
 
 def _is_unreachable(link: Link, reports: Reports) -> bool:
-    """Whether an end receives nothing at all, with no firewall to explain it."""
+    """Say whether an end receives nothing at all, with no firewall to explain it."""
     received = [end.of(reports)["received"] for end in link]
     return "nothing" in received and not any(end.of(reports)["held_back"] for end in link)
 
 
 def _explain(link: Link, reports: Reports, fix: str, alone: LinkEnd | None, some_work: bool) -> Finding:
+    fault = partial(Finding, fix=fix, id=FABRIC_LOSS_OR_ROUTING)
     one, other = sorted(link, key=lambda end: end.node)
-    if any(end.of(reports)["received"] == "small" for end in link) and all(
-        end.of(reports)["received"] != "nothing" for end in link
-    ):
-        message = f"small RDMA packets pass between {_name(one)} and {_name(other)}, but full-sized ones do not"
-        return Finding(message, _MTU_FIX, blamed=(alone.node,) if alone else (), id=FABRIC_LOSS_OR_ROUTING)
+    received = {end: end.of(reports)["received"] for end in link}
+    if "small" in received.values() and "nothing" not in received.values():
+        message = f"small RDMA packets pass between {one} and {other}, but full-sized ones do not"
+        return fault(message, fix=_MTU_FIX, blamed=(alone.node,) if alone else ())
     for end in link:
         if end.of(reports)["held_back"]:
-            return Finding(
-                f"{_name(end)}: its firewall drops outgoing UDP 4791",
-                fix,
-                blamed=(end.node,),
-                id=FABRIC_LOSS_OR_ROUTING,
-            )
+            return fault(f"{end}: its firewall drops outgoing UDP 4791", blamed=(end.node,))
     if alone:
-        message = f"{_name(alone)}: RDMA fails with both of its neighbours, who reach their others"
-        return Finding(message, fix, blamed=(alone.node,), id=FABRIC_LOSS_OR_ROUTING)
-    for deaf, hearing in _both_ways(link):
-        if deaf.of(reports)["received"] == "nothing" and hearing.of(reports)["received"] != "nothing":
-            message = f"{_name(deaf)}: receives no RDMA from {hearing.node}, though its own arrives there"
-            return Finding(message, fix, blamed=(deaf.node,), id=FABRIC_LOSS_OR_ROUTING)
+        return fault(f"{alone}: RDMA fails with both of its neighbours, who reach their others", blamed=(alone.node,))
+    for end, peer in permutations(link):
+        if received[end] == "nothing" and received[peer] != "nothing":
+            return fault(f"{end}: receives no RDMA from {peer.node}, though its own arrives there", blamed=(end.node,))
     error = one.of(reports)["error"] or other.of(reports)["error"] or "the data did not arrive"
     doubt = "either may be at fault" if some_work else "no link works"
     suspects = (one.node, other.node) if some_work else ()
-    return Finding(
-        f"no RDMA between {_name(one)} and {_name(other)} ({error}); {doubt}",
-        fix,
-        blamed=suspects,
-        id=FABRIC_LOSS_OR_ROUTING,
-    )
-
-
-def _both_ways(link: Link) -> Iterator[Link]:
-    yield link
-    yield link[1], link[0]
-
-
-def _name(end: LinkEnd) -> str:
-    return f"{end.node} {end.rail}"
+    return fault(f"no RDMA between {one} and {other} ({error}); {doubt}", blamed=suspects)

@@ -16,12 +16,13 @@ _GID_FILTERS = ("NCCL_IB_ROCE_VERSION_NUM", "NCCL_IB_ADDR_FAMILY", "NCCL_IB_ADDR
 
 
 def ports_for_nccl(ports: Sequence[Port], env: Mapping[str, str]) -> list[Port]:
+    """Return the active InfiniBand and RoCE ports that NCCL_IB_HCA lets NCCL take."""
     usable = [port for port in ports if port.active and port.kind in (INFINIBAND, ROCE)]
     return [port for port in usable if selects_port(env.get("NCCL_IB_HCA", ""), port.device, port.number)]
 
 
 def setting_faults(chosen: Sequence[Port], env: Mapping[str, str]) -> Iterator[Finding]:
-    """What would put NCCL on sockets, or fail at its first contact."""
+    """Yield the settings that would put NCCL on sockets, or fail at its first contact."""
     hcas = f"NCCL_IB_HCA={env.get('NCCL_IB_HCA', '')}"
     if not chosen:
         yield Finding(f"{hcas} matches no active port", _DERIVE, id=SOCKET_FALLBACK)
@@ -34,6 +35,8 @@ def setting_faults(chosen: Sequence[Port], env: Mapping[str, str]) -> Iterator[F
 
 
 def route_of(port: Port, env: Mapping[str, str]) -> Route:
+    """Return the GID, traffic class, service level and partition key that NCCL would use on this port."""
+
     def setting(name: str) -> int:
         return max(0, number(env.get(name, "")) or 0)
 
@@ -61,19 +64,14 @@ def _gid_index(port: Port, env: Mapping[str, str]) -> int:
         return stated
     ipv4 = env.get("NCCL_IB_ADDR_FAMILY") != "AF_INET6"
     roce_v2 = env.get("NCCL_IB_ROCE_VERSION_NUM") != "1"
-    fitting = [
-        gid
-        for gid in port.gids or ()
-        if gid.ipv4 == ipv4
-        and not gid.address.startswith("fe80:")
-        and _in_range(gid, env.get("NCCL_IB_ADDR_RANGE", ""))
-    ]
+    of_the_family = [gid for gid in port.gids or () if gid.ipv4 == ipv4 and gid.limit != "link-local"]
+    fitting = [gid for gid in of_the_family if _in_range(gid, env.get("NCCL_IB_ADDR_RANGE", ""))]
     # With none that fits, NCCL does not take the next best: it stays with the first entry, a link-local one.
     return max(fitting, key=lambda gid: gid.roce_v2 == roce_v2).index if fitting else 0
 
 
 def _in_range(gid: Gid, setting: str) -> bool:
-    """NCCL ignores a range that has no length, or is of the other family."""
+    """Say whether NCCL_IB_ADDR_RANGE allows the GID. NCCL ignores a range with no length, or of the other family."""
     try:
         address, network = ipaddress.IPv6Address(gid.address), ipaddress.ip_network(setting, strict=False)
     except ValueError:

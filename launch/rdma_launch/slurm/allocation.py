@@ -44,7 +44,7 @@ exec srun --job-name={_STEP_NAME}$$ --nodes=1 --ntasks=1 --nodelist="${{1%%,*}}"
 
 
 def host_names(host_list: str) -> list[str]:
-    """From `n[1-3],m7`."""
+    """Expand a host list such as `n[1-3],m7`. Slurm is asked only if it has a range."""
     return slurm(["scontrol", "show", "hostnames", host_list]).split() if "[" in host_list else host_list.split(",")
 
 
@@ -54,27 +54,30 @@ def host_list_of(names: Sequence[str]) -> str:
 
 
 def own_job_id() -> str | None:
-    """In an array, `7_2`: one task shares the array's plain id, with which a requeue would hit them all."""
+    """Return this job's id, in an array as `7_2`: a requeue of the plain id, which one task shares, would hit all."""
     array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID")
 
 
 def in_borrowed_allocation(environ: Mapping[str, str] = os.environ) -> bool:
+    """Say whether this run is in an allocation of the user's, and not in a batch job of its own."""
     return environ.get(BORROWED_VARIABLE, "") == environ.get("SLURM_JOB_ID")
 
 
 def time_left() -> tuple[int | None, bool]:
-    """This job's seconds, where it has a limit; and whether it has been preempted."""
+    """Return this job's remaining seconds, where it has a limit, and whether it has been preempted."""
     command = ["squeue", "--noheader", f"--jobs={own_job_id()}", "--Format=TimeLeft:32,PreemptTime:32"]
     return parse_time_left(slurm(command, timeout_s=10))
 
 
 def parse_time_left(row: str) -> tuple[int | None, bool]:
+    """Read the remaining seconds and the preemption from squeue's row."""
     left, preempted_at = [*row.split(), "", ""][:2]
     return parse_time_left_s(left), preempted_at[:1].isdigit()
 
 
 def srun_command(nodes: int, environ: Mapping[str, str]) -> list[str]:
+    """Return the start of the command that runs one agent on each node, with all that the job has there."""
     # srun in 22.05 and 23.02 does not inherit the CPU count. A job that gave none gets all that it was granted.
     cpus = environ.get("SLURM_CPUS_PER_TASK")
     command = [
@@ -96,30 +99,11 @@ def srun_command(nodes: int, environ: Mapping[str, str]) -> list[str]:
     # Only a batch job has its GPUs in a variable, which spares most jobs a question to Slurm.
     several_gpus = "," in environ.get("SLURM_JOB_GPUS", "") or in_borrowed_allocation(environ)
     if several_gpus and environ.get("SLURM_JOB_NUM_NODES") == "1" and (job_id := own_job_id()):
-        return with_every_gpu(command, job_id, environ)
+        return _with_every_gpu(command, job_id, environ)
     return command
 
 
-def mpi_step(nodes: Sequence[str], mpi: str) -> list[str]:
-    """Return the start of a command that runs an MPI program beside the agents, with one task on each node."""
-    return [
-        *("srun", "--overlap", "--whole", "--cpu-bind=none", "--kill-on-bad-exit=1", f"--mpi={mpi}"),
-        *(f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--ntasks-per-node=1", f"--nodelist={','.join(nodes)}"),
-    ]
-
-
-def failed_nodes(srun_line: str) -> str | None:
-    """The host in `srun: error: n2: task 1: Exited with exit code 2`, or one on which srun could start no task."""
-    found = re.match(r"srun: error: (?:(\S+): tasks? [0-9,-]+|Task launch for \S+ failed on node (\S+)): ", srun_line)
-    return found[1] or found[2] if found else None
-
-
-def dead_nodes(srun_line: str) -> str | None:
-    found = re.match(r"srun: error: Node failure on (\S+)", srun_line)
-    return found[1] if found else None
-
-
-def with_every_gpu(srun: list[str], job_id: str, environ: Mapping[str, str]) -> list[str]:
+def _with_every_gpu(srun: list[str], job_id: str, environ: Mapping[str, str]) -> list[str]:
     """Return the command for a job of one node. It is changed only if trial steps show the loss, and its cure."""
     with contextlib.suppress(SlurmError):
         job = slurm(["scontrol", "--details", "show", "job", job_id], timeout_s=QUICK_S)
@@ -132,14 +116,14 @@ def with_every_gpu(srun: list[str], job_id: str, environ: Mapping[str, str]) -> 
 
 
 def _may_lack_a_socket(node: str, cpu_ids: str) -> bool:
-    """Whether the node's GPUs are tied to sockets, and the job has only some of its CPUs."""
+    """Say whether the node's GPUs are tied to sockets, and the job has only some of its CPUs."""
     shown = slurm(["scontrol", "show", "node", node], timeout_s=QUICK_S)
     cpus = re.search(r"\bCPUTot=([0-9]+)", shown)
     return bool("(S:" in shown and cpus and cpu_ids != f"0-{int(cpus[1]) - 1}")
 
 
 def _without_a_count(srun: list[str], job: str, environ: Mapping[str, str]) -> list[str]:
-    """A step that asks for GPUs by the socket has no count, and gets all that the job has on the node.
+    """Have the step ask for GPUs by the socket, so that it has no count and gets all that the job has on the node.
 
     Slurm's record of the step then lists the near ones twice, which is why other jobs do not ask in this way.
     """
@@ -162,9 +146,29 @@ def _gpus_of(srun: list[str], environ: Mapping[str, str]) -> int:
     return printed.strip().rpartition("\n")[2].count(",") + 1
 
 
+def mpi_step(nodes: Sequence[str], mpi: str) -> list[str]:
+    """Return the start of a command that runs an MPI program beside the agents, with one task on each node."""
+    return [
+        *("srun", "--overlap", "--whole", "--cpu-bind=none", "--kill-on-bad-exit=1", f"--mpi={mpi}"),
+        *(f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--ntasks-per-node=1", f"--nodelist={','.join(nodes)}"),
+    ]
+
+
+def failed_nodes(srun_line: str) -> str | None:
+    """Return the host in `srun: error: n2: task 1: Exited with exit code 2`, or one where srun could start no task."""
+    found = re.match(r"srun: error: (?:(\S+): tasks? [0-9,-]+|Task launch for \S+ failed on node (\S+)): ", srun_line)
+    return found[1] or found[2] if found else None
+
+
+def dead_nodes(srun_line: str) -> str | None:
+    """Return the host in `srun: error: Node failure on n2`."""
+    found = re.match(r"srun: error: Node failure on (\S+)", srun_line)
+    return found[1] if found else None
+
+
 @dataclass(frozen=True)
 class Share:
-    """What the allocation has of one node."""
+    """Holds what an allocation has of one node."""
 
     node: str
     cpus: int
@@ -174,30 +178,39 @@ class Share:
 
 @dataclass(frozen=True)
 class Allocation:
+    """Describes a job's allocation, and whether sbatch made it."""
+
     job_id: str
     batch: bool
     shares: Sequence[Share]
 
 
 def read_allocation(job_id: str) -> Allocation:
-    """It has no shares unless it is running."""
+    """Ask Slurm for a job's allocation, which has no shares unless it is running."""
     shown = slurm(["scontrol", *on_the_shells_clusters(), "--details", "show", "job", job_id]).partition("\n\n")[0]
     rows = re.findall(r"^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=([0-9]+)(?: GRES=(\S*))?", shown, re.MULTILINE)
+    if "JobState=RUNNING" not in shown:
+        rows = []
     shares = [
         Share(node, _count(cpus), int(memory), gpus_in_gres(gres))
-        for nodes, cpus, memory, gres in rows * ("JobState=RUNNING" in shown)
+        for nodes, cpus, memory, gres in rows
         for node in host_names(nodes)
     ]
     return Allocation(job_id, not re.search(r"\bBatchFlag=0\b", shown), shares)
 
 
+def _count(ranges: str) -> int:
+    """Count the numbers in a list such as `0-3,8`."""
+    return sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"([0-9]+)(?:-([0-9]+))?", ranges))
+
+
 def step_command(script: Path, nodes: Sequence[str]) -> list[str]:
-    """Runs the script on the first of the nodes, as if they were a batch job's."""
+    """Return the command that runs the script on the first of the nodes, as if they were a batch job's."""
     return ["bash", "-c", _ON_THIS_HOST, "-", ",".join(nodes), str(script), _ON_THE_NODE]
 
 
 def stop_step(job_id: str, pid: int) -> bool:
-    """Whether that process had begun its step. srun itself would answer SIGTERM with SIGKILL."""
+    """Stop the step that this process began, and say whether it had one. srun itself answers SIGTERM with SIGKILL."""
     where = on_the_shells_clusters()
     rows = slurm(["squeue", *where, "--noheader", "--steps", f"--jobs={job_id}", "--format=%i %j"])
     steps = re.findall(rf"^(\S+) {_STEP_NAME}{pid}$", rows, re.MULTILINE)
@@ -205,8 +218,3 @@ def stop_step(job_id: str, pid: int) -> bool:
         with contextlib.suppress(SlurmError):  # It reports an error for a step that has ended on the signal.
             slurm(["scancel", *where, "--signal=TERM", *steps])
     return bool(steps)
-
-
-def _count(ranges: str) -> int:
-    """From `0-3,8`."""
-    return sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"([0-9]+)(?:-([0-9]+))?", ranges))

@@ -36,6 +36,8 @@ _NOT_FOR_OUR_STEP = (
 
 
 class SlurmError(LaunchError):
+    """Reports that one of Slurm's commands failed, and whether the controller may have acted."""
+
     @property
     def unreachable(self) -> bool:
         """No controller took the request up, so it is safe to repeat."""
@@ -43,7 +45,7 @@ class SlurmError(LaunchError):
 
     @property
     def refused(self) -> bool:
-        """The controller said no. After a timeout, by contrast, it may have acted."""
+        """The controller lines no. After a timeout, by contrast, it may have acted."""
         return not self.unreachable and not re.search(_NOT_ANSWERED, str(self))
 
     @property
@@ -52,27 +54,28 @@ class SlurmError(LaunchError):
         return not self.unreachable and not self.refused
 
     def for_a_view(self) -> Finding:
+        """Return the finding that `status` or `nodes` shows for this error."""
         cause = self.problems[0]
         if self.refused:
             return cause
-        return Finding(
-            f"Slurm's controller does not answer: {cause.message}", "Try `scontrol ping`, and tell the operator."
-        )
+        fix = "Try `scontrol ping`, and tell the operator."
+        return Finding(f"Slurm's controller does not answer: {cause.message}", fix)
 
 
 def on(clusters: str | None) -> list[str]:
+    """Return the option that puts a command to these clusters, if any are named."""
     return [f"--clusters={clusters}"] if clusters else []
 
 
 def on_the_shells_clusters() -> list[str]:
-    """For a question that the user's own Slurm commands would put elsewhere too."""
+    """Return the option that puts a question where the user's own Slurm commands would go."""
     return on(os.environ.get("SLURM_CLUSTERS"))
 
 
 def slurm(
     command: Sequence[str], env: Mapping[str, str] | None = None, timeout_s: float = TIMEOUT_S, relay: bool = False
 ) -> str:
-    """With `relay`, the warnings of a command that succeeds go on to our own stderr."""
+    """Run one of Slurm's commands, and return its output. With `relay`, its warnings go on to our own stderr."""
     env = env or _for_a_query()
     try:
         done = subprocess.run(
@@ -85,8 +88,8 @@ def slurm(
     if done.returncode < 0:
         raise SlurmError.of(f"{command[0]} gave no answer: it was killed by signal {-done.returncode}")
     if done.returncode:
-        said = [re.sub(rf"^{command[0]}: (error: )?", "", line) for line in done.stderr.splitlines() if line.strip()]
-        raise SlurmError.of(f"{command[0]}: {'; '.join(said) or f'exit code {done.returncode}'}")
+        lines = [re.sub(rf"^{command[0]}: (error: )?", "", line) for line in done.stderr.splitlines() if line.strip()]
+        raise SlurmError.of(f"{command[0]}: {'; '.join(lines) or f'exit code {done.returncode}'}")
     if relay:
         sys.stderr.write(done.stderr)
     return done.stdout
@@ -98,6 +101,7 @@ def _for_a_query() -> dict[str, str]:
 
 
 def for_sbatch(environ: Mapping[str, str], options: Options) -> dict[str, str]:
+    """Return the environment without the variables that would break the launch, or clash with these options."""
     dropped = set(_BREAK_THE_LAUNCH)
     # An option beats only its own variable, and Slurm refuses what is asked for in two ways.
     if "cpus-per-task" in options:
@@ -111,6 +115,7 @@ def for_sbatch(environ: Mapping[str, str], options: Options) -> dict[str, str]:
 
 
 def for_srun(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment without the variables that would shorten, shrink or redirect the agents' step."""
     return {name: value for name, value in environ.items() if name not in _NOT_FOR_OUR_STEP}
 
 
@@ -126,12 +131,12 @@ def with_tokens_exported(options: Options, environ: Mapping[str, str]) -> Option
 
 
 def clusters_for_a_job(options: Options, environ: Mapping[str, str] = os.environ) -> str | None:
-    """Those to which sbatch may send it, if not to this host's own."""
+    """Return the clusters to which sbatch may send the job, if not to this host's own."""
     return options.get("clusters") or environ.get("SLURM_CLUSTERS") or environ.get("SBATCH_CLUSTERS")
 
 
 def threads_for_a_job(options: Options, environ: Mapping[str, str] = os.environ) -> int | None:
-    """How many of each core's threads it may use, if not all."""
+    """Return how many of each core's threads the job may use, if not all."""
     hint = options.get("hint") or environ.get("SBATCH_HINT") or environ.get("SLURM_HINT") or ""
     stated = options.get("threads-per-core") or environ.get("SBATCH_THREADS_PER_CORE") or ""
     if stated.isdecimal() and len(stated) < 5:

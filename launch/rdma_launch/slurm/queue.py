@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -14,28 +13,17 @@ from rdma_launch.slurm.commands import TIMEOUT_S, SlurmError, for_sbatch, on, sl
 from rdma_launch.slurm.formats import Options, arguments, parse_moment, parse_time_left_s
 
 SBATCH_TIMEOUT_S = 180
-_OVER = (
-    "BOOT_FAIL",
-    "CANCELLED",
-    "COMPLETED",
-    "DEADLINE",
-    "FAILED",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "TIMEOUT",
-)
+_FAILED = ("BOOT_FAIL", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
+_OVER = ("COMPLETED", "CANCELLED", *_FAILED)
 _HELD = ("SPECIAL_EXIT", "RESV_DEL_HOLD")
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", *_HELD, "EXPEDITING")
-# squeue fetches every job in any case, and then compares each with each id.
-_MOST_IDS_FOR_SQUEUE = 500
 # Linux takes at most 128 KiB in one argument.
-_MOST_IDS_FOR_SACCT = 8000
+_MOST_IDS = 8000
 # A reason and a path can both hold `|`, and Slurm carries no control character in our paths.
 _SHOWN = ("--noheader", "--states=all", "--format=%i|%T|%S|%L|%e|%r\t%o")
 
 
-# The first that matches the start of the code.
+# Why a job waits. The first pattern that matches the start of its code counts.
 _MEANINGS = {
     "$": "the scheduler has not looked at it yet",
     "Priority": "other jobs are ahead of it",
@@ -61,7 +49,7 @@ _MEANINGS = {
     "Prolog|Cleaning": "its nodes are being made ready",
 }
 
-# The first that matches. Several of Slurm's reasons name more than one thing.
+# What to do when sbatch refuses. The first match counts: several of Slurm's reasons name more than one thing.
 _FIXES = {
     "accounting/qos policy": "The job is past a limit of your account or QOS: ask for less, or queue fewer jobs.",
     "account": "Set `account`, and `partition`, to what `sacctmgr show associations user=$USER` lists.",
@@ -82,6 +70,8 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class QueuedJob:
+    """Holds what squeue or sacct says of one job."""
+
     state: str
     reason: str = ""
     # As squeue prints them.
@@ -114,7 +104,7 @@ class QueuedJob:
 
 
 def sbatch(script: Path, options: Options, environ: Mapping[str, str] = os.environ) -> tuple[str, str | None]:
-    """The job id and, in a federation, the cluster."""
+    """Queue the script, and return the job's id and, in a federation, its cluster."""
     # The script has the same options, but there an SBATCH_* variable in the shell would beat them.
     command = ["sbatch", "--parsable", *arguments(with_tokens_exported(options, environ)), str(script)]
     try:
@@ -130,16 +120,24 @@ def sbatch(script: Path, options: Options, environ: Mapping[str, str] = os.envir
     return found[-1][0], found[-1][1] or None
 
 
+def fix_for_refusal(message: str) -> str:
+    """Return the fix for the reason that sbatch gave."""
+    # A site's plug-in talks first, and of anything.
+    reason = message.rpartition("submission failed: ")[2]
+    fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, reason, re.IGNORECASE))
+    return next(fixes, "`render` shows what was asked for.")
+
+
 def look_up(job_ids: Collection[str], cluster: str | None = None, timeout_s: float = TIMEOUT_S) -> dict[str, QueuedJob]:
-    """At most two calls, whatever the number of jobs. A job that Slurm has forgotten is left out."""
+    """Return these jobs by id, in at most two calls however many they are. One that Slurm has forgotten is left out."""
     ids = _without_tasks(job_ids)
     # With a single id that it has forgotten, squeue fails; with a list, it leaves that one out.
-    which = f"--jobs={','.join((ids * 2)[: max(2, len(ids))])}" if len(ids) <= _MOST_IDS_FOR_SQUEUE else "--all"
-    tasks = ["--array"] * any("_" in it for it in job_ids)
+    which = f"--jobs={','.join((ids * 2)[: max(2, len(ids))])}" if len(ids) <= _MOST_IDS else "--all"
+    tasks = ["--array"] if any("_" in it for it in job_ids) else []
     jobs = parse_queue(slurm(["squeue", *on(cluster), *_SHOWN, *tasks, which], timeout_s=timeout_s))
     if forgotten := [it for it in job_ids if it not in jobs]:
         # Tasks that never started share one record, which only the array's own id finds.
-        which = f"--jobs={','.join(_without_tasks(forgotten)[:_MOST_IDS_FOR_SACCT])}"
+        which = f"--jobs={','.join(_without_tasks(forgotten)[:_MOST_IDS])}"
         with contextlib.suppress(SlurmError):  # There may be no accounting.
             fields = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,JobName"]
             rows = slurm(["sacct", *on(cluster), *fields, which], timeout_s=timeout_s)
@@ -154,38 +152,21 @@ def own_jobs(cluster: str | None = None, timeout_s: float = TIMEOUT_S) -> dict[s
     return parse_queue(slurm(["squeue", *on(cluster), *_SHOWN, *asked], timeout_s=timeout_s))
 
 
-def output_file(job_id: str, cluster: str | None = None, timeout_s: float = TIMEOUT_S) -> str:
-    """Return the path of a job's output, in which Slurm may not have filled in the patterns."""
-    asked = ["--noheader", "--states=all", f"--jobs={job_id},{job_id}", "--Format=STDOUT:4096"]
-    return slurm(["squeue", *on(cluster), *asked], timeout_s=timeout_s).partition("\n")[0].rstrip()
-
-
-def cluster_name(timeout_s: float = TIMEOUT_S) -> str | None:
-    """Return the name of this host's own cluster, if its controller tells."""
-    with contextlib.suppress(SlurmError):
-        config = slurm(["scontrol", "show", "config"], timeout_s=timeout_s)
-        return next(iter(re.findall(r"^ClusterName += (\S+)$", config, re.MULTILINE)), None)
-    return None
-
-
 def _without_tasks(job_ids: Collection[str]) -> list[str]:
     return list(dict.fromkeys(it.partition("_")[0] for it in job_ids))
 
 
-def scancel(job_id: str, cluster: str | None) -> None:
-    slurm(["scancel", *on(cluster), job_id])
-
-
 def parse_queue(rows: str) -> dict[str, QueuedJob]:
+    """Read squeue's rows into jobs by id, and pass over any other line."""
     found = re.findall(r"^([0-9_]+)\|([A-Z_]+)" + r"\|([^|\n]*)" * 3 + r"\|([^\t\n]*)\t(.*)$", rows, re.MULTILINE)
     return {
-        job_id: QueuedJob(state, _reason(reason), start, left, end, script)
+        job_id: QueuedJob(state, "" if reason == "None" else reason, start, left, end, script)
         for job_id, state, start, left, end, reason, script in found
     }
 
 
 def parse_accounts(rows: str, wanted: Collection[str]) -> dict[str, QueuedJob]:
-    """sacct writes `CANCELLED by 1000`, and one row `7_[2-5,9%2]` for the tasks of an array that never started."""
+    """Read sacct's rows. It writes `CANCELLED by 1000`, and one row `7_[2-5,9%2]` for tasks that never started."""
     jobs = {}
     row = r"^([0-9_]+)(?:\[(.*?)\])?\|([A-Z_]+)[^|\n]*\|(.*)$"
     for job_id, tasks, state, name in re.findall(row, rows, re.MULTILINE):
@@ -200,28 +181,34 @@ def _among(task: str, tasks: str) -> bool:
     return task.isdecimal() and any(int(task) in it for it in ranges)
 
 
-def _reason(text: str) -> str:
-    return "" if text == "None" else text
-
-
 def why_pending(job: QueuedJob) -> str:
-    return "its nodes are starting" if job.state == "CONFIGURING" else _explain(job.reason)
-
-
-@functools.lru_cache(maxsize=256)
-def _explain(code: str) -> str:
-    meaning = next((words for pattern, words in _MEANINGS.items() if re.match(pattern, code)), None)
+    """Say in plain words what a job waits for, with Slurm's own code."""
+    if job.state == "CONFIGURING":
+        return "its nodes are starting"
+    meaning = next((words for pattern, words in _MEANINGS.items() if re.match(pattern, job.reason)), None)
     if not meaning:
-        return code
+        return job.reason
     # Some codes are sentences already.
-    return meaning if not code or code.startswith("Nodes required") else f"{meaning} ({code})"
+    return meaning if not job.reason or job.reason.startswith("Nodes required") else f"{meaning} ({job.reason})"
 
 
-def fix_for_refusal(said: str) -> str:
-    # A site's plug-in talks first, and of anything.
-    reason = said.rpartition("submission failed: ")[2]
-    fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, reason, re.IGNORECASE))
-    return next(fixes, "`render` shows what was asked for.")
+def output_file(job_id: str, cluster: str | None = None, timeout_s: float = TIMEOUT_S) -> str:
+    """Return the path of a job's output, in which Slurm may not have filled in the patterns."""
+    asked = ["--noheader", "--states=all", f"--jobs={job_id},{job_id}", "--Format=STDOUT:4096"]
+    return slurm(["squeue", *on(cluster), *asked], timeout_s=timeout_s).partition("\n")[0].rstrip()
+
+
+def cluster_name(timeout_s: float = TIMEOUT_S) -> str | None:
+    """Return the name of this host's own cluster, if its controller answers."""
+    with contextlib.suppress(SlurmError):
+        config = slurm(["scontrol", "show", "config"], timeout_s=timeout_s)
+        return next(iter(re.findall(r"^ClusterName += (\S+)$", config, re.MULTILINE)), None)
+    return None
+
+
+def scancel(job_id: str, cluster: str | None) -> None:
+    """Cancel a job, whether it waits or runs."""
+    slurm(["scancel", *on(cluster), job_id])
 
 
 def requeue(job_id: str) -> None:

@@ -1,7 +1,5 @@
 """Makes a fresh fork of the server into the process that was asked for."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import fcntl
@@ -12,20 +10,21 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rdma_launch.agent.preload.imports import VARIABLE, Imported
+from rdma_launch.agent.preload.imports import THREADS_VARIABLE, Imported
 from rdma_launch.agent.preload.relay import WORKER, name_process
 from rdma_launch.agent.preload.request import Request
 from rdma_launch.agent.ray.private import read_visible_devices_again
 
 _OPENBLAS = [f"{prefix}openblas_set_num_threads{suffix}" for prefix in ("", "scipy_") for suffix in ("", "64_")]
 # A library's file, its functions for the purpose, and the variables that it prefers to ours.
-_LIBRARIES = (
+_THREAD_POOLS = (
     (r"lib(scipy_)?openblas", _OPENBLAS, ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS")),
     (r"lib[gi]?omp", ["omp_set_num_threads"], ()),
 )
 
 
 def take_place_of(relay: int) -> None:
+    """Give this fork the session, name and OOM score that a plain start would have had."""
     # Ray kills a worker's whole process group when the worker ends.
     os.setsid()
     name_process(os.path.basename(sys.executable))
@@ -35,7 +34,7 @@ def take_place_of(relay: int) -> None:
 
 
 def take_files(received: Sequence[int], numbers: Sequence[int]) -> None:
-    """Gives each file the number that it has in the relay. Those numbers must be free, or among the received."""
+    """Give each file the number that it has in the relay. Those numbers must be free, or among the received."""
     out_of_the_way = [fcntl.fcntl(file, fcntl.F_DUPFD, max(numbers) + 1) for file in received]
     for file in received:
         os.close(file)
@@ -45,16 +44,17 @@ def take_files(received: Sequence[int], numbers: Sequence[int]) -> None:
 
 
 def run(request: Request, imported: Imported) -> None:
+    """Take on the request's folder and environment, and run its script, module or code."""
     os.chdir(request.folder)
     for name, value in request.changes(imported).items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    if request.kind == WORKER and VARIABLE not in os.environ:
-        size_pools_once_set()
+    if request.kind == WORKER and THREADS_VARIABLE not in os.environ:
+        _size_pools_once_set()
     else:
-        size_pools()
+        _size_pools()
     _reseed()
     read_visible_devices_again()
     if not getattr(sys.flags, "safe_path", False):
@@ -71,20 +71,20 @@ def run(request: Request, imported: Imported) -> None:
 
 
 def _reseed() -> None:
-    """Python's own `random` sees to itself."""
+    """Seed NumPy's and torch's generators anew. Python's own `random` does that by itself."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
 
 
-def size_pools() -> None:
-    """As the variable says now."""
-    stated = re.match(r"[1-9][0-9]{0,4}", os.environ.get(VARIABLE, ""))
+def _size_pools() -> None:
+    """Size the libraries' thread pools by OMP_NUM_THREADS. Each read it as it loaded, which was too soon."""
+    stated = re.match(r"[1-9][0-9]{0,4}", os.environ.get(THREADS_VARIABLE, ""))
     count = int(stated[0]) if stated else len(os.sched_getaffinity(0))
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         paths = {line[line.index("/") :].rstrip("\n") for line in maps if ".so" in line and "/" in line}
-    for pattern, functions, preferred in _LIBRARIES:
+    for pattern, functions, preferred in _THREAD_POOLS:
         for path in paths:
             if re.match(pattern, os.path.basename(path)) and not any(name in os.environ for name in preferred):
                 with contextlib.suppress(OSError):
@@ -98,15 +98,15 @@ def size_pools() -> None:
         pyarrow.set_cpu_count(count)
 
 
-def size_pools_once_set() -> None:
-    """Ray sets the variable for a worker's first task, just before a fresh process would load the libraries."""
+def _size_pools_once_set() -> None:
+    """Size the pools when Ray sets the variable: at a worker's first task, before a fresh one loads the libraries."""
     plain = type(os.environ)
 
     class Waiting(plain):  # type: ignore[misc, valid-type]
         def __setitem__(self, name: str, value: str) -> None:
             super().__setitem__(name, value)
-            if name == VARIABLE:
+            if name == THREADS_VARIABLE:
                 os.environ.__class__ = plain
-                size_pools()
+                _size_pools()
 
     os.environ.__class__ = Waiting

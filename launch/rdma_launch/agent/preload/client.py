@@ -1,6 +1,4 @@
-"""This node's preloading process: its start, and what it has to say."""
-
-from __future__ import annotations
+"""Starts this node's preloading process, and passes on its output."""
 
 import os
 import re
@@ -10,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rdma_launch.agent.children import Children
-from rdma_launch.agent.preload import NOTICE, SERVING, VERLS_LIBRARIES, VERLS_OTHER_LIBRARIES, VLLM
+from rdma_launch.agent.preload import NOTICE, SERVING
 from rdma_launch.agent.scratch import Scratch
 from rdma_launch.kit import helper_command
 from rdma_launch.plan import Plan
@@ -21,14 +19,38 @@ from rdma_launch.util.processes import describe_exit
 # With fewer, the imports wait for Ray's start, which they would slow.
 _CPUS_TO_SHARE_WITH_RAY = 4
 
+# One that proves unfit is dropped with all after it, so the basic ones come first. An absent one is passed over.
+# VERL itself is missing, because it asks CUDA for its devices as it is imported.
+_VERLS_LIBRARIES = """
+    ray numpy.random torch pandas
+    torch._dynamo torch.distributed.tensor torch.distributed.fsdp torch.distributed.checkpoint
+    tensordict hydra fastapi uvicorn aiohttp torchdata.stateful_dataloader datasets
+    transformers transformers.modeling_utils transformers.models.auto.modeling_auto
+    transformers.models.auto.tokenization_auto transformers.processing_utils peft
+"""
+# Smaller ones, which not every version has in this form.
+_VERLS_OTHER_LIBRARIES = """
+    ray.util.state zmq.asyncio msgspec
+    transformers.models.auto.image_processing_auto transformers.video_processing_utils transformers.trainer_pt_utils
+"""
+# Each group is a step further into vLLM, and so likelier to look at the GPUs.
+_VLLM = (
+    "vllm networkx openai compressed_tensors",
+    "vllm.v1.engine.async_llm",
+    "vllm.entrypoints.openai.api_server",
+    "vllm.v1.worker.gpu_worker",
+)
+
 
 def relay_of(scratch: Scratch) -> Path:
+    """Return the path of this node's copy of the relay, which lies beside the server's socket."""
     return scratch.path / "preload/relay.py"
 
 
 def libraries_for(plan: Plan) -> list[tuple[str, ...]]:
-    """Returns the modules to preload, in groups."""
-    return [VERLS_LIBRARIES, VERLS_OTHER_LIBRARIES, *(VLLM if plan.uses_vllm else ())]
+    """Return the modules to preload, in groups."""
+    groups = [_VERLS_LIBRARIES, _VERLS_OTHER_LIBRARIES, *(_VLLM if plan.uses_vllm else ())]
+    return [tuple(group.split()) for group in groups]
 
 
 class Preloading:
@@ -37,7 +59,7 @@ class Preloading:
     def __init__(self, plan: Plan, scratch: Scratch, env: Mapping[str, str], children: Children, link: Link) -> None:
         self._link = link
         self._unfinished = b""
-        self._told: set[str] = set()
+        self._notices: set[str] = set()
         # After an unfit module, another process takes over from the one that we started.
         self._serving: int | None = None
         relay = relay_of(scratch)
@@ -53,22 +75,24 @@ class Preloading:
             self.begin()
 
     def begin(self) -> None:
+        """Let the server start its imports."""
         self._server.close_input()
 
     def on_exit(self, pid: int, code: int) -> None:
+        """Warn the job's owner if the process that ended was the server, and it failed."""
         if pid in (self._server.process.pid, self._serving) and code:
-            self._tell(f"the preloading process {describe_exit(code)}, so processes start without it")
+            self._notify(f"the preloading process {describe_exit(code)}, so processes start without it")
 
     def _on_output(self, data: bytes) -> None:
         self._link.send_log(PRELOAD_LOG, data)
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
         for line in lines:
             if text := line.decode(errors="replace").partition(NOTICE)[2]:
-                self._tell(text)
+                self._notify(text)
             elif serving := re.search(rf"{SERVING}([0-9]+)$".encode(), line):
                 self._serving = int(serving[1])
 
-    def _tell(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
+    def _notify(self, text: str) -> None:
+        if text not in self._notices:
+            self._notices.add(text)
             self._link.send(Notice(text))

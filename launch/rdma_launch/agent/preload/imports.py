@@ -22,14 +22,13 @@ _SET_BY_VERL = {
     "VLLM_BATCH_INVARIANT": "0",
     "LAZY_LEGACY_OP": "False",
 }
-
-VARIABLE = "OMP_NUM_THREADS"
-
-_NO_POOLS = {VARIABLE: "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
+THREADS_VARIABLE = "OMP_NUM_THREADS"
+# With these, no library starts a thread pool as it loads.
+_NO_POOLS = {THREADS_VARIABLE: "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
 
 
 class Unfit(Exception):
-    """This process must not be forked. The modules before `module` did no harm."""
+    """Says that this process must not be forked. The modules before `module` did no harm."""
 
     def __init__(self, module: str, why: str) -> None:
         super().__init__(why)
@@ -38,7 +37,7 @@ class Unfit(Exception):
 
 @dataclass(frozen=True)
 class Imported:
-    """The environment in which the libraries were imported."""
+    """Describes the environment in which the libraries were imported."""
 
     env_before: dict[str, str]
     # What the imports saw besides, because VERL or Ray gives it to every worker.
@@ -51,8 +50,8 @@ class Imported:
     files: set[int] = field(default_factory=set)
 
 
-def import_all(groups: Sequence[Sequence[str]], tell: Callable[[str], None]) -> Imported:
-    """Imports the modules up to the first unfit one. It may return in another process than the one that called it.
+def import_all(groups: Sequence[Sequence[str]], notify: Callable[[str], None]) -> Imported:
+    """Import the modules up to the first unfit one. This may return in another process than the one that called it.
 
     No import can be undone. So a copy of the process stands by during each group, and takes over if one is unfit.
     """
@@ -60,36 +59,36 @@ def import_all(groups: Sequence[Sequence[str]], tell: Callable[[str], None]) -> 
     assumed = {name: value for name, value in for_workers.items() if name not in os.environ}
     imported = Imported(dict(os.environ), assumed, {})
     gc.disable()  # It would only walk the growing heap again and again.
-    os.environ.update(assumed)
-    with without_thread_pools():
-        for group in groups:
-            if (unfit := _try_with_a_standby(group, imported, tell)) is not None:
-                _import_watched(group[: group.index(unfit)], imported)
-                break
-    for name in assumed:
+    added = {**{name: value for name, value in _NO_POOLS.items() if name not in os.environ}, **assumed}
+    os.environ.update(added)
+    for group in groups:
+        if (unfit := _try_with_a_standby(group, imported, notify)) is not None:
+            _import_watched(group[: group.index(unfit)], imported)
+            break
+    for name in added:
         os.environ.pop(name, None)
     gc.freeze()  # A collection in a child would write to every page, and so copy it.
     gc.enable()
     return imported
 
 
-def _try_with_a_standby(group: Sequence[str], imported: Imported, tell: Callable[[str], None]) -> str | None:
-    """Returns None if all are fit. Otherwise this process ends, and the standby returns the unfit module."""
-    heard, said = os.pipe()
+def _try_with_a_standby(group: Sequence[str], imported: Imported, notify: Callable[[str], None]) -> str | None:
+    """Return None if all are fit. Otherwise this process ends, and the standby returns the unfit module."""
+    reader, writer = os.pipe()
     if not (standby := os.fork()):
-        os.close(said)
-        with open(heard) as pipe:
+        os.close(writer)
+        with open(reader) as pipe:
             return pipe.read() or os._exit(0)  # The other was killed, as at the job's end.
-    os.close(heard)
+    os.close(reader)
     try:
         _import_watched(group, imported)
     except Unfit as unfit:
-        tell(f"preloading stops short of {unfit.module}: its import {unfit}")
-        os.write(said, unfit.module.encode())
+        notify(f"preloading stops short of {unfit.module}: its import {unfit}")
+        os.write(writer, unfit.module.encode())
         os._exit(0)
     os.kill(standby, signal.SIGKILL)
     os.waitpid(standby, 0)
-    os.close(said)
+    os.close(writer)
     return None
 
 
@@ -137,21 +136,24 @@ def _hazard(names: set[str], files_before: dict[str, str]) -> str | None:
 
 
 def _drawn_in_a_fork() -> bytes:
-    """Ray seeds its generator at the first use, and not again after a fork. Up to 2.52, `@ray.remote` is such a use."""
-    heard, said = os.pipe()
+    """Return the id that Ray draws in a fork of this process.
+
+    Ray seeds its generator at the first use, and not again after a fork. Up to 2.52, `@ray.remote` is such a use.
+    """
+    reader, writer = os.pipe()
     if not (pid := os.fork()):
         try:
-            os.write(said, random_id())
+            os.write(writer, random_id())
         finally:
             os._exit(0)
-    os.close(said)
+    os.close(writer)
     os.waitpid(pid, 0)
-    with open(heard, "rb") as pipe:
+    with open(reader, "rb") as pipe:
         return pipe.read()
 
 
 def _threads_at_a_fork() -> int:
-    """OpenBLAS ends its own just before one."""
+    """Count the threads that are left after a fork: OpenBLAS ends its own just before one."""
     if not (pid := os.fork()):
         os._exit(0)
     os.waitpid(pid, 0)
@@ -173,6 +175,8 @@ def _noting_reads() -> Iterator[set[str]]:
     plain = type(os.environ)
 
     class Noting(plain):  # type: ignore[misc, valid-type]
+        """Records the name of each variable that is read."""
+
         def __iter__(self) -> Iterator[str]:
             """A walk through all, as for a copy or in search of proxies, is no read of each."""
             walk.clear()
@@ -193,12 +197,3 @@ def _noting_reads() -> Iterator[set[str]]:
         os.environ.__class__ = plain
         sys.stdout.flush()  # Or every child would print it again.
         sys.stderr.flush()
-
-
-@contextlib.contextmanager
-def without_thread_pools() -> Iterator[None]:
-    added = {name: value for name, value in _NO_POOLS.items() if name not in os.environ}
-    os.environ.update(added)
-    yield
-    for name in added:
-        os.environ.pop(name, None)

@@ -22,7 +22,7 @@ _SETS_ANY = re.compile(r"(os\.)?environ\.(update|clear)|(\w+\.)?load_dotenv")
 
 
 def why_unfit(program: str, imported: Imported) -> str | None:
-    """Says why the program needs a fresh Python, if it does. `program` is a file or a module's name."""
+    """Say why the program needs a fresh Python, if it does. `program` is a file or a module's name."""
     try:
         return next(_Reader(program, imported).reasons(), None)
     except (OSError, SyntaxError, ValueError, ImportError, RecursionError) as error:
@@ -42,6 +42,7 @@ class _Reader:
         self._has_verl = False
 
     def reasons(self) -> Iterator[str]:
+        """Yield each thing that the program does which would come too late after preloading."""
         if not self._is_file:
             yield from self._import(f"{self._program}.__main__")  # A package runs that, and a module has none.
             return
@@ -111,7 +112,7 @@ class _Reader:
 
 
 def _sources(module: str, folder: str) -> Iterator[tuple[str, str]]:
-    """Yields the name and the file of each package above a module, and of the module. It imports none of them."""
+    """Yield the name and the file of each package above a module, and of the module, without importing any."""
     top, *rest = module.split(".")
     sys.path.insert(0, folder)
     try:

@@ -31,6 +31,7 @@ _TO_THE_PROCESS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGABRT)
 
 
 def main() -> NoReturn:
+    """Stand in for a fork of the server, or become a plain Python if the server gives none."""
     kind, *arguments = sys.argv[1:] if sys.argv[1] in (PROGRAM, SPAWNED) else [WORKER, *sys.argv[1:]]
     files = _inherited_files() if kind == SPAWNED else []
     with socket.socket(socket.AF_UNIX) as server, server.makefile("rb") as answers:
@@ -45,6 +46,7 @@ def main() -> NoReturn:
 
 
 def rays_own_script() -> str:
+    """Return the path of Ray's setup_worker.py, without importing Ray."""
     from importlib.util import find_spec
 
     ray = find_spec("ray")
@@ -52,17 +54,19 @@ def rays_own_script() -> str:
 
 
 def send(connection: socket.socket, **message: Any) -> None:
+    """Send one message as a line of JSON."""
     connection.sendall(json.dumps(message).encode() + b"\n")
 
 
 def receive(lines: IO[bytes]) -> dict[str, Any]:
-    """Empty once the other side has gone."""
+    """Return the next message, or an empty one once the other side has gone."""
     with contextlib.suppress(OSError, ValueError):
         return dict(json.loads(lines.readline()))
     return {}
 
 
 def name_process(name: str) -> None:
+    """Set the name that `ps` shows for this process."""
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
         file.write(name)
 
@@ -73,7 +77,7 @@ def _inherited_files() -> list[int]:
 
 
 def _ask(server: socket.socket, answers: IO[bytes], kind: str, arguments: list[str], files: list[int]) -> int | None:
-    """The id of the forked process, if there is one."""
+    """Ask the server for a fork, and return its process id if there is one."""
     with contextlib.suppress(OSError):
         server.settimeout(_WORKER_PATIENCE_S if kind == WORKER else _PROGRAM_PATIENCE_S)
         server.connect(os.path.join(os.path.dirname(__file__), SOCKET_NAME))
@@ -88,7 +92,7 @@ def _ask(server: socket.socket, answers: IO[bytes], kind: str, arguments: list[s
 
 
 def _hide_arguments() -> None:
-    """They hold the runtime_env, secrets and all, which Ray's own script shows in `ps` only until it has read it."""
+    """Blank our arguments in `ps`, as Ray's own script does: they hold the runtime_env, secrets and all."""
     with contextlib.suppress(OSError), open("/proc/self/stat", "rb") as status, open("/proc/self/mem", "r+b") as memory:
         start, end = map(int, status.read().rpartition(b")")[2].split()[45:47])
         memory.seek(start)
@@ -96,7 +100,7 @@ def _hide_arguments() -> None:
 
 
 def _stand_for(pid: int, answers: IO[bytes], to_the_group: tuple[int, ...]) -> None:
-    """Ends as the process does, unless the server says that it never got to work and should start in the plain way."""
+    """End as the process does, unless the server says that it never got to work and should start in the plain way."""
 
     def pass_on(number: int, _frame: object) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rdma_launch.agent.preload.imports import VARIABLE, Imported
+from rdma_launch.agent.preload.imports import THREADS_VARIABLE, Imported
 from rdma_launch.agent.preload.relay import WORKER
 from rdma_launch.errors import name_some
 
@@ -28,11 +28,13 @@ _READ_LATE = re.compile(
 
 
 class Refused(Exception):
-    """The process must start in the plain way."""
+    """Says why a process must start in the plain way."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """Describes the Python process that a relay asks for."""
+
     kind: str
     # As they would follow `python`: a script, -m and a module, or -c and code, then its own.
     arguments: list[str]
@@ -43,6 +45,7 @@ class Request:
 
     @classmethod
     def parse(cls, message: dict[str, Any]) -> Request:
+        """Read a relay's message. A Ray worker's request gets the variables of its runtime_env."""
         request = cls(**message)
         return request._of_ray() if request.kind == WORKER else request
 
@@ -54,22 +57,19 @@ class Request:
         return os.path.dirname(os.path.realpath(os.path.join(self.folder, self.arguments[0])))
 
     def changes(self, imported: Imported) -> dict[str, str | None]:
-        """What turns this process's environment into the one asked for. What the imports set stays."""
-        names = {*self.env, *imported.env_before}
-        asked = {name: self.env.get(name) for name in names}
-        return {
-            name: value
-            for name, value in sorted(asked.items())
-            if value not in (imported.env_before.get(name), os.environ.get(name))
-        }
+        """Return the changes that turn this process's environment into the one asked for. What imports set stays."""
+        before = imported.env_before
+        asked = {name: self.env.get(name) for name in sorted({*self.env, *before})}
+        return {name: value for name, value in asked.items() if value not in (before.get(name), os.environ.get(name))}
 
     def check(self, imported: Imported) -> None:
+        """Raise Refused if a fork would differ from a plain start."""
         # What Ray and our own hook for it add to a worker's environment, with no effect.
         idle = {"LD_PRELOAD": "" if "LD_PRELOAD" not in os.environ else None, "PYTHONUSERBASE": site.getuserbase()}
         too_late = {
             name: why
             for name, value in self.changes(imported).items()
-            if name != VARIABLE and (value is None or value != idle.get(name))
+            if name != THREADS_VARIABLE and (value is None or value != idle.get(name))
             if (why := why_too_late(name, value, imported))
         }
         if too_late:
@@ -83,7 +83,7 @@ class Request:
             raise Refused(f"{entry} in the job's folder takes the place of a preloaded module")
 
     def _of_ray(self) -> Request:
-        """Does what Ray's setup_worker.py would, where that is no more than setting variables."""
+        """Do what Ray's setup_worker.py would, where that is no more than setting variables."""
         own = {it.partition("=")[0] + "=": it.partition("=")[2] for it in self.arguments}
         arguments = [it for it in self.arguments if not it.startswith((_CONTEXT, _LANGUAGE))]
         if arguments[0] == "-s" and sys.flags.no_user_site:
@@ -103,7 +103,7 @@ class Request:
 
 
 def why_too_late(name: str, value: str | None, imported: Imported) -> str | None:
-    """Says why a variable cannot take this value once the libraries are loaded."""
+    """Say why a variable cannot take this value once the libraries are loaded."""
     if value is not None and value == imported.assumed.get(name):
         return None
     if name in imported.read_by:
@@ -113,7 +113,7 @@ def why_too_late(name: str, value: str | None, imported: Imported) -> str | None
 
 
 def shadowing_entry(folder: str) -> str | None:
-    """Returns a file or package in the folder that has the name of a preloaded module."""
+    """Return a file or package in the folder that has the name of a preloaded module."""
     for entry in sorted(os.listdir(folder)):
         name, path = entry.removesuffix(".py"), os.path.join(folder, entry)
         source = path if entry.endswith(".py") else os.path.join(path, "__init__.py")

@@ -37,6 +37,7 @@ _REGISTRY = "vllm.model_executor.models.registry"
 
 
 def main() -> None:
+    """Import the libraries, and serve. In each fork, go on to run what was asked for."""
     folder, program, *groups = sys.argv[1:]
     name_process(SERVER_NAME)
     # Slurm signals every process of a job, and the exit codes of the others pass through this one.
@@ -44,9 +45,9 @@ def main() -> None:
     listener = _listen(folder)
     os.read(0, 1)
     began = time.monotonic()
-    imported = import_all([group.split(",") for group in groups], _tell)
+    imported = import_all([group.split(",") for group in groups], _notify)
     if why := why_unfit(program, imported):
-        _tell(f"every process starts without preloading: {why}")
+        _notify(f"every process starts without preloading: {why}")
         os._exit(0)
     _log(f"imported {len(sys.modules)} modules in {time.monotonic() - began:.1f} s; {SERVING}{os.getpid()}")
     server = Server(listener, imported)
@@ -54,47 +55,13 @@ def main() -> None:
     if request.kind == WORKER:
         after_registration(server.trial.note_success)
     if "vllm" in sys.modules:
-        start_through(os.path.join(folder, "relay.py"))
+        _start_through(os.path.join(folder, "relay.py"))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     child.run(request, imported)
 
 
-class Trial:
-    """Shows whether forked workers run under this Ray. Until one has registered, none is relied on."""
-
-    def __init__(self) -> None:
-        self._registered = mmap.mmap(-1, 1)  # Shared with the children.
-        self._forked_at: dict[int, float] = {}
-        self.failed = False
-
-    def note_success(self) -> None:
-        """Runs in a worker."""
-        self._registered[0] = 1
-
-    def note_fork(self, pid: int) -> None:
-        if not self._registered[0]:
-            self._forked_at[pid] = time.monotonic()
-
-    def failed_by(self, pid: int, code: int) -> bool:
-        """Takes note of a process's end, and says whether that was a failure of the trial."""
-        forked_at = self._forked_at.pop(pid, None)
-        if forked_at is None or self._registered[0]:
-            return False
-        if -code not in _FROM_OUTSIDE:
-            self._fail(f"a forked one {describe_exit(code)} before it registered with Ray")
-            return True
-        if time.monotonic() - forked_at > _REGISTRATION_S:
-            self._fail("a forked one never registered with Ray")
-        return False
-
-    def _fail(self, why: str) -> None:
-        if not self.failed:
-            _tell(f"workers start without preloading: {why}")
-        self.failed = True
-
-
 class Server:
-    """One thread, and no lock held at a fork."""
+    """Forks a process for each relay that asks. It has one thread, and holds no lock at a fork."""
 
     def __init__(self, listener: socket.socket, imported: Imported) -> None:
         self._listener, self._imported = listener, imported
@@ -104,7 +71,7 @@ class Server:
         self.trial = Trial()
 
     def serve(self) -> Request:
-        """Returns only in a child."""
+        """Answer relays for ever. This returns only in a fork, with the request that it is to run."""
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         handler = signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -132,7 +99,7 @@ class Server:
                 os.close(file)
 
     def _answer(self, relay: socket.socket, files: list[int]) -> Request | None:
-        """Adds the files that the relay hands over to `files`. Returns its request in the child, if one is forked."""
+        """Add the files that the relay hands over to `files`. Return its request in the child, if one is forked."""
         request = None
         try:
             relay_pid, user, _ = struct.unpack("iII", relay.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
@@ -146,7 +113,7 @@ class Server:
         except Exception as why:  # Whatever it is, a plain start is safe.
             # One line has said it for all, or it is vLLM's own choice, about which the user can do nothing.
             quiet = self.trial.failed or (request and request.kind == SPAWNED)
-            (_log if quiet else _tell)(f"a process starts without preloading: {why}")
+            (_log if quiet else _notify)(f"a process starts without preloading: {why}")
             relay.close()
         else:
             if not pid:
@@ -182,8 +149,43 @@ class Server:
                         send(relay, code=code, start_again=self.trial.failed_by(ended[0], code))
 
 
+class Trial:
+    """Shows whether forked workers run under this Ray. Until one has registered, none is relied on."""
+
+    def __init__(self) -> None:
+        self._registered = mmap.mmap(-1, 1)  # Shared with the children.
+        self._forked_at: dict[int, float] = {}
+        self.failed = False
+
+    def note_success(self) -> None:
+        """Record, from inside a worker, that it has registered with Ray."""
+        self._registered[0] = 1
+
+    def note_fork(self, pid: int) -> None:
+        """Start the clock for a worker, unless one has registered already."""
+        if not self._registered[0]:
+            self._forked_at[pid] = time.monotonic()
+
+    def failed_by(self, pid: int, code: int) -> bool:
+        """Take note of a process's end, and say whether that was a failure of the trial."""
+        forked_at = self._forked_at.pop(pid, None)
+        if forked_at is None or self._registered[0]:
+            return False
+        if -code not in _FROM_OUTSIDE:
+            self._fail(f"a forked one {describe_exit(code)} before it registered with Ray")
+            return True
+        if time.monotonic() - forked_at > _REGISTRATION_S:
+            self._fail("a forked one never registered with Ray")
+        return False
+
+    def _fail(self, why: str) -> None:
+        if not self.failed:
+            _notify(f"workers start without preloading: {why}")
+        self.failed = True
+
+
 def _listen(folder: str) -> socket.socket:
-    """Before the imports, so that an early relay waits for them."""
+    """Open the socket. That comes before the imports, so that an early relay waits for them."""
     path = os.path.join(folder, SOCKET_NAME)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(path)
@@ -192,16 +194,8 @@ def _listen(folder: str) -> socket.socket:
     return listener
 
 
-def _tell(text: str) -> None:
-    _log(NOTICE + text)
-
-
-def _log(text: str) -> None:
-    os.write(1, f"{time.strftime('%H:%M:%S')} {text}\n".encode(errors="replace"))
-
-
-def start_through(relay: str) -> None:
-    """Puts the relay in front of vLLM's engine, its workers, and the process in which it inspects a model."""
+def _start_through(relay: str) -> None:
+    """Put the relay in front of vLLM's engine, its workers, and the process in which it inspects a model."""
     command_line = spawn.get_command_line
 
     def through_the_relay(**options: Any) -> list[Any]:
@@ -217,3 +211,11 @@ def start_through(relay: str) -> None:
     command = getattr(sys.modules.get(_REGISTRY), "_SUBPROCESS_COMMAND", None)
     if command == [sys.executable, "-m", _REGISTRY]:
         command[1:1] = [relay, SPAWNED]
+
+
+def _notify(text: str) -> None:
+    _log(NOTICE + text)
+
+
+def _log(text: str) -> None:
+    os.write(1, f"{time.strftime('%H:%M:%S')} {text}\n".encode(errors="replace"))

@@ -1,4 +1,4 @@
-"""Acts on a verdict in Slurm: tells it, drains under the cap, and undoes only its own drain."""
+"""Acts on a verdict in Slurm: posts it in the node's comment, drains under the cap, and undoes only its own drain."""
 
 from __future__ import annotations
 
@@ -27,8 +27,9 @@ _PAUSE_PER_WAITING_NODE_S = 0.2
 
 @dataclass
 class Contact:
-    """What passed between this node and the controller. Times are the monotonic clock's."""
+    """Remembers what passed between this node and the controller. Times are the monotonic clock's."""
 
+    # The verdict that was last posted, and when. Nodes store these names.
     told: str = ""
     told_at: float = 0
     closed: bool = False
@@ -36,38 +37,42 @@ class Contact:
 
 
 class Drains:
+    """Drains and resumes one node in Slurm, as its verdicts require."""
+
     def __init__(self, settings: Settings, name: str, contact: Contact, now: float) -> None:
         self._settings, self._name, self._contact, self._now = settings, name, contact, now
         self.action: str | None = None
 
-    def has_business(self, verdict: Verdict) -> bool:
-        """A healthy node leaves the controller alone."""
+    def needs_slurm(self, verdict: Verdict) -> bool:
+        """Say whether this verdict needs the controller. A healthy node leaves it alone."""
         contact = self._contact
-        news = f"{verdict.level}: {verdict.text}" != contact.told or self._now - contact.told_at >= note.REFRESH_S
-        return news or verdict.level == note.FAULTY or bool(load_state(_OUR_DRAIN))
+        due = f"{verdict.level}: {verdict.text}" != contact.told or self._now - contact.told_at >= note.REFRESH_S
+        return due or verdict.level == note.FAULTY or bool(load_state(_OUR_DRAIN))
 
     def own_node(self) -> Node:
+        """Ask the controller for this node's state."""
         return self._among(read_nodes(self._name))
 
     def reopened(self, node: Node) -> bool:
-        """Whether someone else has put it back in service since we last looked."""
+        """Say whether someone else has put the node back in service since we last looked."""
         was_closed, self._contact.closed = self._contact.closed, node.closed
         return was_closed and not node.closed
 
     def settle(self, node: Node, verdict: Verdict) -> None:
+        """Drain the node, resume it or only post the verdict."""
         ours = self._is_ours(node)
         if ours and verdict.recovered and _NOT_OURS_TO_UNDO.isdisjoint(node.flags):
             self._undrain(node, Note(verdict.level, verdict.text, time.time()))
         elif ours and verdict.level == note.OK:
-            self._tell(node, note.RECOVERING, verdict.text)
+            self._post(node, note.RECOVERING, verdict.text)
         elif verdict.level == note.FAULTY and not node.closed:
             self._drain_under_the_cap(node, verdict.text)
         else:
-            self._tell(node, verdict.level, verdict.text)
+            self._post(node, verdict.level, verdict.text)
         self._contact.told, self._contact.told_at = f"{verdict.level}: {verdict.text}", self._now
 
     def release(self) -> None:
-        """Leaves nothing of ours in Slurm."""
+        """Undo our drain and remove our note, which leaves nothing of ours in Slurm."""
         for node in read_nodes(self._name):
             if self._is_ours(node):
                 self._undrain(node, None)
@@ -75,27 +80,28 @@ class Drains:
                 update_node(node.name, Comment=with_note(node.comment, None))
 
     def name_fabric(self, node: Node, fabric: str | None) -> None:
-        """For a slurm.conf that is the site's own. A features plug-in may refuse, which is no harm."""
+        """Add the fabric to the node's features, for a site's own slurm.conf. A plug-in may refuse, to no harm."""
         if fabric and fabric not in node.features:
             with contextlib.suppress(SlurmError):
                 available, active = (",".join([*it, fabric]) for it in (node.features, node.active_features))
                 update_node(node.name, AvailableFeatures=available, ActiveFeatures=active)
 
     def _drain_under_the_cap(self, node: Node, text: str) -> None:
-        """Slurm has no test-and-set. So claim first and count after: the last to claim sees all the others.
+        """Drain the node if the cap has room for it.
 
+        Slurm has no test-and-set. So claim first and count after: the last to claim sees all the others.
         That alone could leave nobody drained. So only the first of the faulty nodes, by name, make a claim.
         """
-        told = Note.find(node.comment)
+        posted = Note.find(node.comment)
         if self._now < self._contact.next_try:
-            self._tell(node, note.FAULTY, _HELD_BACK + text)
+            self._post(node, note.FAULTY, _HELD_BACK + text)
             return
-        if not told or told.level != note.FAULTY:
-            self._tell(node, note.FAULTY, text)
+        if not posted or posted.level != note.FAULTY:
+            self._post(node, note.FAULTY, text)
         nodes = read_nodes()
         node, waiting = self._among(nodes), _with_level(nodes, note.FAULTY, note.CLAIMING)
         if sum(name < self._name for name in waiting) < self._room(nodes):
-            self._tell(node, note.CLAIMING, text)
+            self._post(node, note.CLAIMING, text)
             nodes = read_nodes()
             # Once more, since a long list takes a while, and someone may just have drained this node.
             node = self.own_node()
@@ -103,10 +109,10 @@ class Drains:
                 self._drain(node, text)
                 return
         self._contact.next_try = self._now + len(waiting) * _PAUSE_PER_WAITING_NODE_S
-        self._tell(node, note.FAULTY, text if node.closed else _HELD_BACK + text)
+        self._post(node, note.FAULTY, text if node.closed else _HELD_BACK + text)
 
     def _room(self, nodes: list[Node]) -> int:
-        """Only the nodes that run this check count, and the last of them stays in service."""
+        """Count the drains that the cap still allows among the nodes with this check. The last one stays in service."""
         checked = [node for node in nodes if node.name == self._name or Note.find(node.comment)]
         drained = sum(node.closed and node.reason.startswith(REASON) for node in nodes)
         return min(self._settings.cap(len(checked)) - drained, sum(node.in_service for node in checked) - 1)
@@ -119,14 +125,14 @@ class Drains:
         update_node(node.name, State="DRAIN", Reason=reason, Comment=comment)
         self._contact.closed, self.action = True, "drained"
 
-    def _undrain(self, node: Node, told: Note | None) -> None:
+    def _undrain(self, node: Node, posted: Note | None) -> None:
         # RESUME would also lift a DOWN, or call off a reboot, that someone has just asked for.
-        update_node(node.name, State="UNDRAIN", Comment=with_note(node.comment, told))
+        update_node(node.name, State="UNDRAIN", Comment=with_note(node.comment, posted))
         save_state(_OUR_DRAIN, {})
         self._contact.closed, self.action = False, "resumed"
 
     def _is_ours(self, node: Node) -> bool:
-        """Once someone has resumed it or changed its reason, it is theirs."""
+        """Say whether the node's drain is ours. Once someone has resumed it or changed its reason, it is theirs."""
         reason = load_state(_OUR_DRAIN).get("reason")
         if not reason:
             return False
@@ -136,9 +142,13 @@ class Drains:
         save_state(_OUR_DRAIN, {})
         return False
 
-    def _tell(self, node: Node, level: str, text: str) -> None:
-        told, now = Note.find(node.comment), time.time()
-        same = told and (told.level, told.text) == (level, one_line(text)) and now - told.written < note.REFRESH_S / 2
+    def _post(self, node: Node, level: str, text: str) -> None:
+        posted, now = Note.find(node.comment), time.time()
+        same = (
+            posted
+            and (posted.level, posted.text) == (level, one_line(text))
+            and now - posted.written < note.REFRESH_S / 2
+        )
         if not same:
             node.comment = with_note(node.comment, Note(level, text, now))
             update_node(node.name, Comment=node.comment)
@@ -151,10 +161,7 @@ class Drains:
 
 
 def _with_level(nodes: list[Node], *levels: str) -> list[str]:
-    """A claim counts until it is stale. A node that merely waits loses its turn as soon as it falls silent."""
+    """Name the open nodes at these levels. A claim counts until it is stale, a mere wait until its node is silent."""
     now = time.time()
-    notes = [(node, told) for node in nodes if (told := Note.find(node.comment)) and not node.closed]
-    live = [
-        (node, told) for node, told in notes if told.fresh(now) and (node.in_service or told.level == note.CLAIMING)
-    ]
-    return [node.name for node, told in live if told.level in levels]
+    notes = [(node, it) for node in nodes if (it := Note.find(node.comment)) and it.fresh(now) and not node.closed]
+    return [node.name for node, it in notes if it.level in levels and (node.in_service or it.level == note.CLAIMING)]

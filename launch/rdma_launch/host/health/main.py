@@ -31,6 +31,7 @@ _MEMORY = "rdma-launch-health.json"
 
 
 def check(settings: Settings, name: str, root: Path, now: float) -> dict[str, str | None]:
+    """Examine the node, act on the verdict in Slurm, and return what `--json` prints."""
     history, contact = _recall()
     drains = Drains(settings, name, contact, now)
     verdict, fabric = _examine(settings, history, root, now)
@@ -38,7 +39,7 @@ def check(settings: Settings, name: str, root: Path, now: float) -> dict[str, st
     _remember(history, contact)
     problem = None
     try:
-        if drains.has_business(verdict):
+        if drains.needs_slurm(verdict):
             node = drains.own_node()
             if drains.reopened(node) and verdict.level == note.FAULTY:
                 # They may have mended it, so the fault has to last anew.
@@ -53,7 +54,7 @@ def check(settings: Settings, name: str, root: Path, now: float) -> dict[str, st
 
 
 def _examine(settings: Settings, history: History, root: Path, now: float) -> tuple[Verdict, str | None]:
-    """With the site's fabric. Whatever goes wrong here, the verdict is unknown."""
+    """Return the verdict and the site's fabric. Whatever goes wrong here, the verdict is unknown."""
     try:
         site = find_site(root=root)
         if site.rdma == "off":
@@ -85,12 +86,12 @@ def _recall() -> tuple[History, Contact]:
 
 
 def _remember(history: History, contact: Contact) -> None:
-    system.replace_file(
-        system.RUN / _MEMORY, strict_json.dumps({"history": vars(history), "contact": asdict(contact)}).encode()
-    )
+    stored = {"history": vars(history), "contact": asdict(contact)}
+    system.replace_file(system.RUN / _MEMORY, strict_json.dumps(stored).encode())
 
 
 def main(arguments: list[str]) -> int:
+    """Run one check or the release, print and log its result, and return the exit code."""
     if set(arguments) - {"--json", "--release"}:
         asked = bool({"-h", "--help"} & set(arguments))
         print(_USAGE, file=sys.stdout if asked else sys.stderr)
@@ -103,10 +104,9 @@ def main(arguments: list[str]) -> int:
         syslog.syslog(syslog.LOG_ERR, note.one_line(why))
         print(why, file=sys.stderr)
         return 1
-    text = f"{result['node']} is {result['health']}: {result['detail']}" + f" ({result['action']})" * bool(
-        result["action"]
-    )
+    text = f"{result['node']} is {result['health']}: {result['detail']}"
     if result["action"]:
+        text += f" ({result['action']})"
         syslog.syslog(syslog.LOG_WARNING, note.one_line(text))
     print(strict_json.dumps(result) if "--json" in arguments else text)
     if result["problem"]:
