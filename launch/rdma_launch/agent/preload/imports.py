@@ -178,7 +178,7 @@ def _noting_reads() -> Iterator[set[str]]:
         """Records the name of each variable that is read."""
 
         def __iter__(self) -> Iterator[str]:
-            """A walk through all, as for a copy or in search of proxies, is no read of each."""
+            """Note a walk through all, as for a copy or in search of proxies, which is no read of each."""
             walk.clear()
             walk.extend(super().__iter__())
             return iter(list(walk))

@@ -18,11 +18,11 @@ import traceback
 from multiprocessing import spawn
 from typing import Any
 
-from rdma_launch.agent.preload import NOTICE, SERVER_NAME, SERVING, child
+from rdma_launch.agent.preload import NOTICE, SERVER_NAME, SERVING
 from rdma_launch.agent.preload.imports import Imported, import_all
 from rdma_launch.agent.preload.program import why_unfit
 from rdma_launch.agent.preload.relay import PROGRAM, SOCKET_NAME, SPAWNED, WORKER, name_process, receive, send
-from rdma_launch.agent.preload.request import Refused, Request
+from rdma_launch.agent.preload.request import Refused, Request, run, take_files, take_place_of
 from rdma_launch.agent.ray.private import after_registration
 from rdma_launch.util.processes import STOP_SIGNALS, describe_exit
 
@@ -57,7 +57,7 @@ def main() -> None:
     if "vllm" in sys.modules:
         _start_through(os.path.join(folder, "relay.py"))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    child.run(request, imported)
+    run(request, imported)
 
 
 class Server:
@@ -93,7 +93,7 @@ class Server:
                 signal.signal(signal.SIGCHLD, handler or signal.SIG_DFL)
                 for inherited in (self._listener, self._wakeup, self._waker, *self._relays.values()):
                     inherited.close()
-                child.take_files(files, [0, 1, 2, *request.files])
+                take_files(files, [0, 1, 2, *request.files])
                 return request
             for file in files:
                 os.close(file)
@@ -117,7 +117,7 @@ class Server:
             relay.close()
         else:
             if not pid:
-                child.take_place_of(relay_pid)
+                take_place_of(relay_pid)
                 # From the child itself: a relay that hears nothing knows that nothing runs, and may start it anew.
                 with relay:
                     send(relay, pid=os.getpid())
