@@ -22,12 +22,12 @@ def with_templated_address(hosts: Sequence[str], hostvars: Any) -> list[str]:
     return [host for host in hosts if "{" in str(hostvars.raw_get(host).get("ansible_host", ""))]
 
 
-def own_faults(verdict: Mapping[str, Any], nodes: Sequence[str]) -> dict[str, list[str]]:
+def own_faults(report: Mapping[str, Any], nodes: Sequence[str]) -> dict[str, list[str]]:
     """Leave out an error that every node has. It is the fabric's or the inventory's, and would drain them all.
 
     A node that did not answer says nothing either way, and nor does a busy one of the bandwidth.
     """
-    errors, measured = verdict["errors"], set(verdict["measured"])
+    errors, measured = report["errors"], set(report["measured"])
     answered = [node for node in nodes if "host-failed" not in errors.get(node, ())]
 
     def shared(id: str) -> bool:

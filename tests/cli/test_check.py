@@ -17,7 +17,7 @@ g2|gpu|drained|||gpu:a100:8(S:0-1)||||||||64|512000|up|4:00:00|1-3|
 g3|gpu|idle|||gpu:v100:4||||||||64|512000|up|4:00:00|1-3|
 """
 # It ends each cell with the mark that --Format ends with.
-SINFO = f"""#!/bin/sh\nsed "s/|/${{3##*:0}}/g" <<'END'\n{ROWS}END\n"""
+SINFO = "#!/bin/sh\ncat <<END\n" + ROWS.replace("|", "${3##*:0}") + "END\n"
 
 
 def findings(launcher, *options, **more):

@@ -19,9 +19,9 @@ from ..rdma_launch.fabric.perftest import bandwidth_gbps
 from ..rdma_launch.host.policy import Policy
 from ..rdma_launch.host.system import NOT_FOUND, Result, attempt, steps_run_here
 from .endpoints import Endpoint, endpoints
+from .packet_watcher import PacketWatcher, send_marker
 from .ports import efa_path
 from .responder import PRIVILEGED_PORTS
-from .witness import Witness, send_marker
 
 _BANDWIDTH_TEST_S = 4
 _TRIES = 3
@@ -123,9 +123,9 @@ class Caller:
         self._ask("watch", rail)
         sent = {"here": send_marker(str(here.address), str(there.address), marker)}
         seen = {"there": self._ask("saw", rail, marker=marker)["seen"]}
-        marker, witness = os.urandom(16).hex(), Witness(here.interface or "")
+        marker, watcher = os.urandom(16).hex(), PacketWatcher(here.interface or "")
         sent["there"] = self._ask("mark", rail, marker=marker, target=here.address)["sent"]
-        seen["here"] = witness.saw(marker)
+        seen["here"] = watcher.saw(marker)
         for side in ("here", "there"):
             if not sent[side] or seen[side] == ["arrived"]:
                 way = "incoming" if sent[side] else "outgoing"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..drivers.gpu import has_nvswitch, loaded_version
+from ..rdma_launch.causes import FABRIC_MANAGER_DOWN, MEMLOCK_LIMIT
 from ..rdma_launch.errors import LaunchError
 from ..rdma_launch.findings import Finding
 from ..rdma_launch.host.system import attempt
@@ -20,13 +21,13 @@ def memlock_findings() -> Iterator[Finding]:
     login = attempt(["su", "--shell=/bin/sh", "--command=ulimit -l", "nobody"], cwd=Path("/")).stdout.strip()
     if login.isdigit():
         fix = "Run site.yml, and look for a later file in /etc/security/limits.d."
-        yield Finding(f"A login may lock only {login} KiB.", fix, id="memlock-limit")
+        yield Finding(f"A login may lock only {login} KiB.", fix, id=MEMLOCK_LIMIT)
     pid = daemon("slurmd")
     if pid is None:
         return
     if limit := re.search(r"Max locked memory\s+([0-9]+)", read(Path(f"/proc/{pid}/limits")) or ""):
         fix = "Run site.yml, which sets LimitMEMLOCK=infinity, and restart slurmd."
-        yield Finding(f"slurmd may lock only {int(limit[1]) // 1024} KiB.", fix, id="memlock-limit")
+        yield Finding(f"slurmd may lock only {int(limit[1]) // 1024} KiB.", fix, id=MEMLOCK_LIMIT)
     settings = dict(re.findall(r"^(Propagate\w+)\s*= (.*)", ask("scontrol", "show", "config").stdout, re.MULTILINE))
     passed_on, excepted = settings.get("PropagateResourceLimits", ""), settings.get("PropagateResourceLimitsExcept", "")
     if re.search("ALL|MEMLOCK", passed_on) or (
@@ -61,7 +62,7 @@ def gpu_findings(on_bus: int, expected: int | None, wanted_version: str | None, 
         state = show(["nvidia-fabricmanager"])[0]["ActiveState"]
         if not version or version[0] != loaded or state != "active":
             message = f"Fabric Manager {version[0] if version else '(none)'} is {state}; the driver is {loaded}."
-            yield Finding(message, "Run it at the driver's version: run site.yml.", id="fabric-manager-down")
+            yield Finding(message, "Run it at the driver's version: run site.yml.", id=FABRIC_MANAGER_DOWN)
 
 
 def slurm_findings(name: str, admitting: bool) -> Iterator[Finding]:

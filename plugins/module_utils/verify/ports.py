@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..rdma_launch.causes import PCIE_ACS_IOMMU, RDMA_USERSPACE_MISSING
 from ..rdma_launch.fabric.facts import EFA, INFINIBAND, ROCE, Gpu, Port
 from ..rdma_launch.findings import Finding
 from ..rdma_launch.host.policy import Policy, interface_of
@@ -25,7 +26,7 @@ def tool_findings(rails: list[Port], policy: Policy, root: Path = Path("/")) -> 
         wanted = _rdma_mtu(port, policy, root)
         if port.name not in mtus:
             message = f"{port.name}: ibv_devinfo cannot open it. {result.stderr.strip()[-200:]}".strip()
-            yield Finding(message, "Install the card's provider; run site.yml.", id="rdma-userspace-missing")
+            yield Finding(message, "Install the card's provider; run site.yml.", id=RDMA_USERSPACE_MISSING)
         elif port.active and port.kind != EFA and mtus[port.name] < wanted:
             fix = "Raise the subnet manager's MTU." if port.kind == INFINIBAND else "Run site.yml to set `roce_mtu`."
             yield Finding(f"{port.name}: RDMA's MTU is {mtus[port.name]}, expected {wanted}.", fix, id="mtu-low")
@@ -57,7 +58,7 @@ def _rdma_mtu(port: Port, policy: Policy, root: Path) -> int:
 def efa_findings(root: Path) -> Iterator[Finding]:
     if (result := attempt(["fi_info", "-p", "efa"], _TOOL_TIMEOUT_S, efa_path())).code:
         message = f"libfabric finds no EFA provider: {result.ending[-200:]}"
-        yield Finding(message, "Install libfabric with AWS's EFA installer.", id="rdma-userspace-missing")
+        yield Finding(message, "Install libfabric with AWS's EFA installer.", id=RDMA_USERSPACE_MISSING)
     if not any(
         next(root.glob(f"{folder}/{depth}libnccl-net*.so"), None) for folder in _LIBRARY_FOLDERS for depth in ("", "*/")
     ):
@@ -106,4 +107,4 @@ def acs_findings(rails: list[Port], gpus: list[Gpu], root: Path) -> Iterator[Fin
         )
     elif bridges := sorted(between & bridges_with_acs(result.stdout)):
         fix = f"Turn ACS off in the BIOS. Until the next boot: setpci -s {bridges[0]} ECAP_ACS+0x6.w=0000"
-        yield Finding(f"ACS is on between GPU and NIC, at {', '.join(bridges)}.", fix, id="pcie-acs-iommu")
+        yield Finding(f"ACS is on between GPU and NIC, at {', '.join(bridges)}.", fix, id=PCIE_ACS_IOMMU)

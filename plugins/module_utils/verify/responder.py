@@ -18,8 +18,8 @@ from ..rdma_launch.fabric.perftest import free_port, listens
 from ..rdma_launch.host.policy import Policy
 from ..rdma_launch.host.system import environment, locked, steps_run_here
 from .endpoints import endpoints
+from .packet_watcher import PacketWatcher, send_marker
 from .ports import efa_path
-from .witness import Witness, send_marker
 
 PRIVILEGED_PORTS = range(600, 1024)
 _SILENCE_S = 900
@@ -64,7 +64,7 @@ class _Responder:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._endpoints = policy, endpoints(policy)
         self._tool: subprocess.Popen[bytes] | None = None
-        self._witness: Witness | None = None
+        self._watcher: PacketWatcher | None = None
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         verb = request["verb"]
@@ -73,10 +73,10 @@ class _Responder:
         end = self._endpoints[request["rail"]]
         assert end
         if verb == "watch":
-            self._witness = Witness(end.interface or "")
+            self._watcher = PacketWatcher(end.interface or "")
             return {}
         if verb == "saw":
-            return {"seen": self._witness.saw(request["marker"]) if self._witness else []}
+            return {"seen": self._watcher.saw(request["marker"]) if self._watcher else []}
         if verb == "mark":
             return {"sent": send_marker(end.address or "", request["target"], request["marker"])}
         self.close()

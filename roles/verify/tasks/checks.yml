@@ -58,14 +58,14 @@
       register: _verify_traffic
 
 - name: Give the verdict # noqa: run-once[task]
-  rdma_launch.cluster.verdict:
+  rdma_launch.cluster.verify_report:
     hosts: "{{ _verify_hosts }}"
     ignore: "{{ verify_ignore }}"
     file: "{{ _verify_file }}"
   run_once: true
-  register: _verify_verdict
+  register: _verify_report
 
 - name: Fail the nodes with errors
   ansible.builtin.fail:
-    msg: "{{ _verify_verdict.errors[inventory_hostname] | join(', ') }}: see the table above."
-  when: _verify_verdict.errors[inventory_hostname] | length > 0
+    msg: "{{ _verify_report.errors[inventory_hostname] | join(', ') }}: see the table above."
+  when: _verify_report.errors[inventory_hostname] | length > 0

@@ -19,7 +19,7 @@
     - name: Stop at a new node that could send no traffic
       ansible.builtin.fail:
         msg: It stays drained until its traffic is tested. Run again when its partner is up.
-      when: _verify_admitting and _verify_held and inventory_hostname in _verify_verdict.untested
+      when: _verify_admitting and _verify_held and inventory_hostname in _verify_report.untested
 
     - name: Put a node that has passed in service
       ansible.builtin.import_role: {name: rdma_launch.cluster.maintenance, tasks_from: admit}
@@ -34,8 +34,8 @@
       vars:
         _verify_nodes: "{{ _rdma_cluster.members | rdma_launch.cluster.with_part('compute') }}"
         _verify_faults: >-
-          {{ (_verify_verdict.errors if _verify_held else _verify_verdict | rdma_launch.cluster.own_faults(_verify_nodes))[inventory_hostname] }}
+          {{ (_verify_report.errors if _verify_held else _verify_report | rdma_launch.cluster.own_faults(_verify_nodes))[inventory_hostname] }}
       when:
         - _verify_admitting and (_verify_held or _rdma_host.settings.verify_drain)
-        - _verify_verdict.errors[inventory_hostname] | default([]) | length > 0
+        - _verify_report.errors[inventory_hostname] | default([]) | length > 0
         - _verify_faults | length > 0

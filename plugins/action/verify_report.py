@@ -9,9 +9,10 @@ from typing import Any
 
 from ansible.plugins.action import ActionBase
 
+from ..module_utils.rdma_launch.causes import RDMA_USERSPACE_MISSING
 from ..module_utils.rdma_launch.util.strict_json import dumps
 from ..plugin_utils.generations import Generation
-from ..plugin_utils.verdict import Report, coverage, finding, judge, render
+from ..plugin_utils.verify_report import Report, coverage, finding, judge, render
 
 # A node that takes no jobs yet stops a roll-out only for what the change itself broke.
 _BROKEN_BY_A_CHANGE = (
@@ -20,7 +21,7 @@ _BROKEN_BY_A_CHANGE = (
     "hca-missing",
     "qos-drift",
     "qos-unreadable",
-    "rdma-userspace-missing",
+    RDMA_USERSPACE_MISSING,
 )
 
 

@@ -6,7 +6,7 @@ from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.generations im
     partners,
 )
 from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.variables import read_settings
-from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.verdict import Report, coverage, judge, render
+from ansible_collections.rdma_launch.cluster.plugins.plugin_utils.verify_report import Report, coverage, judge, render
 
 NEW, OLD, OLDER = Rails("roce", 8, 400), Rails("roce", 4, 200), Rails("roce", 2, 100)
 

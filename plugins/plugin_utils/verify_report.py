@@ -11,12 +11,13 @@ from ..module_utils.rdma_launch.errors import name_some
 from .generations import Generation
 from .roster import HOSTS_NAMED
 
-Finding = dict[str, str]
+# A finding as the modules return it, with the fields of `findings.OF_A_NODE`.
+FindingJson = dict[str, str]
 
 
 @dataclass
 class Report:
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[FindingJson] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
     fabric: str = ""
     partner: str | None = None
@@ -32,7 +33,7 @@ class Report:
         return any(finding["severity"] == "error" for finding in self.findings)
 
 
-def finding(id: str, severity: str, message: str, fix: str) -> Finding:
+def finding(id: str, severity: str, message: str, fix: str) -> FindingJson:
     return {"id": id, "severity": severity, "message": message, "fix": fix}
 
 
@@ -47,7 +48,7 @@ def judge(reports: dict[str, Report], ignored: Collection[str], only: Mapping[st
                 found["severity"] = "warning"
 
 
-def coverage(report: Report, stranded: bool) -> tuple[bool, Finding | None]:
+def coverage(report: Report, stranded: bool) -> tuple[bool, FindingJson | None]:
     """Say whether the host's traffic test was due and not sent at all, and warn of whatever it left out."""
     partner, tried, active = report.partner, report.rails_tried, len(report.summary.get("rates_gbps", ()))
     if stranded:
@@ -63,7 +64,7 @@ def coverage(report: Report, stranded: bool) -> tuple[bool, Finding | None]:
     return not tried, finding("traffic-untested", "warning", message, fix)
 
 
-def _unlike_the_others(reports: Mapping[str, Report]) -> Iterator[tuple[str, Finding]]:
+def _unlike_the_others(reports: Mapping[str, Report]) -> Iterator[tuple[str, FindingJson]]:
     # What is compared and among which hosts, then each host's value.
     values: dict[tuple[str, object, str], dict[str, Any]] = collections.defaultdict(dict)
     for host, report in reports.items():
@@ -107,7 +108,7 @@ def _amount(id: str, summary: Mapping[str, Any]) -> float:
     return float({"rails-differ": sum(filter(None, summary["rates_gbps"])), "gpus-differ": summary["gpus"]}.get(id, 0))
 
 
-def _link_faults(reports: Mapping[str, Report]) -> Iterator[tuple[str, Finding]]:
+def _link_faults(reports: Mapping[str, Report]) -> Iterator[tuple[str, FindingJson]]:
     links = [(host, report.partner or "", link) for host, report in reports.items() for link in report.links]
     # By port, since a rail may have another number in a pair of two generations.
     proved = {end for *ends, link in links if not link["fault"] for end in zip(ends, link["ports"], strict=True)}

@@ -25,7 +25,7 @@ def send_marker(source: str, target: str, marker: str) -> bool:
     return True
 
 
-class Witness:
+class PacketWatcher:
     def __init__(self, interface: str) -> None:
         # A packet socket sees what arrives; a raw one, only what the firewall then lets in.
         arrived = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM)
