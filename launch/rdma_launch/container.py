@@ -23,6 +23,7 @@ _DOCKER = "docker://"
 
 # A bind mount here would hide the image's own programs.
 _THE_IMAGES_OWN = ("/", "/usr", "/usr/local", "/opt", "/etc", "/var")
+
 VERBS = "libibverbs.so.1"
 _VERBS_LIBRARIES = (VERBS, "librdmacm.so.1", "libmlx5.so.1", "libefa.so.1", "libnl-3.so.200", "libnl-route-3.so.200")
 _BORROWED_FOLDER = "/.rdma-launch/verbs"
@@ -44,7 +45,7 @@ _FROM_THE_NODE = re.compile(
 )
 # Slurm sets these anew on each node.
 _GRANTED_GPUS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-# Runs on each node. Only names are on its command line, since values may be secrets.
+# Variables are passed to the container by name, so their values, which may be secrets, never show in `ps`.
 _PASS_TO_APPTAINER = 'for name in $2; do [[ -v $name ]] && export "$1$name=${!name}"; done; shift 2; exec "$@"'
 # pyxis splits its list at the first two, and writes each path into a bash script, between double quotes.
 _NOT_FOR_PYXIS = re.compile(r'[,:$`"]')

@@ -144,12 +144,8 @@ class Drains:
 
     def _post(self, node: Node, level: str, text: str) -> None:
         posted, now = Note.find(node.comment), time.time()
-        same = (
-            posted
-            and (posted.level, posted.text) == (level, one_line(text))
-            and now - posted.written < note.REFRESH_S / 2
-        )
-        if not same:
+        same = posted and (posted.level, posted.text) == (level, one_line(text))
+        if not (posted and same and now - posted.written < note.REFRESH_S / 2):
             node.comment = with_note(node.comment, Note(level, text, now))
             update_node(node.name, Comment=node.comment)
 
