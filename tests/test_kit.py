@@ -39,7 +39,7 @@ def test_a_job_runs_under_python_3_9(launcher):
 
 
 def test_the_launcher_imports_nothing_heavy():
-    imports = "import rdma_launch.cli.main, rdma_launch.cli.watch, rdma_launch.job.submit, rdma_launch.job.checks"
+    imports = "import rdma_launch.cli.main, rdma_launch.cli.follow, rdma_launch.job.submit, rdma_launch.job.checks"
     loaded = subprocess.check_output([sys.executable, "-c", ADDED_MODULES.format(imports)], text=True).split()
     assert "pydantic" in loaded
     assert not {"ray", "torch", "verl", "hydra"} & set(loaded)

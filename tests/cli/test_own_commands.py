@@ -1,7 +1,7 @@
 """The commands that need no job file, and the text that they print."""
 
 from rdma_launch.cli.listing import print_listing
-from rdma_launch.cli.terminal import print_finding
+from rdma_launch.cli.views.terminal import print_finding
 from rdma_launch.findings import Finding
 from rdma_launch.kit import print_result, result_in
 

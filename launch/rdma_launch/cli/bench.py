@@ -54,8 +54,8 @@ def reward(
 ) -> None:
     """Time the reward transports, with RDMA on and off. The job's keys, such as python, are given with --set."""
     from rdma_launch.cli.bench_view import show_reward_bench
+    from rdma_launch.cli.follow import watch
     from rdma_launch.cli.own_jobs import check_and_queue
-    from rdma_launch.cli.watch import watch
     from rdma_launch.job.own_jobs import own_command, own_job
     from rdma_launch.job.resolve import Target
     from rdma_launch.job.submit import require_sbatch

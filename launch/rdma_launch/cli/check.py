@@ -11,7 +11,7 @@ import click
 from rdma_launch.cli import options
 from rdma_launch.cli.checking import checked, show_problems, warn
 from rdma_launch.cli.job_options import here_option, job_options, run_dir_option, sweep_option
-from rdma_launch.cli.terminal import redacted
+from rdma_launch.cli.views.terminal import redacted
 from rdma_launch.errors import InputError, LaunchError
 
 

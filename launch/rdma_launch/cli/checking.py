@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from rdma_launch.cli.terminal import redacted
+from rdma_launch.cli.views.terminal import redacted
 from rdma_launch.errors import InputError, LaunchError, name_some
 from rdma_launch.findings import Finding
 

@@ -103,7 +103,7 @@ def _stored(run: str) -> tuple[Result, Path]:
 
 
 def _report(result: Result, file: Path, earlier: Result | None, as_json: bool) -> None:
-    from rdma_launch.cli.fabric_views import show_result
+    from rdma_launch.cli.views.fabric import show_result
     from rdma_launch.fabric_test.compare import compare
 
     changes = compare(earlier, result) if earlier else None

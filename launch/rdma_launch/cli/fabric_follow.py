@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from rdma_launch.cli.checking import warn
-from rdma_launch.cli.watch import Printer, until_ended
+from rdma_launch.cli.follow import Printer, until_ended
 from rdma_launch.errors import LaunchError, name_some
 from rdma_launch.fabric_test.result import FILE_NAME
 from rdma_launch.job import resume as resuming

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rdma_launch.cli.terminal import painted, plain, shows_colours
+from rdma_launch.cli.views.terminal import painted, plain, shows_colours
 from rdma_launch.util import strict_json
 
 

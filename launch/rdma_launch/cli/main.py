@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from rdma_launch import __version__
-from rdma_launch.cli.terminal import redacted
+from rdma_launch.cli.views.terminal import redacted
 from rdma_launch.errors import LaunchError
 
 # Each command's module in this package, in the order of --help.
@@ -25,10 +25,10 @@ _MODULES = {
     "render": "check",
     "schema": "schema",
     "submit": "submit",
-    "status": "runs",
+    "status": "status",
     "nodes": "nodes",
-    "logs": "runs",
-    "cancel": "runs",
+    "logs": "status",
+    "cancel": "status",
     "resume": "submit",
     "diagnose": "diagnose",
     "report": "report",

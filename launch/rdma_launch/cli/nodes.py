@@ -8,7 +8,7 @@ import click
 
 from rdma_launch.cli import options, refresh
 from rdma_launch.cli.listing import local_time, print_json_listing, print_listing
-from rdma_launch.cli.terminal import Coloured
+from rdma_launch.cli.views.terminal import Coloured
 from rdma_launch.slurm.formats import fold_names
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from rdma_launch.cli import options
-from rdma_launch.cli.output_file import write_output
+from rdma_launch.cli.output import write_output
 from rdma_launch.errors import InputError
 from rdma_launch.util import strict_json
 from rdma_launch.util.files import read_object
@@ -69,7 +69,7 @@ def probe(
     if as_json:
         options.print_json(report)
     else:
-        from rdma_launch.cli.probe_view import show_probe
+        from rdma_launch.cli.views.nodes import show_probe
 
         show_probe(facts, found)
     sys.exit(int(strict and any(finding.severity == "error" for finding in found.findings)))

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from rdma_launch.cli import completion, options
-from rdma_launch.cli.output_file import write_output
+from rdma_launch.cli.output import write_output
 from rdma_launch.errors import InputError
 from rdma_launch.util.files import tail
 

@@ -133,7 +133,7 @@ def resume(
 
 
 def _started(folder: RunFolder, submission: Submission, loaded: LoadedJob, wait: bool, as_json: bool) -> None:
-    from rdma_launch.cli.watch import watch
+    from rdma_launch.cli.follow import watch
 
     held = submission.job_id is None
     following = wait or held

@@ -23,7 +23,7 @@ _SLOWEST_POLL_S = 15.0
 
 
 def show(sweep: Sweep, as_json: bool) -> Record:
-    from rdma_launch.cli import run_views
+    from rdma_launch.cli.views import runs as run_views
 
     whole = _summary(sweep)
     if as_json:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rdma_launch.cli.listing import print_listing
-from rdma_launch.cli.terminal import BOLD, DIM, Coloured, print_finding, print_line
+from rdma_launch.cli.views.terminal import BOLD, DIM, Coloured, print_finding, print_line
 from rdma_launch.errors import name_some
 from rdma_launch.fabric_test.problems import HIGH_LATENCY, SLOW
 from rdma_launch.fabric_test.result import TCP, Link, Result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rdma_launch.cli.listing import print_listing
-from rdma_launch.cli.terminal import BOLD, DIM, Coloured, print_finding, print_line
+from rdma_launch.cli.views.terminal import BOLD, DIM, Coloured, print_finding, print_line
 from rdma_launch.fabric.assess import Assessment
 from rdma_launch.fabric.facts import NodeFacts
 

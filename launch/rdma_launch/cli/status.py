@@ -55,7 +55,7 @@ def _show_run(folder: RunFolder, as_json: bool) -> Record:
     if as_json:
         options.print_json(found)
     else:
-        from rdma_launch.cli import run_views
+        from rdma_launch.cli.views import runs as run_views
 
         run_views.show_run(found)
     return found
@@ -77,7 +77,7 @@ def _show_runs(show_all: bool, as_json: bool) -> None:
     if as_json:
         print_json_listing("runs", found)
     elif found:
-        from rdma_launch.cli import run_views
+        from rdma_launch.cli.views import runs as run_views
 
         older = (
             set() if show_all else set([it["run_dir"] for it in found if it["state"] in ENDED][_NEWEST_ENDED_SHOWN:])
@@ -109,7 +109,7 @@ def _checked(folders: list[RunFolder], records: dict[RunFolder, Record] | None =
 @options.as_json
 def logs(run: str | None, follow: bool, node: str | None, attempt: int | None, as_json: bool, **kinds: bool) -> None:
     """Print the program's output. Without RUN, the newest run's."""
-    from rdma_launch.cli.watch import Printer, follow_logs
+    from rdma_launch.cli.follow import Printer, follow_logs
     from rdma_launch.run.index import find_runs, log_files
 
     if sum(kinds.values()) > 1 or (follow and as_json):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from rdma_launch.cli.listing import local_time, print_listing
-from rdma_launch.cli.terminal import COLOURS, Coloured, print_line
+from rdma_launch.cli.views.terminal import COLOURS, Coloured, print_line
 from rdma_launch.diagnose.finding import Finding
 from rdma_launch.run.record import Record
 from rdma_launch.slurm.formats import format_time
