@@ -1,7 +1,6 @@
 """The commands that need no job file, and the text that they print."""
 
-from rdma_launch.cli.listing import print_listing
-from rdma_launch.cli.views.terminal import print_finding
+from rdma_launch.cli.views.terminal import finding_lines, print_lines, table
 from rdma_launch.findings import Finding
 from rdma_launch.kit import print_result, result_in
 
@@ -24,8 +23,7 @@ def test_a_job_of_the_kits_own_is_checked_against_the_users_run_root(launcher):
 
 def test_no_view_passes_control_codes_on(capsys):
     text = "a\x1b[2Jb\u202ec"
-    print_listing(["NAME"], [[text]])
-    print_finding(Finding(text, text, id="id"))
+    print_lines([*table(["NAME"], [[text]]), *finding_lines(Finding(text, text, id="id"))])
     assert capsys.readouterr().out == "NAME\na [2Jb c\n\nerror: a [2Jb c [id]\n  fix: a [2Jb c\n"
 
 

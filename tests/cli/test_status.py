@@ -14,6 +14,8 @@ from rdma_launch.run.record import new_record
 from rdma_launch.slurm import commands
 
 MARK = "rl-0123456789abcdef"
+# Goes back to erase the last line, and from there the others.
+REDRAW = b"\r\x1b[2K"
 
 
 def make_run(launcher, job_id, **changes):
@@ -111,7 +113,7 @@ def test_on_a_terminal_the_view_is_redrawn_to_fit_until_ctrl_c(launcher, command
     watching = subprocess.Popen(
         [*launcher.program, command, "--watch", "--interval=0.1"],
         cwd=launcher.folder,
-        env={**launcher.env, "LINES": "10"},
+        env={**launcher.env, "LINES": "10", "TERM": "xterm"},
         stdout=terminal,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
@@ -119,9 +121,9 @@ def test_on_a_terminal_the_view_is_redrawn_to_fit_until_ctrl_c(launcher, command
     os.close(terminal)
     with open(screen, "rb", buffering=0) as shown:
         seen = b""
-        while seen.count(b"\x1b[H") < 3:
+        while seen.count(REDRAW) < 3:
             seen += shown.read(1 << 16)
         watching.send_signal(signal.SIGINT)
         assert watching.wait(60) == 0
-    frame = seen.split(b"\x1b[H")[1].decode()
+    frame = seen.split(REDRAW)[1].decode()
     assert words in frame and frame.count("\n") < 10

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdma_launch.cli.node_status import node_status
+from rdma_launch.cli.nodes import node_status
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.formats import fold_names, format_time, parse_time
 from rdma_launch.slurm.nodes import parse_nodes

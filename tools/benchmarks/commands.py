@@ -4,8 +4,6 @@ and `floor` a Python that only imports click, PyYAML and pydantic, and makes one
 All have their compiled files, as after an installation. The CPU times are there for a machine that is not quiet.
 """
 
-from __future__ import annotations
-
 import os
 import statistics
 import subprocess
@@ -17,7 +15,7 @@ from typing import Any
 
 _JOB = str(Path(__file__).parents[2] / "examples/quickstart/job.yaml")
 _MAIN = "from rdma_launch.cli.main import cli, main; "
-_EVERYTHING = "import jinja2, rich.console, rich.table, rdma_launch.job.submit; list(cli.commands.values()); "
+_EVERYTHING = "import jinja2, rich.console, rich.live, rdma_launch.job.submit; list(cli.commands.values()); "
 _LIBRARIES = (
     "import gc, os; gc.disable(); import click, pydantic, yaml; pydantic.create_model('A', a=(int, 1)); os._exit(0)"
 )

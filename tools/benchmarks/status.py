@@ -1,7 +1,5 @@
 """`status` and `nodes` on a large cluster: a real controller with 1,000 nodes that have no slurmd, and 5,000 runs."""
 
-from __future__ import annotations
-
 import json
 import statistics
 import subprocess
@@ -19,7 +17,7 @@ _STEPS = 20
 
 
 def run(repeats: int) -> dict[str, Any]:
-    """The baseline is plain squeue, and for `nodes` plain `sinfo --Node`."""
+    """Time both commands against plain `squeue` and `sinfo --Node`."""
     with tempfile.TemporaryDirectory() as name, Lab.temporary(nodes=1) as lab:
         folder = Path(name)
         _add_nodes(lab)
@@ -60,7 +58,7 @@ def run(repeats: int) -> dict[str, Any]:
 
 
 def _add_nodes(lab: Lab) -> None:
-    """Cloud nodes, which the controller does not try to reach, in a partition that starts no job."""
+    """Add cloud nodes, which the controller does not try to reach, in a partition that starts no job."""
     with open(lab.folder / "slurm.conf", "a") as conf:
         conf.write(
             f"NodeName=g[2-{NODES}] CPUs=128 RealMemory=1000000 Gres=gpu:8 Features=roce State=CLOUD\n"
@@ -72,7 +70,7 @@ def _add_nodes(lab: Lab) -> None:
 
 
 def _make_run(folder: Path, job_id: str) -> None:
-    """The costliest kind: it has trained on eight nodes, and waits for its next attempt."""
+    """Write the costliest kind of run: it has trained on eight nodes, and waits for its next attempt."""
     path = folder / "runs" / f"run-{job_id}"
     path.mkdir(parents=True)
     proof = {"networks": ["IB"], "hcas": [f"mlx5_{n}:1" for n in range(8)], "gpudirect": True}

@@ -1,6 +1,4 @@
-"""What the Tab key offers for runs, recipes and job keys. It never asks Slurm, and never reports a fault."""
-
-from __future__ import annotations
+"""What the Tab key offers, and how shells ask for it. It never asks Slurm, and never reports a fault."""
 
 import contextlib
 import os
@@ -10,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.shell_completion import CompletionItem
+from click.shell_completion import BashComplete, CompletionItem, ZshComplete, add_completion_class, split_arg_string
 
 from rdma_launch.errors import LaunchError
 
@@ -19,7 +17,7 @@ _NEEDS_NO_QUOTES = re.compile(r"[\w.+/=][\w.+/=-]*")
 
 
 def runs(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
-    """Names and job ids, the newest first, or else a path."""
+    """Offer the names and job ids of runs, the newest first, or else a path."""
     from rdma_launch.run.index import known_records
     from rdma_launch.run.submission import Submission
     from rdma_launch.run.sweep import is_sweep, read_sweep
@@ -36,13 +34,14 @@ def runs(_context: click.Context, _parameter: click.Parameter, typed: str) -> li
 
 
 def recipes(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Offer the recipes' names."""
     from rdma_launch import recipes
 
     return _starting_with(typed, recipes.recipes())
 
 
 def assignments(context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
-    """A part at a time: `timeouts.`, `timeouts.start=`, and a value where there are few."""
+    """Offer job keys a part at a time: `timeouts.`, `timeouts.start=`, and a value where there are few."""
     from rdma_launch.job.schema import job_schema
 
     def next_part(word: str) -> str:
@@ -65,7 +64,7 @@ def _assignments_of(schema: dict[str, Any], above: str) -> Iterator[str]:
 
 
 def _keys_in_job_file(context: click.Context) -> Iterator[str]:
-    """VERL has more keys than can be known without it. Those that the job states are the likeliest to be changed."""
+    """Yield the keys that the job states. VERL's others cannot be known without it, and are changed less often."""
     from rdma_launch.job.source import read_file
     from rdma_launch.verl.overrides import flatten
 
@@ -82,3 +81,41 @@ def _keys_in_job_file(context: click.Context) -> Iterator[str]:
 def _starting_with(typed: str, words: Iterable[object]) -> list[CompletionItem]:
     fitting = (it for it in words if isinstance(it, str) and it.startswith(typed) and _NEEDS_NO_QUOTES.fullmatch(it))
     return [CompletionItem(word) for word in dict.fromkeys(fitting)]
+
+
+class _Bash(BashComplete):
+    source_template = """\
+%(complete_func)s() {
+    local kind word
+    while IFS=, read -r kind word; do
+        if [[ $kind == plain ]]; then
+            [[ $COMP_WORDBREAKS == *=* && $word == *=?* ]] && word=${word#*=}
+            [[ $word == *[=.] ]] && compopt -o nospace
+            COMPREPLY+=("$word")
+        elif [[ $kind ]]; then
+            compopt -o default
+        fi
+    done < <(COMP_TYPED=${COMP_LINE:0:COMP_POINT} %(complete_var)s=bash_complete "${1/#\\~/$HOME}")
+}
+complete -o nosort -F %(complete_func)s %(prog_name)s
+"""
+
+    def get_completion_args(self) -> tuple[list[str], str]:
+        """Split the typed line itself, since bash's own words break at each `=` and `:`."""
+        # With a mark at the cursor, an empty last word is a word too.
+        _, *words, last = split_arg_string(os.environ["COMP_TYPED"] + "^")
+        return words, last[:-1]
+
+
+class _Zsh(ZshComplete):
+    source_template = ZshComplete.source_template.replace(
+        "compadd -U -V unsorted -a completions",
+        "compadd -U -V unsorted -S '' -- ${(M)completions:#*[=.]}\n"
+        "        compadd -U -V unsorted -- ${completions:#*[=.]}",
+    )
+
+
+def register_shells() -> None:
+    """Make click's completion for bash and zsh understand KEY=VALUE. Its own serves fish."""
+    add_completion_class(_Bash)
+    add_completion_class(_Zsh)

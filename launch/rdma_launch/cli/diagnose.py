@@ -1,4 +1,4 @@
-"""The `diagnose` command."""
+"""`diagnose`: the cause of a failure, from a run or from any job's logs."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from rdma_launch.cli import completion, options
+from rdma_launch.cli.output import print_result, warn
 from rdma_launch.errors import InputError
 
 if TYPE_CHECKING:
@@ -38,32 +39,28 @@ def diagnose(sources: Sequence[str], attempt: int | None, as_json: bool) -> None
     from rdma_launch.run.secrets import redactor_for
     from rdma_launch.run.status import statuses
 
-    sources = sources or [_STDIN] * _input_is_piped()
+    if not sources and sys.stdin is not None and not Path("/proc/self/fd/0").is_char_device():
+        sources = [_STDIN]  # Something is piped in.
     warnings: list[str] = []
     if run := _run_meant(sources):
         (status,) = statuses([run])
         findings = diagnose_run(run, attempt, status)
-        warnings += [f"the run is still {status['state']}"] * (status["state"] not in ENDED and not attempt)
+        if status["state"] not in ENDED and not attempt:
+            warnings.append(f"the run is still {status['state']}")
     elif attempt:
         raise InputError.of("--attempt is for a run, not for a log", "Leave it out.")
     else:
         redactor = redactor_for(*_runs_around(sources))
         findings = [finding.redacted(redactor) for finding in ranking.diagnose(_logs(sources, warnings))]
     for warning in warnings:
-        click.echo(f"warning: {warning}", err=True)
-    if as_json:
-        options.print_json({"findings": [finding.to_json() for finding in findings]})
-    else:
-        click.echo("\n\n".join(map(_styled, findings)) or "No fault was found.")
+        warn(warning)
+    text = "\n\n".join(map(_styled, findings)) or "No fault was found."
+    print_result({"findings": [finding.to_json() for finding in findings]}, text, as_json)
 
 
 def _styled(finding: Finding) -> str:
     heading, *rest = finding.lines()
     return "\n".join([click.style(heading, fg="red" if finding.fatal else "yellow", bold=True), *rest])
-
-
-def _input_is_piped() -> bool:
-    return sys.stdin is not None and not Path("/proc/self/fd/0").is_char_device()
 
 
 def _run_meant(sources: Sequence[str]) -> RunFolder | None:
@@ -110,4 +107,5 @@ def _logs(sources: Sequence[str], warnings: list[str]) -> Iterator[Log]:
                     raise InputError.of(f"cannot read it: {error.strerror}", "Give a log or a run.", path) from None
                 warnings.append(f"{path}: cannot read it: {error.strerror}")
             else:
-                warnings += [f"{log.name}: {log.flaw}"] * bool(log.flaw)
+                if log.flaw:
+                    warnings.append(f"{log.name}: {log.flaw}")

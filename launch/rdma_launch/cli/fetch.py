@@ -1,4 +1,4 @@
-"""The `fetch` command."""
+"""`fetch`: downloading what a job needs before it is queued."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rdma_launch.cli import options
-from rdma_launch.cli.checking import warn
-from rdma_launch.cli.job_options import job_options, sweep_option
+from rdma_launch.cli.output import print_result, warn
 from rdma_launch.errors import LaunchError
 from rdma_launch.findings import Finding
 
@@ -21,8 +20,8 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@job_options
-@sweep_option
+@options.job
+@options.sweep
 @click.option("--refresh", is_flag=True, help="Also fetch what is here already, in case it has changed.")
 def fetch(
     job: Path, assignments: Sequence[str], axes: Sequence[str], site_file: Path | None, refresh: bool, as_json: bool
@@ -44,11 +43,9 @@ def fetch(
         if result["path"]:
             click.echo(f"  {result['state']}: {result['path']}", err=as_json)
     ok = all(result["path"] for result in results)
-    if as_json:
-        options.print_json({"ok": ok, "items": results})
-    elif not results:
-        click.echo("The job names no Hub model, no data URL and no registry's image: there is nothing to fetch.")
-    sys.exit(int(not ok))
+    nothing = "The job names no Hub model, no data URL and no registry's image: there is nothing to fetch."
+    print_result({"ok": ok, "items": results}, "" if results else nothing, as_json)
+    sys.exit(0 if ok else 1)
 
 
 def _fetched(item: Item, refresh: bool) -> dict[str, Any]:

@@ -1,26 +1,26 @@
-"""Following a run until it ends."""
-
-from __future__ import annotations
+"""Following runs until they end: one loop that polls, and what is printed meanwhile for a run and for a sweep."""
 
 import contextlib
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from types import FrameType
+from typing import BinaryIO, NoReturn
 
 import click
 
 from rdma_launch.diagnose.rules import RULE_OF
 from rdma_launch.diagnose.runs import diagnose_run
 from rdma_launch.errors import InputError
-from rdma_launch.run.cancel import request_cancel
+from rdma_launch.run.cancel import cancel_sweep, request_cancel
 from rdma_launch.run.folder import OpenFolder, RunFolder
 from rdma_launch.run.index import log_files
-from rdma_launch.run.record import ENDED, Record, is_final, read_record
+from rdma_launch.run.record import ENDED, Status, is_final, read_record
 from rdma_launch.run.status import RESULT_LAG_S, statuses
 from rdma_launch.run.submission import Submission
+from rdma_launch.run.sweep import Sweep
 from rdma_launch.util.files import Follower, Lines, tail
 from rdma_launch.util.processes import STOP_SIGNALS
 
@@ -32,7 +32,7 @@ _LAST_LINES = 25
 _LONGEST_LINE = 1 << 20
 
 
-class Printer:
+class LogPrinter:
     """Prints what is new in some files, in whole lines, and labelled when there are several."""
 
     def __init__(self, stream: BinaryIO) -> None:
@@ -40,7 +40,7 @@ class Printer:
         self._followed: dict[Path, tuple[Follower, Lines]] = {}
 
     def print_new(self, files: dict[str, Path], final: bool = False, within: RunFolder | None = None) -> None:
-        """A file `within` a run folder is the same one after the folder has been renamed."""
+        """Print what is new. A file `within` a run folder is still the same one after the folder is renamed."""
         for label, path in files.items():
             name = path.relative_to(within.path) if within else path
             follower, lines = self._followed.setdefault(name, (Follower(path), Lines()))
@@ -54,73 +54,61 @@ class Printer:
         self._stream.flush()
 
 
-def until_ended(folder: RunFolder) -> Iterator[Record]:
-    """The run's status, often, and last when it has ended. Slurm is asked ever more rarely."""
-    queued = Submission.read(folder).is_for_the_queue
-    next_query, pause, stale_since = 0.0, 0.5, None
+def _poll(locate: Callable[[], list[RunFolder]], queued: bool) -> Iterator[list[Status]]:
+    """Yield the runs' statuses, often and without end.
+
+    Slurm is asked ever more rarely, but at once when the first run that was live has recorded its end.
+    """
+    next_query, pause, first_live = 0.0, 0.5, 0
+    while True:
+        folders = locate()
+        try:
+            if time.monotonic() >= next_query or is_final(read_record(folders[first_live])):
+                found = statuses(folders)
+                first_live = next((index for index, it in enumerate(found) if it["state"] not in ENDED), 0)
+                pause = min(pause * 1.5, _SLOWEST_SLURM_POLL_S) if queued else pause
+                next_query = time.monotonic() + pause
+        except InputError:
+            if locate() == folders:
+                raise
+            continue  # A folder was renamed just then.
+        yield found
+        time.sleep(_SHARED_FILE_POLL_S if queued else _LOCAL_POLL_S)
+
+
+def until_ended(folder: RunFolder, quiet: bool = False) -> Iterator[Status]:
+    """Yield a run's status until it has ended, even if its folder is renamed. Unless `quiet`, say why it waits."""
+    said, ended_at = None, None
     with contextlib.closing(OpenFolder(folder)) as held:
-        while True:
-            now_at = held.locate() or folder
-            try:
-                if is_final(read_record(now_at)) or time.monotonic() >= next_query:
-                    status = statuses([now_at])[0]
-                    pause = min(pause * 1.5, _SLOWEST_SLURM_POLL_S) if queued else pause
-                    next_query = time.monotonic() + pause
-            except InputError:
-                if (held.locate() or folder) == now_at:
-                    raise
-                continue  # It was renamed just then.
-            status["run_dir"] = str(now_at.path)
+        for (status,) in _poll(lambda: [held.locate() or folder], Submission.read(folder).is_for_the_queue):
+            status["run_dir"] = str((held.locate() or folder).path)
+            waiting = status["state"] == "pending" and status["reason"] and f"pending: {status['reason']}"
+            if (message := status["warning"] or waiting) and message != said and not quiet:
+                click.echo(said := message, err=True)
+            yield status
             if status["state"] in ENDED:
-                stale_since = stale_since or time.monotonic()
+                ended_at = ended_at or time.monotonic()
                 # Only the record has the exit code of a job that failed by itself.
                 awaited = status["stale"] and status["slurm_state"] == "FAILED"
-                if not awaited or time.monotonic() - stale_since > RESULT_LAG_S:
-                    yield status
+                if not awaited or time.monotonic() - ended_at > RESULT_LAG_S:
                     return
-            yield status
-            time.sleep(_SHARED_FILE_POLL_S if queued else _LOCAL_POLL_S)
 
 
-def follow_logs(folder: RunFolder, files: Callable[[RunFolder], dict[str, Path]]) -> RunFolder:
-    """Print until the run ends. Return its folder, which may have another name by then."""
-    printer = Printer(sys.stdout.buffer)
-    for status in until_ended(folder):
-        folder = RunFolder(Path(status["run_dir"]))
-        with contextlib.suppress(InputError):
-            printer.print_new(files(folder), status["state"] in ENDED, folder)
-    return folder
-
-
-def watch(folder: RunFolder, local: bool, show_output: bool, to_stderr: bool) -> Record:
-    """Ctrl-C ends a local run, and only stops following a Slurm job."""
+def follow_run(folder: RunFolder, local: bool, show_output: bool, to_stderr: bool) -> Status:
+    """Print a run's logs, and return its last status. Ctrl-C ends a local run, and only stops following a Slurm job."""
     if local:
-        for number in STOP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, lambda *_: request_cancel(folder))
-    printer = Printer(sys.stderr.buffer if to_stderr else sys.stdout.buffer)
-
-    def print_new(final: bool) -> None:
-        if show_output:
-            # Its first lines come after the job log's first, and its last before the job log's last.
-            if not final:
-                printer.print_new(log_files(folder, "job"), within=folder)
-            printer.print_new(log_files(folder, "output"), final, folder)
-        if final or not show_output:
-            printer.print_new(log_files(folder, "job"), final, folder)
-
-    said = None
+        _handle_signals(STOP_SIGNALS, lambda *_: request_cancel(folder))
+    printer = LogPrinter(sys.stderr.buffer if to_stderr else sys.stdout.buffer)
     try:
         for status in until_ended(folder):
-            waiting = status["state"] == "pending" and status["reason"] and f"pending: {status['reason']}"
-            if (news := status["warning"] or waiting) and news != said:
-                click.echo(said := news, err=True)
-            folder = RunFolder(Path(status["run_dir"]))
+            folder, final = RunFolder(Path(status["run_dir"])), status["state"] in ENDED
+            # The program's first lines come after the job log's first, and its last before the job log's last.
+            kinds = ["output", "job"] if final else ["job", "output"]
             with contextlib.suppress(InputError):  # It was renamed just then.
-                print_new(final=status["state"] in ENDED)
+                for kind in kinds if show_output else ["job"]:
+                    printer.print_new(log_files(folder, kind), final, folder)
     except KeyboardInterrupt:
-        click.echo(f"\nThe job goes on. To end it: rdma-launch cancel {Submission.read(folder).label}", err=True)
-        sys.exit(130)
+        detach(f"The job goes on. To end it: rdma-launch cancel {Submission.read(folder).label}")
     if local:
         _await_exit(Submission.read(folder))
     if status["state"] == "failed":
@@ -128,15 +116,50 @@ def watch(folder: RunFolder, local: bool, show_output: bool, to_stderr: bool) ->
     return status
 
 
+def follow_sweep(sweep: Sweep, starters: Sequence[Callable[[], object]], to_stderr: bool) -> None:
+    """Print each change until all points have ended. Points that run here are started in turn, by `starters`."""
+    printed: dict[int, str] = {}
+    waiting = dict(enumerate(starters))
+    if starters:
+        _handle_signals((signal.SIGTERM, signal.SIGHUP), signal.default_int_handler)
+    try:
+        for found in _poll(lambda: sweep.folders, queued=not starters):
+            for point, status in zip(sweep.points, found, strict=True):
+                if printed.get(point.index, "pending") != status["state"]:
+                    printed[point.index] = status["state"]
+                    click.echo(f"{status['job_id']} {point.label}: {status['state']}", err=to_stderr)
+            live = [index for index, status in enumerate(found) if status["state"] not in ENDED]
+            if not live:
+                return
+            if start := waiting.pop(live[0], None):
+                start()
+    except KeyboardInterrupt:
+        if not starters:
+            detach(f"The sweep goes on. To end it: rdma-launch cancel {sweep.label}")
+        cancel_sweep(sweep)
+
+
+def detach(message: str) -> NoReturn:
+    """Exit after a Ctrl-C that leaves the job running."""
+    click.echo(f"\n{message}", err=True)
+    sys.exit(130)
+
+
+def _handle_signals(numbers: Iterable[int], handler: Callable[[int, FrameType | None], object]) -> None:
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, handler)
+
+
 def _await_exit(supervisor: Submission) -> None:
-    """It records the end a moment before it exits, and a script's next line must find nothing left."""
+    """Wait for the supervisor, which records the end just before it exits. A script's next line must not find it."""
     deadline = time.monotonic() + _EXIT_LAG_S
     while supervisor.alive_here() and time.monotonic() < deadline:
         time.sleep(0.01)
 
 
-def _explain_failure(folder: RunFolder, status: Record, output_was_shown: bool) -> None:
-    """The job's log, which was just shown, ends with the diagnosis, unless the supervisor was lost."""
+def _explain_failure(folder: RunFolder, status: Status, output_was_shown: bool) -> None:
+    """Say why the run failed. The job's log has just shown the diagnosis, unless the supervisor was lost."""
     for finding in diagnose_run(folder, status=status) if status["stale"] else []:
         click.echo("diagnosis: " + "\n".join(finding.lines()), err=True)
     cause_is_shown = any(it["cause"] in RULE_OF and it["fatal"] for it in status["diagnosis"][:1])

@@ -1,7 +1,5 @@
 """`init`: a first job file."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Sequence
@@ -10,6 +8,7 @@ from pathlib import Path
 import click
 
 from rdma_launch.cli import completion, options
+from rdma_launch.cli.output import print_result
 from rdma_launch.errors import InputError
 
 
@@ -30,27 +29,19 @@ def init(
 
     if script and (recipe or list_only):
         raise InputError.of("--from takes the place of a recipe", "Leave out --recipe and --list.")
+    if arguments and not script:
+        fix = "Name a script with --from, a recipe with --recipe."
+        raise InputError.of(f"unexpected argument {arguments[0]!r}", fix)
     if script:
         _from_script(script, arguments, output, as_json)
-        return
-    if arguments:
-        raise InputError.of(
-            f"unexpected argument {arguments[0]!r}", "Name a script with --from, a recipe with --recipe."
-        )
-    recipe = recipe or "quickstart"
-    if list_only:
-        if as_json:
-            options.print_json({"recipes": recipes()})
-        else:
-            click.echo("\n".join(f"{name:18} {summary}" for name, summary in recipes().items()))
-        return
-    written = write_recipe(recipe, output)
-    if as_json:
-        options.print_json({"files": list(map(str, written))})
-        return
-    job = shlex.quote(str(output))
-    click.echo(f"Wrote {', '.join(map(str, written))}")
-    click.echo(f"Next: rdma-launch submit {job} --local" if recipe == "quickstart" else f"Next: read the top of {job}")
+    elif list_only:
+        listing = "\n".join(f"{name:18} {summary}" for name, summary in recipes().items())
+        print_result({"recipes": recipes()}, listing, as_json)
+    else:
+        recipe, job = recipe or "quickstart", shlex.quote(str(output))
+        written = list(map(str, write_recipe(recipe, output)))
+        next_step = f"rdma-launch submit {job} --local" if recipe == "quickstart" else f"read the top of {job}"
+        print_result({"files": written}, f"Wrote {', '.join(written)}\nNext: {next_step}", as_json)
 
 
 def _from_script(script: Path, arguments: Sequence[str], output: Path, as_json: bool) -> None:
@@ -62,10 +53,8 @@ def _from_script(script: Path, arguments: Sequence[str], output: Path, as_json: 
     write_job(output, draft.text().encode(), {})
     for note in draft.notes:
         click.echo(str(note), err=True)
-    if as_json:
-        options.print_json({"files": [str(output)], "notes": [it.to_json() for it in draft.notes]})
-        return
     left = sum(note.severity == LEFT_OUT for note in draft.notes)
-    click.echo(f"Wrote {output}" + (f", without the {left} thing(s) listed at its top" if left else ""))
+    without = f", without the {left} thing(s) listed at its top" if left else ""
     first = "replace each `<fill in: …>`, then " if any(note.severity == UNRESOLVED for note in draft.notes) else ""
-    click.echo(f"Next: {first}rdma-launch check {shlex.quote(str(output))}")
+    text = f"Wrote {output}{without}\nNext: {first}rdma-launch check {shlex.quote(str(output))}"
+    print_result({"files": [str(output)], "notes": [it.to_json() for it in draft.notes]}, text, as_json)

@@ -1,9 +1,5 @@
 """The `rdma-launch` command."""
 
-from __future__ import annotations
-
-import atexit
-import gc
 import importlib
 import io
 import os
@@ -14,36 +10,25 @@ from typing import Any
 import click
 
 from rdma_launch import __version__
-from rdma_launch.cli.views.terminal import redacted
+from rdma_launch.cli import completion
+from rdma_launch.cli.output import redacted
 from rdma_launch.errors import LaunchError
 
-# Each command's module in this package, in the order of --help.
-_MODULES = {
-    "init": "init",
-    "check": "check",
-    "fetch": "fetch",
-    "render": "check",
-    "schema": "schema",
-    "submit": "submit",
-    "status": "status",
-    "nodes": "nodes",
-    "logs": "status",
-    "cancel": "status",
-    "resume": "submit",
-    "diagnose": "diagnose",
-    "report": "report",
-    "probe": "probe",
-    "fabric": "fabric",
-    "bench": "bench",
-}
+# In the order of --help. Each is in the module of its name, but for `schema`.
+_COMMANDS = "init check fetch render schema submit status nodes logs cancel resume diagnose report probe fabric bench"
+_MODULES = {name: name for name in _COMMANDS.split()} | {"schema": "render"}
 
 
 class _LoadedOnUse(UserDict[str, Any]):
+    """Imports a command's module only when click asks for that command."""
+
     def __getitem__(self, name: str) -> Any:
         return getattr(importlib.import_module(f"rdma_launch.cli.{self.data[name]}"), name)
 
 
-class Commands(click.Group):
+class _Commands(click.Group):
+    """Lists the commands in our order, and prints our errors without a traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
@@ -55,7 +40,7 @@ class Commands(click.Group):
             ctx.exit(error.exit_code)
 
 
-@click.group(cls=Commands, commands=_LoadedOnUse(_MODULES), context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, commands=_LoadedOnUse(_MODULES), context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="rdma-launch")
 def cli() -> None:
     """Train with Ray and VERL on Slurm, with a tuned RDMA environment.
@@ -65,16 +50,12 @@ def cli() -> None:
 
 
 def main() -> None:
+    """Run the command that the process was started with."""
     if sys.platform != "linux":
         sys.exit("rdma-launch runs on Linux only.")
-    # Imports make many objects and no garbage. Looking through them, also at the exit, is a sixth of `render`'s time.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     if "_RDMA_LAUNCH_COMPLETE" in os.environ:
-        from rdma_launch.cli import shells
-
-        shells.register()
+        completion.register_shells()
     cli(prog_name="rdma-launch")

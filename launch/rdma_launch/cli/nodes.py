@@ -1,76 +1,103 @@
-"""The `nodes` command."""
+"""`nodes`: what sinfo says of each node, joined with what its health check has said."""
 
 from __future__ import annotations
 
+import re
+import time
+from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
 import click
 
-from rdma_launch.cli import options, refresh
-from rdma_launch.cli.listing import local_time, print_json_listing, print_listing
-from rdma_launch.cli.views.terminal import Coloured
-from rdma_launch.slurm.formats import fold_names
+from rdma_launch.cli import options
+from rdma_launch.errors import InputError, LaunchError
+from rdma_launch.host.health import note
+from rdma_launch.host.health.note import Note, with_note
+from rdma_launch.slurm.commands import SlurmError
+from rdma_launch.slurm.formats import gpus_in_gres
+from rdma_launch.slurm.nodes import Node, read_nodes
+from rdma_launch.util.files import natural_order
 
 if TYPE_CHECKING:
-    from rdma_launch.run.record import Record
+    from rdma_launch.cli.views.nodes import NodeStatus
 
-_WIDEST_LIST = 32
-_HEALTH_COLOURS = {"ok": "green", "faulty": "red", "suspect": "yellow", "recovering": "yellow", "unknown": "yellow"}
+# As sites name them among a node's features. site.yml uses the keys.
+_FABRIC_FEATURES = {
+    "infiniband": r"infiniband|ib|(ib[-_]?)?[qfehnx]dr[0-9]*([-_]?ib)?",
+    "roce": r"roce(v?[12])?",
+    "efa": r"efa",
+    "slingshot": r"slingshot[0-9]*|ss1[01]",
+    "omni-path": r"opa|omni[-_]?path",
+}
 
 
 @click.command()
 @click.argument("names", required=False)
 @click.option("-p", "--partition", help="Only these partitions' nodes, with commas between.")
-@refresh.watch_options
+@options.watch
+@options.interval
 @options.as_json
 def nodes(names: str | None, partition: str | None, watch: bool, interval: float, as_json: bool) -> None:
     """Show the nodes: state, free GPUs, fabric health and drain reasons. NAMES is a list such as gpu[01-08]."""
-    from rdma_launch.cli.node_status import node_statuses, totals
+    from rdma_launch.cli.views import terminal
+    from rdma_launch.cli.views.nodes import nodes_view
 
-    def show() -> bool:
-        found = node_statuses(names, partition)
-        if as_json:
-            print_json_listing("nodes", found, totals=totals(found))
-        else:
-            click.echo(_summary(totals(found)))
-            _show_alike_together(found)
-        return False
-
-    refresh.show(show, watch, interval, as_json)
+    if watch:
+        terminal.watch(lambda: nodes_view(_node_statuses(names, partition)), interval, as_json)
+    else:
+        terminal.show(nodes_view(_node_statuses(names, partition)), as_json)
 
 
-def _summary(whole: Record) -> str:
-    parts = [f"{whole['in_service']} of {whole['nodes']} nodes in service"]
-    parts += [f"{whole['free_gpus']} of {whole['gpus']} GPUs free"] * bool(whole["gpus"])
-    levels = ", ".join(f"{count} {level}" for level, count in whole["health"].items())
-    checked = set(whole["health"]) != {"unchecked"}
-    return "; ".join([*parts, f"fabric: {levels}" if checked else "no health check reports here"]) + "."
+def _node_statuses(names: str | None, partitions: str | None) -> list[NodeStatus]:
+    try:
+        nodes = read_nodes(names, partitions)
+    except SlurmError as error:
+        raise LaunchError(error.for_a_view()) from None
+    if not nodes and (names or partitions):
+        asked = filter(None, [names and f"is named {names!r}", partitions and f"is in the partition {partitions!r}"])
+        raise InputError.of(f"no node {' and '.join(asked)}", "`rdma-launch nodes` lists them all.")
+    now = time.time()
+    return [node_status(node, now) for node in sorted(nodes, key=lambda node: natural_order(node.name))]
 
 
-def _show_alike_together(found: list[Record]) -> None:
-    groups: dict[tuple[object, ...], list[str]] = {}
-    # What needs a look comes first, so that it is on the screen.
-    for node in sorted(found, key=lambda node: node["in_service"] and node["health"] in ("ok", "unchecked")):
-        groups.setdefault(_row(node), []).append(node["name"])
-    rows = [(name, *row) for row, names in groups.items() for name in _short_lists(names)]
-    print_listing(["NODES", "PARTITIONS", "STATE", "FREE GPUS", "FABRIC", "HEALTH", "DETAIL"], rows)
+def node_status(node: Node, now: float) -> NodeStatus:
+    """Return what is known of a node. A health check that has been silent until `now` counts as unknown."""
+    gpus = gpus_in_gres(node.gres)
+    report = Note.find(node.comment)
+    health, detail = _health(node, report, now)
+    return {
+        "name": node.name,
+        "state": node.state,
+        "flags": sorted(node.flags),
+        "in_service": node.in_service,
+        "responding": "not_responding" not in node.flags,
+        "partitions": sorted(node.partitions),
+        "cpus": node.cpus,
+        "free_cpus": node.idle_cpus if node.in_service else 0,
+        "gpus": gpus,
+        "free_gpus": max(gpus - gpus_in_gres(node.gres_used), 0) if node.in_service else 0,
+        "gpu_types": sorted(set(re.findall(r"(?:^|,)gpu:([^:,()]+):[0-9]", node.gres))),
+        "features": list(node.features),
+        "fabric": _fabric(node.features),
+        "health": health,
+        "health_detail": detail,
+        "health_at": datetime.fromtimestamp(report.written, timezone.utc).isoformat() if report else None,
+        "reason": node.reason or None,
+        "reason_by": node.reason_by,
+        "reason_at": node.reason_at,
+        "comment": with_note(node.comment, None) or None,
+    }
 
 
-def _short_lists(names: list[str]) -> list[str]:
-    folded, half = fold_names(names), len(names) // 2
-    fits = len(folded) <= _WIDEST_LIST or not half
-    return [folded] if fits else [*_short_lists(names[:half]), *_short_lists(names[half:])]
+def _health(node: Node, report: Note | None, now: float) -> tuple[str, str | None]:
+    if not report:
+        return "unchecked", None
+    level = note.FAULTY if report.level == note.CLAIMING else report.level
+    if not report.fresh(now) or "not_responding" in node.flags:
+        return note.UNKNOWN, f"its check is silent, and last said {level}: {report.text}"
+    return level, report.text
 
 
-def _row(node: Record) -> tuple[object, ...]:
-    kinds = f" {','.join(node['gpu_types'])}".rstrip()
-    who = f" ({node['reason_by']}, {local_time(node['reason_at'])})" if node["reason_at"] else ""
-    detail = node["health_detail"] if (node["health_detail"] or "") not in (node["reason"] or "") else None
-    return (
-        ",".join(node["partitions"]),
-        Coloured(node["state"] + "*" * (not node["responding"]), None if node["in_service"] else "red"),
-        f"{node['free_gpus']}/{node['gpus']}{kinds}" if node["gpus"] else None,
-        node["fabric"],
-        None if node["health"] == "unchecked" else Coloured(node["health"], _HEALTH_COLOURS.get(node["health"])),
-        "; ".join(filter(None, [node["reason"] and node["reason"] + who, detail])),
-    )
+def _fabric(features: tuple[str, ...]) -> str | None:
+    named = (name for it in features for name, pattern in _FABRIC_FEATURES.items() if re.fullmatch(pattern, it.lower()))
+    return next(named, None)

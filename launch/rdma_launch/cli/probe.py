@@ -1,6 +1,4 @@
-"""The `probe` command."""
-
-from __future__ import annotations
+"""`probe`: this node's fabric, and the environment that a job would get on it."""
 
 import os
 import re
@@ -11,7 +9,7 @@ from pathlib import Path
 import click
 
 from rdma_launch.cli import options
-from rdma_launch.cli.output import write_output
+from rdma_launch.cli.output import print_json, write_output
 from rdma_launch.errors import InputError
 from rdma_launch.util import strict_json
 from rdma_launch.util.files import read_object
@@ -67,11 +65,11 @@ def probe(
         text = strict_json.dumps(report, indent=2) + "\n"
         write_output(save, text.encode(), _is_a_probe, "a saved probe", "--save")
     if as_json:
-        options.print_json(report)
+        print_json(report)
     else:
-        from rdma_launch.cli.views.nodes import show_probe
+        from rdma_launch.cli.views import nodes, terminal
 
-        show_probe(facts, found)
+        terminal.print_lines(nodes.probe_lines(facts, found))
     sys.exit(int(strict and any(finding.severity == "error" for finding in found.findings)))
 
 

@@ -1,6 +1,4 @@
-"""The `report` command."""
-
-from __future__ import annotations
+"""`report`: a run, a sweep or a fabric test as an HTML page."""
 
 import functools
 import os
@@ -9,7 +7,7 @@ from pathlib import Path
 import click
 
 from rdma_launch.cli import completion, options
-from rdma_launch.cli.output import write_output
+from rdma_launch.cli.output import print_result, write_output
 from rdma_launch.errors import InputError
 from rdma_launch.util.files import tail
 
@@ -48,10 +46,8 @@ def report(run: str | None, output: Path | None, other: str | None, as_json: boo
     if os.path.isdir(path):
         path /= "report.html" if other is None else "comparison.html"
     write_output(path, page.html, _is_a_report, "a page that `report` made", "-o")
-    if as_json:
-        options.print_json({"report": os.path.abspath(path), **page.to_json()})
-    else:
-        click.echo(f"{page.verdict.headline}.\nReport: {os.path.abspath(path)}")
+    written = os.path.abspath(path)
+    print_result({"report": written, **page.to_json()}, f"{page.verdict.headline}.\nReport: {written}", as_json)
 
 
 def _is_a_report(path: Path) -> bool:

@@ -1,51 +1,50 @@
-"""A fabric test's result, laid out for a terminal."""
-
-from __future__ import annotations
+"""What was measured on the fabric: the results of `fabric test` and of `bench reward`."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rdma_launch.cli.listing import print_listing
-from rdma_launch.cli.views.terminal import BOLD, DIM, Coloured, print_finding, print_line
+from rdma_launch.cli.views.terminal import Part, finding_lines, line, table
 from rdma_launch.errors import name_some
 from rdma_launch.fabric_test.problems import HIGH_LATENCY, SLOW
 from rdma_launch.fabric_test.result import TCP, Link, Result
+from rdma_launch.findings import Finding
 
 _MOST_IN_FIGURES, _MOST_IN_MARKS = 10, 64
+_UNTESTED = ("·", "dim")
 
 
-def show_result(result: Result, changes: Mapping[str, Any] | None) -> None:
+def fabric_test_lines(result: Result, changes: Mapping[str, Any] | None) -> Iterator[Part]:
+    """Yield a test's figures, its changes since an earlier test, its findings, and the nodes to exclude."""
     over = "TCP" if result.mode == TCP else "Soft-RoCE, which says nothing of hardware" if result.soft_roce else "RDMA"
     threshold = f", against {result.min_gbps:g} Gb/s" if result.min_gbps else ""
-    _say(f"{len(result.nodes)} nodes in {result.rounds} round(s){threshold}, over {over}", BOLD)
+    yield f"{len(result.nodes)} nodes in {result.rounds} round(s){threshold}, over {over}", "bold"
     if result.links:
-        _show_matrix(result)
-        _show_rails(result.links)
+        yield from [*_matrix(result), "", *_rails(result.links)]
     if result.all_reduce:
-        _say()
         rows = [
-            (it.nodes, it.tool, *map(_figure, (it.bus_gbps, it.p50_us, it.p99_us, it.jitter_us)))
+            [str(it.nodes), it.tool, *map(_figure, (it.bus_gbps, it.p50_us, it.p99_us, it.jitter_us))]
             for it in result.all_reduce
         ]
-        print_listing(["NODES", "ALL-REDUCE BY", "BUS Gb/s", "P50 µs", "P99 µs", "JITTER µs"], rows)
+        yield ""
+        yield from table(["NODES", "ALL-REDUCE BY", "BUS Gb/s", "P50 µs", "P99 µs", "JITTER µs"], rows)
     if changes:
-        _show_changes(changes, result.mode)
+        yield ""
+        yield from _changes(changes, result.mode)
     for it in result.findings:
-        print_finding(it)
-    _say()
+        yield from finding_lines(Finding(it.message, it.fix, severity=it.severity, id=it.id))
+    yield ""
     if result.exclude:
-        _say(f"--exclude={','.join(result.exclude)}", BOLD)
-        _say(f"  in a job file: sbatch: {{exclude: '{','.join(result.exclude)}'}}")
+        yield f"--exclude={','.join(result.exclude)}", "bold"
+        yield f"  in a job file: sbatch: {{exclude: '{','.join(result.exclude)}'}}"
     else:
-        _say("No fault was found." if result.ok else "No node can be blamed, so there is none to exclude.", BOLD)
+        yield "No fault was found." if result.ok else "No node can be blamed, so there is none to exclude.", "bold"
 
 
-def _show_matrix(result: Result) -> None:
+def _matrix(result: Result) -> Iterator[Part]:
     latest = {(link.source, link.target, link.rail): link for link in result.links}
-    worst: dict[tuple[str, str], Link] = {}
-    for link in sorted(latest.values(), key=lambda link: (not link.problem, link.gbps or 0), reverse=True):
-        worst[link.source, link.target] = link
+    best_first = sorted(latest.values(), key=lambda link: (not link.problem, link.gbps or 0), reverse=True)
+    worst = {(link.source, link.target): link for link in best_first}
     nodes, which = result.nodes, ""
     if len(nodes) > _MOST_IN_MARKS:
         failing = {node for pair, link in worst.items() if link.problem for node in pair}
@@ -54,36 +53,37 @@ def _show_matrix(result: Result) -> None:
         nodes, which = [node for node in nodes if node in shown], ", among nodes with a failure"
     if not nodes:
         return
+    yield ""
     if len(nodes) <= _MOST_IN_FIGURES:
-        _say(f"\nGb/s from row to column, on the worst rail{which}:")
-        print_listing(["", *nodes], [[one, *(_in_figures(worst.get((one, it))) for it in nodes)] for one in nodes])
+        yield f"Gb/s from row to column, on the worst rail{which}:"
+        yield from table(["", *nodes], [[one, *(_in_figures(worst.get((one, it))) for it in nodes)] for one in nodes])
         return
     best = max(link.gbps or 0 for link in worst.values()) or 1
-    _say(f"\nFrom row to column, on the worst rail{which}. 0-9: tenths of {_figure(best)} Gb/s, s: slow, X: failed")
+    yield f"From row to column, on the worst rail{which}. 0-9: tenths of {_figure(best)} Gb/s, s: slow, X: failed"
     width = max(map(len, nodes))
-    _say(" " * (width + 5) + "".join(f"{number:<10}" for number in range(1, len(nodes) + 1, 5)).rstrip(), DIM)
+    yield " " * (width + 5) + "".join(f"{number:<10}" for number in range(1, len(nodes) + 1, 5)).rstrip(), "dim"
     for number, one in enumerate(nodes, 1):
         marks = [part for other in nodes for part in (" ", _as_mark(worst.get((one, other)), best))]
-        print_line(f"{one:{width}} ", Coloured(f"{number:3}", DIM), *marks)
+        yield line(f"{one:{width}} ", (f"{number:3}", "dim"), *marks)
 
 
-def _in_figures(link: Link | None) -> Coloured:
+def _in_figures(link: Link | None) -> Part:
     if link is None:
-        return Coloured("·", DIM)
+        return _UNTESTED
     if link.gbps is None:
-        return Coloured("failed", "red")
-    return Coloured(f"{_figure(link.gbps)}!", "yellow") if link.problem else Coloured(_figure(link.gbps), None)
+        return "failed", "red"
+    return (f"{_figure(link.gbps)}!", "yellow") if link.problem else _figure(link.gbps)
 
 
-def _as_mark(link: Link | None, best: float) -> Coloured:
+def _as_mark(link: Link | None, best: float) -> Part:
     if link is None:
-        return Coloured("·", DIM)
+        return _UNTESTED
     if link.problem:
-        return Coloured("s", "yellow") if link.problem in (SLOW, HIGH_LATENCY) else Coloured("X", "red")
-    return Coloured(str(min(9, int(10 * (link.gbps or 0) / best))), "green")
+        return ("s", "yellow") if link.problem in (SLOW, HIGH_LATENCY) else ("X", "red")
+    return str(min(9, int(10 * (link.gbps or 0) / best))), "green"
 
 
-def _show_rails(links: Sequence[Link]) -> None:
+def _rails(links: Sequence[Link]) -> Iterator[Part]:
     rows = []
     for rail in sorted({link.rail for link in links}):
         own = [link for link in links if link.rail == rail]
@@ -92,22 +92,19 @@ def _show_rails(links: Sequence[Link]) -> None:
         figures = [_median(speeds), min(speeds, default=None), _median(latencies)]
         memory = ", ".join(sorted({link.memory for link in own}))
         rows.append([statistics.mode(link.source_port for link in own), memory, *map(_figure, figures)])
-    _say()
-    print_listing(["RAIL", "MEMORY", "MEDIAN Gb/s", "LEAST Gb/s", "LATENCY µs"], rows)
+    return table(["RAIL", "MEMORY", "MEDIAN Gb/s", "LEAST Gb/s", "LATENCY µs"], rows)
 
 
-def _show_changes(changes: Mapping[str, Any], mode: str) -> None:
+def _changes(changes: Mapping[str, Any], mode: str) -> Iterator[Part]:
     modes = f" ({changes['earlier_mode']} -> {mode})" if changes["earlier_mode"] != mode else ""
-    _say(f"\nSince the earlier test{modes}:", BOLD)
-    _say(f"  median link: {_change(changes['earlier_median_gbps'], changes['median_gbps'])}")
+    yield f"Since the earlier test{modes}:", "bold"
+    yield f"  median link: {_change(changes['earlier_median_gbps'], changes['median_gbps'])}"
     for it in changes["all_reduce"]:
-        _say(f"  all-reduce on {it['nodes']} nodes: {_change(it['earlier_bus_gbps'], it['bus_gbps'])}")
+        yield f"  all-reduce on {it['nodes']} nodes: {_change(it['earlier_bus_gbps'], it['bus_gbps'])}"
     for way in ("slower", "faster"):
         if ports := [f"{it['node']} {it['port']} {_change(it['earlier_gbps'], it['gbps'])}" for it in changes[way]]:
-            _say(f"  {way}: {name_some(ports)}")
-    for way in ("new", "gone"):
-        for message in changes[way]:
-            _say(f"  {way}: {message}")
+            yield f"  {way}: {name_some(ports)}"
+    yield from (f"  {way}: {message}" for way in ("new", "gone") for message in changes[way])
 
 
 def _median(values: Sequence[float]) -> float | None:
@@ -124,7 +121,18 @@ def _figure(value: float | None) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _say(text: str = "", style: str | None = None) -> None:
-    if text.startswith("\n"):
-        print_line()
-    print_line(Coloured(text.removeprefix("\n"), style))
+def reward_bench_lines(results: Sequence[Mapping[str, Any]]) -> Iterator[Part]:
+    """Yield a row for each transport, setting of RDMA and number of nodes, and then what `auto` chose."""
+    figure_headings = ["P50 µs", "P99 µs", "JITTER µs", "FROM FIRST µs", "SMALL OP µs", "GB/S"]
+    rows = []
+    for result in results:
+        case = [result["transport"], "on" if result["rdma"] else "off", result["nodes"]]
+        if "skipped" in result:
+            rows.append([*case, None, *(None for _ in figure_headings), f"skipped: {result['skipped']}"])
+            continue
+        times = [result["scores"][f"{name}_s"] for name in ("p50", "p99", "jitter", "from_first_p50")]
+        figures = [seconds and f"{seconds * 1e6:.0f}" for seconds in [*times, result["small_operation_s"]]]
+        verdict = f"missed: {', '.join(result['missed'])}" if result["missed"] else "ok"
+        rows.append([*case, " ".join(result["routes"]), *figures, f"{result['gb_per_s']:.3g}", verdict])
+    yield from table(["TRANSPORT", "RDMA", "NODES", "ROUTE", *figure_headings, "VERDICT"], rows)
+    yield from dict.fromkeys(f"`auto` takes `{it['used']}`: {it['reason']}" for it in results if "used" in it)

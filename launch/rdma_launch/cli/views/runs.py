@@ -1,23 +1,46 @@
-"""Runs, laid out for a terminal."""
+"""Runs and sweeps, as `status` shows them."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from collections.abc import Iterable
-
-from rdma_launch.cli.listing import local_time, print_listing
-from rdma_launch.cli.views.terminal import COLOURS, Coloured, print_line
+from rdma_launch.cli.views.terminal import COLOURS, Part, View, line, local_time, table
 from rdma_launch.diagnose.finding import Finding
-from rdma_launch.run.record import Record
+from rdma_launch.run.record import ENDED, AttemptRecord, Status
+from rdma_launch.run.sweep import Sweep, summary
 from rdma_launch.slurm.formats import format_time
 
 
-def show_runs(runs: Iterable[Record]) -> None:
+def run_view(run: Status) -> View:
+    """Return everything that is known of one run, a fact to a line."""
+    return View(run, _run_lines(run), final=run["state"] in ENDED)
+
+
+def runs_view(runs: Sequence[Status]) -> View:
+    """Return a table of the runs."""
+    rows = _table((run["name"], run) for run in runs)
+    return View({"runs": runs}, rows if runs else ["No runs yet. Start one with: rdma-launch submit job.yaml"])
+
+
+def sweep_view(sweep: Sweep, runs: Sequence[Status]) -> View:
+    """Return a sweep's state, a table of its points, and why any of them failed."""
+    whole = summary(sweep, runs)
+    heading = [f"Sweep {sweep.label} is {whole['state']}: {counts_text(whole['counts'])}", f"Folder: {sweep.path}", ""]
+    rows = _table(zip((point.label for point in sweep.points), runs, strict=True))
+    failures = [f"{run['job_id']}: {run['reason']}" for run in runs if run["state"] == "failed"]
+    return View(whole, [*heading, *rows, *failures], final=whole["state"] in ENDED)
+
+
+def counts_text(counts: Mapping[str, int]) -> str:
+    """Return the number of points in each state, as in `2 running, 1 failed`."""
+    return ", ".join(f"{count} {state}" for state, count in counts.items())
+
+
+def _table(named_runs: Iterable[tuple[str, Status]]) -> Iterator[Part]:
     rows = [
         (
             run["job_id"],
-            run["name"],
+            name,
             _state(run),
-            run.get("attempt"),
+            run["attempt"],
             run["step"],
             _reward(run),
             _time_left(run),
@@ -25,19 +48,20 @@ def show_runs(runs: Iterable[Record]) -> None:
             local_time(run["submitted_at"]),
             _waiting(run) or _late(run) or run["cause"] or "",
         )
-        for run in runs
+        for name, run in named_runs
     ]
     headings = ["JOB", "NAME", "STATE", "ATTEMPT", "STEP", "REWARD", "LEFT", "TRANSPORT", "SUBMITTED", "WHY"]
-    print_listing(headings, rows)
+    yield from table(headings, rows)
 
 
-def show_run(run: Record) -> None:
-    transport, recovery, state = run["transport"], run["recovery"], _state(run)
-    attempt = run["attempts"][-1] if run["attempts"] else {}
-    fields = {
+def _run_lines(run: Status) -> Iterator[Part]:
+    transport, recovery = run["transport"], run["recovery"]
+    attempt: AttemptRecord = run["attempts"][-1] if run["attempts"] else {}
+    rewards = attempt.get("reward_transport")
+    fields: dict[str, Part] = {
         "Name": run["name"],
         "Job id": run["job_id"],
-        "State": state,
+        "State": _state(run),
         "Reason": run["reason"],
         "Waiting": _waiting(run),
         "Late": _late(run),
@@ -51,59 +75,53 @@ def show_run(run: Record) -> None:
         "Step": run["step"],
         "Reward": _reward(run),
         "Transport": f"{transport['used']} (asked: {transport['requested']}): {transport['reason']}",
-        "Proof": _proof(attempt),
+        "Proof": "; ".join(_proof(attempt)) or None,
         "Weights": "; ".join(f"{it['used']}: {it['reason']}" for it in attempt.get("weight_sync", ())) or None,
-        "Rewards": (rewards := attempt.get("reward_transport")) and f"{rewards['used']}: {rewards['reason']}",
+        "Rewards": f"{rewards['used']}: {rewards['reason']}" if rewards else None,
         "Degraded": attempt.get("degraded"),
         "Run folder": run["run_dir"],
     }
-    for name, value in fields.items():
-        if value is not None:
-            print_line(f"{name + ':':12}", value)
+    yield from (line(f"{name + ':':12}", value) for name, value in fields.items() if value is not None)
     for finding in run["diagnosis"]:
         if finding["evidence"] != [run["reason"]] and finding["fatal"]:
             heading, *rest = Finding(**finding).lines()
-            for line in (f"{'Diagnosis:':12}{heading}", *rest):
-                print_line(line)
+            yield from (f"{'Diagnosis:':12}{heading}", *rest)
     for earlier in run["attempts"][:-1]:
         ending = earlier.get("reason") or "completed"
-        print_line(f"Attempt {earlier['number']} (job {earlier['job_id'] or 'local'}): {ending}")
+        yield f"Attempt {earlier['number']} (job {earlier['job_id'] or 'local'}): {ending}"
 
 
-def _proof(attempt: Record) -> str | None:
+def _proof(attempt: AttemptRecord) -> Iterator[str]:
     proofs = [node["proof"] for node in attempt.get("nodes", {}).values() if "proof" in node]
-    networks, hcas = (sorted({it for proof in proofs for it in proof[key]}) for key in ("networks", "hcas"))
-    direct = [proof["gpudirect"] for proof in proofs if proof["gpudirect"] is not None]
-    parts = [
-        f"NCCL network {', '.join(networks)}" * bool(networks),
-        f"ports {', '.join(hcas)}" * bool(hcas),
-        f"GPUDirect on {sum(direct)} of {len(direct)} nodes" * bool(direct),
-    ]
-    return "; ".join(filter(None, parts)) or None
+    for label, key in (("NCCL network", "networks"), ("ports", "hcas")):
+        if names := sorted({name for proof in proofs for name in proof[key]}):
+            yield f"{label} {', '.join(names)}"
+    if direct := [proof["gpudirect"] for proof in proofs if proof["gpudirect"] is not None]:
+        yield f"GPUDirect on {sum(direct)} of {len(direct)} nodes"
 
 
-def _state(run: Record) -> Coloured:
-    code = f" (exit {run['exit_code']})" if run["state"] == "failed" and run["exit_code"] else ""
-    # Such as a job that is suspended, or completing.
-    other = run["state"] == "running" and run["slurm_state"] not in (None, "RUNNING")
-    return Coloured(
-        run["state"] + code + (f" ({run['slurm_state'].lower()})" if other else ""), COLOURS.get(run["state"])
-    )
+def _state(run: Status) -> Part:
+    text: str = run["state"]
+    if text == "failed" and run["exit_code"]:
+        text += f" (exit {run['exit_code']})"
+    elif text == "running" and run["slurm_state"] and run["slurm_state"] != "RUNNING":
+        text += f" ({run['slurm_state'].lower()})"  # Such as suspended, or completing.
+    return text, COLOURS.get(run["state"], "")
 
 
-def _waiting(run: Record) -> str | None:
-    start = run.get("starts_at") and f"may start {local_time(run['starts_at'])}"
-    return "; ".join(filter(None, [run.get("why_pending"), start])) or None
+def _waiting(run: Status) -> str | None:
+    start = run["starts_at"] and f"may start {local_time(run['starts_at'])}"
+    return "; ".join(filter(None, [run["why_pending"], start])) or None
 
 
-def _late(run: Record) -> str | None:
+def _late(run: Status) -> str | None:
     """Return what the watchdog last saw of a program whose step is overdue."""
     return run["attempts"][-1].get("late") if run["state"] == "running" and run["attempts"] else None
 
 
-def _time_left(run: Record) -> str | None:
-    return None if run.get("time_left_s") is None else format_time(run["time_left_s"])
+def _time_left(run: Status) -> str | None:
+    return None if run["time_left_s"] is None else format_time(run["time_left_s"])
 
 
-def _reward(run: Record) -> str | None:
+def _reward(run: Status) -> str | None:
     return f"{run['reward']:.3f}" if isinstance(run["reward"], (int, float)) else None

@@ -1,0 +1,51 @@
+"""`logs`: what a run has printed."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import click
+
+from rdma_launch.cli import completion, options
+from rdma_launch.cli.output import print_json
+from rdma_launch.errors import InputError
+
+
+@click.command()
+@click.argument("run", required=False, shell_complete=completion.runs)
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
+@click.option("--node", help="Only this node's.")
+@click.option("--attempt", type=click.IntRange(1), help="This attempt's. [default: the last]")
+@click.option("--job", is_flag=True, help="The job's own log: set-up, Slurm and the supervisor.")
+@click.option("--ray", is_flag=True, help="Ray's start and its daemons.")
+@click.option("--nccl", is_flag=True, help="NCCL's own log of each process, once the attempt has ended.")
+@click.option("--stacks", is_flag=True, help="Where each process stood when the watchdog found the program late.")
+@options.as_json
+def logs(run: str | None, follow: bool, node: str | None, attempt: int | None, as_json: bool, **kinds: bool) -> None:
+    """Print the program's output. Without RUN, the newest run's."""
+    from rdma_launch.cli.follow import LogPrinter, until_ended
+    from rdma_launch.run.folder import RunFolder
+    from rdma_launch.run.index import find_runs, log_files
+    from rdma_launch.run.record import ENDED
+
+    if sum(kinds.values()) > 1 or (follow and as_json):
+        message = "--job, --ray, --nccl and --stacks exclude each other, as do --follow and --json"
+        raise InputError.of(message, "Give one of them.")
+    folder, printer = find_runs(run)[0], LogPrinter(sys.stdout.buffer)
+    kind = next((kind for kind, wanted in kinds.items() if wanted), "output")
+    found = log_files(folder, kind, node, attempt)
+    if follow:
+        for status in until_ended(folder, quiet=True):
+            folder = RunFolder(Path(status["run_dir"]))
+            with contextlib.suppress(InputError):  # It was renamed just then.
+                printer.print_new(log_files(folder, kind, node, attempt), status["state"] in ENDED, folder)
+        if found := log_files(folder, kind, node, attempt):
+            return
+    if as_json:
+        texts = {label: path.read_text("utf-8", "replace") for label, path in found.items() if path.exists()}
+        print_json({"logs": [{"name": name, "path": str(found[name]), "text": text} for name, text in texts.items()]})
+        return
+    if not found:
+        click.echo("There is no such log so far. The job's own log:", err=True)
+        found = log_files(folder, "job")
+    printer.print_new(found, final=True)
