@@ -1,10 +1,9 @@
-"""From what a script would do to a job's keys."""
-
-from __future__ import annotations
+"""Turns what a script would do, and what its #SBATCH lines ask for, into a job's keys."""
 
 import contextlib
 import functools
 import glob
+import math
 import os
 import re
 import shlex
@@ -68,19 +67,19 @@ _WORKERS_BY_UV = re.compile(r"""([\w.+]*\.runtime_env\.py_executable)=['"]?(\S*/
 
 
 def convert(script: Path, arguments: Sequence[str], environ: Mapping[str, str], job_folder: Path) -> Draft:
-    """Return the job that the script stands for. What hangs on a guess about the script is held open."""
+    """Return the job that the script stands for. What hangs on a guess about the script gets a placeholder."""
     read = functools.partial(_converted, script_text(script), script, arguments, environ, job_folder)
     draft = read(Findings())
     other_ways = [(place, way) for place, ways in draft.findings.guesses.items() for way in range(1, ways)]
     for place, way in other_ways[:_MOST_OTHER_READINGS]:
         with contextlib.suppress(InputError):
-            _hold_open_what_differs(draft, read(Findings(other_way=(place, way))), place)
+            _add_placeholders_for_differences(draft, read(Findings(other_way=(place, way))), place)
     for place, _ in other_ways[_MOST_OTHER_READINGS:][:1]:
         draft.findings.give_up(place, "from here on, too many conditions cannot be told")
     return draft
 
 
-def _hold_open_what_differs(draft: Draft, other: Draft, guess: Place) -> None:
+def _add_placeholders_for_differences(draft: Draft, other: Draft, guess: Place) -> None:
     if other.trains < draft.trains:
         return  # A way on which the script does not train is not the one that its user means.
     draft.findings.secrets.update(other.findings.secrets)
@@ -94,13 +93,13 @@ def _hold_open_what_differs(draft: Draft, other: Draft, guess: Place) -> None:
     for key in differing:
         values = " or ".join(f"`{it[key]}`" if key in it else "not given" for it in (ours, theirs))
         why = f"it is {values}, by a condition that cannot be told from here"
-        draft.placeholders[key] = draft.hold_open(key, guess, why)
+        draft.placeholders[key] = draft.placeholder_for(key, guess, why)
 
 
 def _converted(
     text: str, script: Path, arguments: Sequence[str], environ: Mapping[str, str], job_folder: Path, findings: Findings
 ) -> Draft:
-    keys = job_keys_of(text, str(script), findings)
+    keys = _sbatch_keys(text, str(script), findings)
     Reader(findings, environ, _slurm_variables(keys)).read(text, str(script), arguments)
     program, launch = _training(findings, script)
     draft = Draft(findings, script, launch.trains)
@@ -108,10 +107,10 @@ def _converted(
         draft.put(key, value)
     put_container(draft, launch, program)
     put_environment(draft, launch, program)
-    launch.words = without_uv(launch.words, program, findings)
+    launch.words = _without_uv(launch.words, program, findings)
     trainer = hydra_program(launch, program)
     overrides = trainer.overrides if trainer else [it for it in launch.words if OVERRIDE.match(it)]
-    given = parse_overrides(overrides, program, findings)
+    given = _parse_overrides(overrides, program, findings)
     stated = {key: value for key, (_, value) in given.items() if isinstance(value.content, str)}
     taken = _sizes(draft, launch, trainer, stated, program.place) | _name(draft, stated)
     if "torchrun" in launch.options:
@@ -125,15 +124,14 @@ def _converted(
         _entry_and_config(draft, trainer, program, moved)
         for key, (prefix, value) in given.items():
             if key not in taken:
-                draft.put(f"verl.{prefix}{key}", rebased(key, value, program) if moved else value)
+                draft.put(f"verl.{prefix}{key}", _rebased(key, value, program) if moved else value)
         if "trainer.logger" not in given and any(name.startswith("WANDB_") for name in program.env):
             # VERL logs to W&B unasked, and the launcher does not.
             loggers = [Value(name, program.place) for name in ("console", "wandb")]
             draft.put("verl.trainer.logger", Value(loggers, program.place))
     if moved:
-        message = (
-            f"the script runs in {program.folder}, and the job in its file's folder; the paths found were made whole"
-        )
+        where = f"the script runs in {program.folder}, and the job in its file's folder"
+        message = f"{where}; the paths found were made whole"
         findings.assume(program.place, message, "If its code or other paths are relative, keep the job file there.")
     return draft
 
@@ -148,34 +146,26 @@ def _slurm_variables(keys: Mapping[str, Value]) -> dict[str, str]:
 
 
 def _training(findings: Findings, script: Path) -> tuple[Program, Unwrapped]:
-    """The program that trains. Every other is noted."""
+    """Return the program that trains, and note every other."""
     launches = [(program, unwrap(program.words)) for program in findings.programs]
     surest = max(launches, key=lambda it: it[1].trains, default=None)
     chosen = surest if surest and surest[1].trains else next((it for it in reversed(launches) if it[1].is_python), None)
     if chosen is None:
-        hidden = next((it for it in findings.programs if not gaps.known(it.words[0])), None)
-        if hidden:
-            raise hidden.place.error(
-                f"cannot tell which program this is: {gaps.why_unknown(hidden.words[0])}", GIVE_INPUTS
-            )
-        raise InputError.of(
-            "found no command that trains",
-            "Give a script that starts Python, torchrun or `ray job submit`.",
-            str(script),
-        )
+        if hidden := next((it for it in findings.programs if not gaps.known(it.words[0])), None):
+            why = gaps.why_unknown(hidden.words[0])
+            raise hidden.place.error(f"cannot tell which program this is: {why}", GIVE_INPUTS)
+        fix = "Give a script that starts Python, torchrun or `ray job submit`."
+        raise InputError.of("found no command that trains", fix, str(script))
     for program, launch in launches:
         if program is chosen[0]:
             continue
         if launch.trains == chosen[1].trains > 0:
-            findings.leave(
-                program.place, "a further training run", "A job holds one. For several, see `submit --sweep`."
-            )
+            fix = "A job holds one. For several, see `submit --sweep`."
+            findings.leave(program.place, "a further training run", fix)
         else:
-            why = next(
-                (why for pattern, why in _NOT_NEEDED.items() if re.fullmatch(pattern, launch.title)), ADD_TO_SETUP
-            )
+            fix = next((it for title, it in _NOT_NEEDED.items() if re.fullmatch(title, launch.title)), ADD_TO_SETUP)
             note = findings.give_up if launch.title == "eval" else findings.leave
-            note(program.place, f"`{launch.title or program.words[0]}`", why)
+            note(program.place, f"`{launch.title or program.words[0]}`", fix)
     return chosen
 
 
@@ -198,9 +188,8 @@ def _sizes(
     settings = {key: str(value.content) for key, value in stated.items()}
     on_cpu = settings.get("trainer.device") == "cpu"
     if trainer and (trainer.entry or trainer.config) and "trainer.nnodes" not in stated and "nodes" not in draft.keys:
-        draft.findings.assume(
-            at, "the job needs one node", "Counts in the program's config are not read: check `nodes`."
-        )
+        fix = "Counts in the program's config are not read: check `nodes`."
+        draft.findings.assume(at, "the job needs one node", fix)
     if not on_cpu and separate_pools(settings, int(_VERLS_GPUS)):
         _sizes_for_pools(draft, settings, at)
         return set()
@@ -223,7 +212,7 @@ def _sizes(
 
 
 def _sizes_for_pools(draft: Draft, settings: Mapping[str, str], at: Place) -> None:
-    """The job holds every pool, so the trainer's counts stay under `verl`. What #SBATCH lines ask for wins."""
+    """Size the job to hold every pool, whose own counts stay under `verl`. What #SBATCH lines ask for wins."""
     asked = {key: int(str(draft.keys[key].content)) for key in ("nodes", "gpus_per_node") if key in draft.keys}
     nodes, gpus = allocation_for(settings, asked.get("gpus_per_node") or None)
     pools = pools_of(settings, nodes, gpus)
@@ -262,7 +251,7 @@ def _command(draft: Draft, launch: Unwrapped, program: Program, moved: bool) -> 
             draft.findings.leave(program.place, f"an argument: {gaps.why_unknown(word)}", GIVE_INPUTS)
         elif _shell_may_expand(word, program.folder):
             why = f"the script has `{word}`, which a shell may expand and the job will not"
-            kept.append(draft.hold_open("command", program.place, why))
+            kept.append(draft.placeholder_for("command", program.place, why))
         else:
             kept.append(Value(word, program.place, quoted=not word))
     draft.put_list("command", kept)
@@ -277,9 +266,9 @@ def _shell_may_expand(word: str, folder: Path) -> bool:
     return bool(is_a_pattern or re.fullmatch(r"[\w./-]*\{[\w./-]*(,|\.\.)[\w.,/-]*\}[\w./{},-]*", word))
 
 
-def job_keys_of(script: str, file: str, findings: Findings) -> dict[str, Value]:
-    """Further options are under `sbatch.NAME`."""
-    given = dict(_options(script, file, findings))
+def _sbatch_keys(script: str, file: str, findings: Findings) -> dict[str, Value]:
+    """Return the job's keys from the #SBATCH lines. Options that have no key are under `sbatch.NAME`."""
+    given = dict(_sbatch_options(script, file, findings))
     keys = {key: given.pop(option) for option, key in _RENAMED.items() if option in given}
 
     def count(option: str, default: int) -> int:
@@ -290,28 +279,24 @@ def job_keys_of(script: str, file: str, findings: Findings) -> dict[str, Value]:
     tasks = count("ntasks-per-node", count("tasks-per-node", max(1, count("ntasks", 1) // nodes)))
     for option in ("ntasks", "ntasks-per-node", "tasks-per-node"):
         given.pop(option, None)
-    for option, key, amount in (
-        ("nodes", "nodes", nodes),
-        ("cpus-per-task", "cpus_per_node", tasks * count("cpus-per-task", 0)),
-    ):
-        if count(option, 0):
-            keys[key] = Value(str(amount), given.pop(option).place)
-    for option, times, among in (
-        ("gres", 1, 1),
-        ("gpus-per-node", 1, 1),
-        ("gpus-per-task", tasks, 1),
-        ("gpus", 1, nodes),
-    ):
+    if count("nodes", 0):
+        keys["nodes"] = Value(str(nodes), given.pop("nodes").place)
+    if cpus := count("cpus-per-task", 0):
+        keys["cpus_per_node"] = Value(str(tasks * cpus), given.pop("cpus-per-task").place)
+    for option in ("gres", "gpus-per-node", "gpus-per-task", "gpus"):
         text = str(given[option].content) if option in given else ""
         mixed = re.search(r"(?:^|,)gpu:([^,]+)", text) if option == "gres" else None
         if found := _GPUS.fullmatch(mixed[1] if mixed else text):
             place = given[option].place if mixed and "," in text else given.pop(option).place
-            keys["gpus_per_node"] = Value(str(-(-int(found[2]) * times // among)), place)
-            keys.update({"gpu_type": Value(found[1], place)} if found[1] else {})
+            gpus = int(found[2])
+            per_node = {"gpus-per-task": gpus * tasks, "gpus": math.ceil(gpus / nodes)}.get(option, gpus)
+            keys["gpus_per_node"] = Value(str(per_node), place)
+            if found[1]:
+                keys["gpu_type"] = Value(found[1], place)
     return {**keys, **{f"sbatch.{option}": value for option, value in given.items()}}
 
 
-def _options(script: str, file: str, findings: Findings) -> Iterator[tuple[str, Value]]:
+def _sbatch_options(script: str, file: str, findings: Findings) -> Iterator[tuple[str, Value]]:
     begun = False
     for number, line in enumerate(script.split("\n"), 1):
         place = Place(file, number)
@@ -327,20 +312,18 @@ def _options(script: str, file: str, findings: Findings) -> Iterator[tuple[str, 
             words = shlex.split(line[1:].partition(" #")[0].replace("'", "").replace('"', "").replace("\\", ""))[1:]
         while words:
             word = words.pop(0)
-            name, equals, text = (
-                word[2:].partition("=") if word[:2] == "--" else (_SHORT.get(word[1:2], ""), word[2:], word[2:])
-            )
+            short = _SHORT.get(word[1:2], ""), word[2:], word[2:]
+            name, equals, text = word[2:].partition("=") if word.startswith("--") else short
             if not word.startswith("-") or not name:
-                findings.leave(
-                    place, "the rest of this #SBATCH line", "Give options by their long names, under `sbatch`."
-                )
+                fix = "Give options by their long names, under `sbatch`."
+                findings.leave(place, "the rest of this #SBATCH line", fix)
                 break
             if not equals:
                 text = words.pop(0) if words and not words[0].startswith("-") else "true"
             yield name, Value(text, place)
 
 
-def without_uv(words: Sequence[str], program: Program, findings: Findings) -> list[str]:
+def _without_uv(words: Sequence[str], program: Program, findings: Findings) -> list[str]:
     """Leave out the override that has Ray start each worker through uv."""
     kept = []
     for word in words:
@@ -352,8 +335,8 @@ def without_uv(words: Sequence[str], program: Program, findings: Findings) -> li
     return kept
 
 
-def parse_overrides(words: Sequence[str], program: Program, findings: Findings) -> dict[str, tuple[str, Value]]:
-    """Each key's prefix and value. As in Hydra, the last one counts."""
+def _parse_overrides(words: Sequence[str], program: Program, findings: Findings) -> dict[str, tuple[str, Value]]:
+    """Return each key's prefix and value. As in Hydra, the last one counts."""
     given: dict[str, tuple[str, Value]] = {}
     for word in filter(gaps.as_bash_sees, words):
         name, equals, text = word.partition("=")
@@ -374,9 +357,10 @@ def parse_overrides(words: Sequence[str], program: Program, findings: Findings) 
     return given
 
 
-def rebased(key: str, value: Value, program: Program) -> Value:
+def _rebased(key: str, value: Value, program: Program) -> Value:
+    """Return the value with its paths made absolute, for a job file outside the script's folder."""
     if isinstance(value.content, list):
-        return replace(value, content=[rebased(key, item, program) for item in value.content])
+        return replace(value, content=[_rebased(key, item, program) for item in value.content])
     path = value.content
     if not isinstance(path, str) or value.null or is_placeholder(value) or not path or not _NAMES_A_PATH.search(key):
         return value

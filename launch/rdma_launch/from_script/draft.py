@@ -1,12 +1,12 @@
 """The job file that a script becomes. It holds no secret, and a placeholder for whatever is not known."""
 
-from __future__ import annotations
-
-import json
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+
+import yaml
 
 from rdma_launch.errors import InputError
 from rdma_launch.findings import Finding
@@ -34,8 +34,9 @@ _ONLY_LABELS_OR_CONNECTS = re.compile(
 
 
 class Draft:
+    """Builds a job key by key. `trains` is how sure it is that the script's program is a training."""
+
     def __init__(self, findings: Findings, script: Path, trains: int) -> None:
-        """`trains` is how sure it is that the script's program is a training."""
         self.findings, self._script, self.trains = findings, script, trains
         # Under `section.key`, where it is in one.
         self.keys: dict[str, Value] = {}
@@ -44,37 +45,38 @@ class Draft:
         self._secret_names = SecretNames({}, SHORTEST_SECRET)
 
     def put(self, key: str, value: Value) -> bool:
-        """Return whether the job now has this value, and not a placeholder or nothing."""
-        carried = self._carried(value, key, key.partition(".")[2])
-        if carried and is_placeholder(carried):
-            self.placeholders[key] = carried
+        """Give the job a key. Return whether it now has this value, and not a placeholder or nothing."""
+        stored = self._storable(value, key, key.partition(".")[2])
+        if stored and is_placeholder(stored):
+            self.placeholders[key] = stored
             return False
-        return bool(carried and self._put_if_valid(key, carried))
+        return bool(stored and self._put_if_valid(key, stored))
 
     def put_list(self, key: str, items: Sequence[Value]) -> None:
+        """Give the job a list, with a placeholder for each item that is not known."""
         names = named_words([str(it.content) for it in items])
-        carried = [self._carried(it, key, name) for it, (name, _) in zip(items, names, strict=True)]
-        if kept := [it for it in carried if it]:
+        stored = [self._storable(it, key, name) for it, (name, _) in zip(items, names, strict=True)]
+        if kept := [it for it in stored if it]:
             known = [it for it in kept if not is_placeholder(it)]
             if not known or self._put_if_valid(key, Value(known, kept[0].place)):
                 self.keys[key] = Value(kept, kept[0].place)
 
-    def hold_open(self, key: str, place: Place, why: str, fix: str = _FILL_IN) -> Value:
+    def placeholder_for(self, key: str, place: Place, why: str, fix: str = _FILL_IN) -> Value:
         """Note that this part of the key is not known, and return the placeholder for it."""
         why = self.findings.without_secrets(why)
         self.findings.notes.append(place.problem(f"{_shown(key)}: {why}", fix, UNRESOLVED))
         return placeholder(place, why)
 
-    def _carried(self, value: Value, key: str, name: str) -> Value | None:
+    def _storable(self, value: Value, key: str, name: str) -> Value | None:
         """Return the value as the job file gets it, or None to leave it out. `name` tells whether it is a secret."""
         if is_placeholder(value):
             return value
         if isinstance(value.content, str):
-            return self._carried_text(value, value.content, key, name)
+            return self._storable_text(value, value.content, key, name)
         inner = value.content.items() if isinstance(value.content, dict) else [(name, it) for it in value.content]
         if not all(gaps.known(its_name) for its_name, _ in inner):
-            return self.hold_open(key, value.place, "one of its keys is not known here")
-        items = [self._carried(item, key, its_name) for its_name, item in inner]
+            return self.placeholder_for(key, value.place, "one of its keys is not known here")
+        items = [self._storable(item, key, its_name) for its_name, item in inner]
         kept = [it for it in items if it]
         if len(kept) < len(items) or any(map(is_placeholder, kept)):
             return next(filter(is_placeholder, kept), None)
@@ -82,7 +84,7 @@ class Draft:
             value, content=dict(zip(value.content, kept, strict=True)) if isinstance(value.content, dict) else kept
         )
 
-    def _carried_text(self, value: Value, text: str, key: str, name: str) -> Value | None:
+    def _storable_text(self, value: Value, text: str, key: str, name: str) -> Value | None:
         place, section = value.place, key.partition(".")[0]
         secret = self.findings.is_secret(name, text) and bool(text or section == "env")
         if secret and (marked := self._marked(value, text, key, name)):
@@ -101,7 +103,7 @@ class Draft:
             self.findings.leave(place, f"{_shown(key)}: {why}", fix)
             return None
         had = gaps.as_written(text)
-        return self.hold_open(key, place, why if secret else f"the script has `{had}`, and {why}", fix)
+        return self.placeholder_for(key, place, why if secret else f"the script has `{had}`, and {why}", fix)
 
     def _marked(self, value: Value, text: str, key: str, name: str) -> Value | None:
         """Return the value with a mark for each secret, so that the job takes it from the shell or is refused."""
@@ -117,9 +119,11 @@ class Draft:
         return as_stored(withheld) if withheld.withheld else None
 
     def take(self, key: str) -> str | None:
+        """Remove a key, and return its text."""
         return str(self.keys.pop(key).content) if key in self.keys else None
 
     def items(self, key: str) -> list[Value]:
+        """Return the items of a list, or none if the job lacks it."""
         content = self.keys[key].content if key in self.keys else None
         return content if isinstance(content, list) else []
 
@@ -132,33 +136,24 @@ class Draft:
         )
 
     def text(self) -> str:
+        """Return the job file, with the notes as comments at its top."""
         header = [f"Made from {self._script} by `rdma-launch init --from`."]
         if inherited := sorted(set(self.findings.inherited)):
             header.append(f"Read from the shell's environment: {', '.join(inherited)}.")
-        header += [""] * bool(self.notes) + [f"{replace(it, fix='')}. {it.fix}" for it in self.notes]
-        lines = [f"# {re.sub(r'[^ -~…]', '?', line)}".rstrip() for line in header]
+        if self.notes:
+            header += ["", *(f"{replace(it, fix='')}. {it.fix}" for it in self.notes)]
+        comments = "".join(f"# {re.sub(r'[^ -~…]', '?', line)}".rstrip() + "\n" for line in header)
         tree = _tree({"name": Value(self._script.stem or "job", Place("")), **self.keys, **self.placeholders})
-        if "command" not in tree:
-            tree.setdefault("verl", Value({}, Place("")))
         if unresolved := dict.fromkeys(self.findings.unresolved):
             entries = [placeholder(place, self.findings.without_secrets(what)) for place, what in unresolved]
             tree[UNRESOLVED_KEY] = Value(entries, Place(""))
-        for key in filter(tree.__contains__, [UNRESOLVED_KEY, *Job.model_fields]):
-            content = tree[key].content
-            if isinstance(content, dict) and content:
-                lines += [f"{key}:", *(f"  {_scalar(name)}: {flow(item)}" for name, item in content.items())]
-            elif isinstance(content, list):
-                lines += [f"{key}:", *(f"  - {flow(item)}" for item in content)]
-            else:
-                lines.append(f"{key}: {flow(tree[key])}")
-        return "\n".join(lines) + "\n"
+        in_order = {key: tree[key] for key in [UNRESOLVED_KEY, *Job.model_fields] if key in tree}
+        return comments + _yaml(Value(in_order, Place("")), block_levels=2)
 
     def _put_if_valid(self, key: str, value: Value) -> bool:
-        """Tried in a job of its own, with what it may depend on."""
+        """Keep a value if it passes in a job of its own, with what it may depend on. Otherwise note why not."""
         needed = {name: it for name, it in self.keys.items() if name in ("container.image", "gpus_per_node")}
         trial = _tree({"name": Value("job", value.place), **needed, key: value})
-        if "command" not in trial:
-            trial.setdefault("verl", Value({}, value.place))
         try:
             validated(Value(trial, value.place), Path("/"))
             for override in flatten(trial.get("verl", Value({}, value.place))).values():
@@ -166,7 +161,7 @@ class Draft:
         except InputError as error:
             problem = error.problems[0]
             if bears_on_training(key) and not key.startswith(("env.", "verl.")):
-                self.placeholders[key] = self.hold_open(key, value.place, problem.message, problem.fix)
+                self.placeholders[key] = self.placeholder_for(key, value.place, problem.message, problem.fix)
             elif bears_on_training(key):
                 self.findings.give_up(value.place, f"{_shown(key)}: {problem.message}", problem.fix)
             else:
@@ -190,6 +185,7 @@ def _shown(key: str) -> str:
 
 
 def _tree(keys: dict[str, Value]) -> dict[str, Value]:
+    """Nest the keys under their sections. A job without `command` is a `verl` job."""
     tree: dict[str, Value] = {}
     for key, value in keys.items():
         section, _, name = key.partition(".")
@@ -198,16 +194,38 @@ def _tree(keys: dict[str, Value]) -> dict[str, Value]:
             inner[name] = value
         else:
             tree[section] = value
+    if "command" not in tree:
+        tree.setdefault("verl", Value({}, keys["name"].place))
     return tree
 
 
 def flow(value: Value) -> str:
-    if isinstance(value.content, list):
-        return f"[{', '.join(map(flow, value.content))}]"
-    if isinstance(value.content, dict):
-        return "{" + ", ".join(f"{_scalar(key)}: {flow(item)}" for key, item in value.content.items()) + "}"
-    return _scalar(value.content, value.quoted or (value.null and value.content != "null"))
+    """Return a value as YAML on one line."""
+    return _yaml(value, block_levels=0).partition("\n")[0]
 
 
-def _scalar(text: str, quoted: bool = False) -> str:
-    return text if _PLAIN.fullmatch(text) and not quoted else json.dumps(text, ensure_ascii=not text.isprintable())
+class _Dumper(yaml.BaseDumper):
+    """Infers no types, so that `1` is written bare, and indents a list below its key."""
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, indentless=False)
+
+
+def _yaml(value: Value, block_levels: int) -> str:
+    return str(yaml.serialize(_node(value, block_levels), Dumper=_Dumper, allow_unicode=True, width=sys.maxsize))
+
+
+def _node(value: Value, block_levels: int) -> yaml.Node:
+    content, inline, below = value.content, block_levels <= 0, block_levels - 1
+    if isinstance(content, list):
+        return yaml.SequenceNode(_Dumper.DEFAULT_SEQUENCE_TAG, [_node(it, below) for it in content], flow_style=inline)
+    if isinstance(content, dict):
+        pairs = [(_scalar(key), _node(it, below)) for key, it in content.items()]
+        return yaml.MappingNode(_Dumper.DEFAULT_MAPPING_TAG, pairs, flow_style=inline)
+    return _scalar(content, value.quoted or (value.null and content != "null"))
+
+
+def _scalar(text: str, quoted: bool = False) -> yaml.Node:
+    return yaml.ScalarNode(
+        _Dumper.DEFAULT_SCALAR_TAG, text, style='"' if quoted or not _PLAIN.fullmatch(text) else None
+    )

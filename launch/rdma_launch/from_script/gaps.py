@@ -1,7 +1,5 @@
 """What reading a script has found, with gaps where only a running script would know the text."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex
@@ -21,20 +19,22 @@ SHORTEST_SECRET = 6
 
 
 def gap(kind: str, what: str) -> str:
-    """`what` is a variable's name, or for COMPUTED a description."""
+    """Return the mark for unknown text. `what` is a variable's name, or for COMPUTED a description."""
     return f"\0{kind}{what.encode(errors='replace').hex()}\0"
 
 
 def known(text: str) -> bool:
+    """Return whether the text has no gap."""
     return "\0" not in text
 
 
 def as_bash_sees(text: str) -> str:
-    """With nothing for the variables that are not set."""
+    """Return the text with nothing in place of the variables that are not set."""
     return _GAP.sub(lambda found: "" if found[1] == UNSET else found[0], text)
 
 
 def filled(text: str, filling: str) -> str:
+    """Return the text with `filling` in each gap."""
     return _GAP.sub(filling, text)
 
 
@@ -56,6 +56,7 @@ def differs_by_run(text: str) -> bool:
 
 
 def why_unknown(text: str) -> str:
+    """Return the reason for the text's first gap, for a message."""
     found = _GAP.search(text)
     if not found:
         return "it is made from something that is not known here"
@@ -66,21 +67,18 @@ def why_unknown(text: str) -> str:
 
 
 def as_shell_word(text: str) -> str | None:
-    """Where its gaps are all variables, which `setup` can fill."""
+    """Return the text quoted for `setup`, or None unless its gaps are all variables, which `setup` can fill."""
     pieces = _GAP.split(text)
     names = [bytes.fromhex(it).decode() for it in pieces[2::3]]
     if COMPUTED in pieces[1::3] or not all(name.isidentifier() for name in names):
         return None
-    variables = [*(f'"${{{name}}}"' for name in names), ""]
-    return (
-        "".join((plain and shlex.quote(plain)) + name for plain, name in zip(pieces[::3], variables, strict=True))
-        or "''"
-    )
+    plain = [text and shlex.quote(text) for text in pieces[::3]]
+    return plain[0] + "".join(f'"${{{name}}}"{after}' for name, after in zip(names, plain[1:], strict=True)) or "''"
 
 
 @dataclass(frozen=True)
 class Program:
-    """A command that is not the shell's own, with the exports and the folder that it would have."""
+    """Holds a command that is not the shell's own, with the exports and the folder that it would have."""
 
     place: Place
     words: list[str]
@@ -88,11 +86,14 @@ class Program:
     folder: Path
 
     def whole(self, path: str) -> str:
+        """Return a path as an absolute one, unless it is a URL or is yet to be expanded."""
         return os.path.normpath(self.folder / path) if known(path) and not re.match(r"~|.*(://|\$\{)", path) else path
 
 
 @dataclass
 class Findings:
+    """Collects what one reading of a script finds."""
+
     programs: list[Program] = field(default_factory=list)
     setup: list[tuple[str, Place]] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
@@ -110,25 +111,31 @@ class Findings:
     other_way: tuple[Place, int] | None = None
 
     def guess(self, place: Place, ways: int = 2) -> int:
+        """Note a choice that only a running script could make, and return the way to take in this reading."""
         self.guesses[place] = max(ways, self.guesses.get(place, 0))
         return self.other_way[1] % ways if self.other_way and self.other_way[0] == place else 0
 
     def give_up(self, place: Place, message: str, fix: str = "") -> None:
+        """Note something that may change the training, so that the job is refused until the user resolves it."""
         self.unresolved.append((place, filled(message, "…")))
         self.notes.append(place.problem(filled(message, "…"), fix, UNRESOLVED))
 
     def leave(self, place: Place, message: str, fix: str = "") -> None:
+        """Note something that the job goes without."""
         self.notes.append(place.problem(filled(message, "…"), fix, LEFT_OUT))
 
     def assume(self, place: Place, message: str, fix: str = "") -> None:
+        """Note an assumption that the user should check."""
         self.notes.append(place.problem(filled(message, "…"), fix, ASSUMED))
 
     def index(self, script: str, file: str) -> None:
+        """Remember the line of each `KEY=` in a script."""
         for number, line in enumerate(script.split("\n"), 1):
             for key in re.findall(r"(?<![\w.+~])[+~]*\w+\.[\w.@/-]+(?==)", line.partition("#")[0]):
                 self._places[key] = Place(file, number)
 
     def place_of(self, key: str, otherwise: Place) -> Place:
+        """Return where a key of VERL's was last written."""
         return self._places.get(key, otherwise)
 
     def watch(self, name: str, value: str) -> None:
@@ -142,4 +149,5 @@ class Findings:
         return bool(find_secrets(text, name)) or any(secret in value for secret in self.secrets)
 
     def without_secrets(self, text: str) -> str:
+        """Return the text with `…` for each secret that has been seen."""
         return Redactor(self.secrets, "…").text(text)

@@ -1,11 +1,9 @@
 """Tells whether a script's command is a trainer of VERL's kind, and if so its `entry`, `config` and overrides."""
 
-from __future__ import annotations
-
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rdma_launch.from_script import gaps
 from rdma_launch.from_script.gaps import Program
@@ -24,8 +22,9 @@ _VERLS_KEY = re.compile(
 _DOES_NOT_TRAIN = re.compile(r"(^|_)(generat|eval(uat[a-z]+)?(_|$)|infer|merge|convert|print)")
 
 
-@dataclass(frozen=True)
-class HydraProgram:
+class HydraProgram(NamedTuple):
+    """Holds a trainer's command in the terms of a `verl` job."""
+
     # A module, or a file as the script names it. None stands for the runner's own trainer.
     entry: str | None
     # A name, or a whole path. None stands for the program's own config.
@@ -34,7 +33,7 @@ class HydraProgram:
 
 
 def hydra_program(launch: Unwrapped, program: Program) -> HydraProgram | None:
-    """Return None for a command that a `verl` job could not run as the script does."""
+    """Return the trainer that a command starts, or None if a `verl` job could not run it as the script does."""
     entry, *arguments = _after_python(launch) or [""]
     stock = STOCK_SFT_MODULE if "torchrun" in launch.options else PPO_MODULE
     if re.fullmatch(rf"(.*/)?{stock.replace('.', '/')}\.py", entry):
@@ -106,7 +105,7 @@ def _is_its_own_folder(path: str, entry: str, source: Path | None) -> bool:
 
 
 def _config_file(path: str, name: str | None, source: Path | None, program: Program) -> str | None:
-    """Hydra starts a relative path at the program's own file, which may not be here."""
+    """Return the config's file, if it can be told. Hydra starts a relative path at the program's own file."""
     if not name or "/" in name:
         return None
     file = f"{path}/{name}.yaml"

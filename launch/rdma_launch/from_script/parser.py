@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rdma_launch.errors import InputError
 from rdma_launch.util.values import Place
 
-NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-WORD_ENDS = " \t\n;&|<>()"
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_WORD_ENDS = " \t\n;&|<>()"
 _C_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "e": "\x1b", "\\": "\\", "'": "'", '"': '"'}
-
-
 DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 _WHOLE_WORD = r"(?=[\s;&|<>()]|\Z)"
 _REDIRECTION = r"(?:[0-9]*(?:<<<|<<-?|>>|>&|<&|>\||<>|[<>])|&>>?)(?!\()"
 _END_OF_BRANCH = ";;"
+_SIMPLIFY = "If `bash -n` accepts it, simplify this line."
 
 
 @dataclass(frozen=True)
 class Text:
+    """Stands for literal text."""
+
     text: str
     quoted: bool
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """`${name[index]<operator>argument}`. `prefix` is `#` for a length, or `!`."""
+    """Stands for `${name[index]<operator>argument}`. `prefix` is `#` for a length, or `!`."""
 
     name: str
     quoted: bool
@@ -43,6 +42,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Substitution:
+    """Stands for `$(source)`, `<(source)`, or a command in backticks, whose body is left empty."""
+
     source: str
     body: Block
     quoted: bool
@@ -50,6 +51,8 @@ class Substitution:
 
 @dataclass(frozen=True)
 class Arithmetic:
+    """Stands for `$((expression))`."""
+
     expression: Word
 
 
@@ -58,6 +61,8 @@ Word = tuple[Text | Parameter | Substitution | Arithmetic, ...]
 
 @dataclass(frozen=True)
 class Assignment:
+    """Stands for `name[index]=value` or `name+=value`. A list is the items of an array."""
+
     name: str
     index: Word | None
     append: bool
@@ -66,6 +71,8 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Simple:
+    """Stands for one command with its arguments, after any assignments."""
+
     place: Place
     assignments: list[Assignment]
     # Assignments among these are the arguments of `export` and its like.
@@ -74,7 +81,7 @@ class Simple:
 
 @dataclass(frozen=True)
 class Test:
-    """`[[ ... ]]`; its operators are words too."""
+    """Stands for `[[ ... ]]`, whose operators are words too."""
 
     place: Place
     words: list[Word]
@@ -82,13 +89,15 @@ class Test:
 
 @dataclass(frozen=True)
 class Calculation:
+    """Stands for the command `((expression))`."""
+
     place: Place
     expression: Word
 
 
 @dataclass(frozen=True)
 class Chain:
-    """`a && b`, `a || b`, `a | b`, or with no left side `! b`."""
+    """Stands for `a && b`, `a || b`, `a | b`, or with no left side `! b`."""
 
     left: Command | None
     operator: str
@@ -97,12 +106,16 @@ class Chain:
 
 @dataclass(frozen=True)
 class Block:
+    """Stands for commands that run in turn."""
+
     commands: list[Command] = field(default_factory=list)
     subshell: bool = False
 
 
 @dataclass(frozen=True)
 class If:
+    """Stands for `if`. An `elif` is another one in `otherwise`."""
+
     place: Place
     condition: Block
     then: Block
@@ -111,6 +124,8 @@ class If:
 
 @dataclass(frozen=True)
 class Case:
+    """Stands for `case`, with the patterns and the body of each branch."""
+
     place: Place
     subject: Word
     branches: list[tuple[list[Word], Block]]
@@ -118,7 +133,7 @@ class Case:
 
 @dataclass(frozen=True)
 class For:
-    """Without `items`, it counts in C's way."""
+    """Stands for `for` or `select`. Without `items`, it counts in C's way."""
 
     place: Place
     name: str
@@ -128,6 +143,8 @@ class For:
 
 @dataclass(frozen=True)
 class While:
+    """Stands for `while`, or for `until` with its condition negated."""
+
     place: Place
     condition: Command
     body: Block
@@ -135,6 +152,8 @@ class While:
 
 @dataclass(frozen=True)
 class Function:
+    """Stands for a function's definition."""
+
     name: str
     body: Command
 
@@ -142,109 +161,8 @@ class Function:
 Command = Simple | Test | Calculation | Chain | Block | If | Case | For | While | Function
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(pattern: str) -> re.Pattern[str]:
-    """The way to `re`'s own cache takes longer than the match."""
-    return re.compile(pattern, re.DOTALL)
-
-
-class Scanner(ABC):
-    def __init__(self, text: str, file: str) -> None:
-        self.text, self.at, self._file = text, 0, file
-        self._line_ends = [found.start() for found in re.finditer("\n", text)]
-
-    @abstractmethod
-    def block(self, *ends: str) -> Block:
-        """The commands up to one of those words, which is left unread."""
-
-    def place(self, at: int | None = None) -> Place:
-        return Place(self._file, bisect.bisect_left(self._line_ends, self.at if at is None else at) + 1)
-
-    def error(self, message: str, at: int | None = None) -> InputError:
-        return self.place(at).error(
-            f"cannot read the script: {message}", "If `bash -n` accepts it, simplify this line."
-        )
-
-    def peek(self, pattern: str) -> re.Match[str] | None:
-        return _compiled(pattern).match(self.text, self.at)
-
-    def take(self, pattern: str) -> re.Match[str] | None:
-        if found := self.peek(pattern):
-            self.at = found.end()
-        return found
-
-    def close(self, closer: str, opened_at: int) -> None:
-        if not self.take(re.escape(closer)):
-            raise self.error(f"what opens here has no `{closer}`", opened_at)
-
-    def word(self, ends: str = WORD_ENDS, quoted: bool = False) -> Word:
-        parts: list[Text | Parameter | Substitution | Arithmetic] = []
-        while self.at < len(self.text) and self.text[self.at] not in ends:
-            start = self.at
-            if self.take(r"\\\n"):
-                continue
-            if found := self.take(r'\\([$`"\\])' if quoted else r"\\(.)"):
-                parts.append(Text(found[1], True))
-            elif self.take(r'"' if quoted else r'\$?"'):
-                parts += self.word('"', quoted=True) or [Text("", True)]
-                self.close('"', start)
-            elif not quoted and (found := self.take(r"\$'((?:\\.|[^'\\])*)'")):
-                parts.append(Text(re.sub(r"\\(.)", lambda it: _C_ESCAPES.get(it[1], it[0]), found[1]), True))
-            elif not quoted and (found := self.take(r"'([^']*)")):
-                parts.append(Text(found[1], True))
-                self.close("'", start)
-            elif part := self._expansion(quoted):
-                parts.append(part)
-            else:
-                plain = self.take(rf"""[^{re.escape(ends)}\\$`'"]+|.""")
-                parts.append(Text(plain[0] if plain else "", quoted))
-        return tuple(parts)
-
-    def arithmetic(self) -> Word:
-        """After its `((`."""
-        start, depth = self.at, 0
-        expression: Word = ()
-        while True:
-            expression += self.word("()", quoted=True)
-            if not depth and self.take(r"\)\)"):
-                return expression
-            bracket = self.take(r"[()]")
-            if not bracket:
-                raise self.error("what opens here has no `))`", start)
-            depth += 1 if bracket[0] == "(" else -1
-            expression += (Text(bracket[0], True),)
-
-    def index(self) -> Word | None:
-        start = self.at
-        if not self.take(r"\["):
-            return None
-        index = self.word("]")
-        self.close("]", start)
-        return index
-
-    def _expansion(self, quoted: bool) -> Parameter | Substitution | Arithmetic | None:
-        start = self.at
-        if self.take(r"\$\(\("):
-            return Arithmetic(self.arithmetic())
-        if self.take(r"\$\("):
-            body = self.block(")")
-            self.close(")", start)
-            return Substitution(self.text[start + 2 : self.at - 1], body, quoted)
-        if found := self.take(r"`((?:\\.|[^`\\])*)"):
-            self.close("`", start)
-            return Substitution(found[1], Block(), quoted)
-        if found := self.take(rf"\$\{{([#!]?)({NAME}|[0-9]+|[@*#?$!-])"):
-            index, operator = self.index(), self.take(r":?[-=+?]|##?|%%?|//?|\^\^?|,,?|:|")
-            # Even between double quotes, a pattern is one.
-            argument = self.word("}", quoted and bool(operator and operator[0][-1:] in tuple("-=+?")))
-            self.close("}", start)
-            return Parameter(found[2], quoted, found[1], index, operator[0] if operator else "", argument)
-        if found := self.take(rf"\$({NAME}|[0-9@*#?$!-])"):
-            return Parameter(found[1], quoted)
-        return None
-
-
 def parse_script(text: str, file: str) -> Block:
+    """Return the script's tree, or raise an InputError that names the line."""
     parser = _Parser(text, file)
     try:
         return parser.block()
@@ -252,42 +170,131 @@ def parse_script(text: str, file: str) -> Block:
         raise parser.error("it is nested too deeply") from None
 
 
-class _Parser(Scanner):
+class _Parser:
+    """Parses by recursive descent: first come the methods for characters and words, then those for commands."""
+
     def __init__(self, text: str, file: str) -> None:
-        super().__init__(text, file)
-        # The last lines of those that begin after this line.
+        self._text, self._at, self._file = text, 0, file
+        self._line_ends = [found.start() for found in re.finditer("\n", text)]
+        # The last lines of the here-documents that begin after this line.
         self._here_documents: list[str] = []
 
+    def _place(self, at: int | None = None) -> Place:
+        return Place(self._file, bisect.bisect_left(self._line_ends, self._at if at is None else at) + 1)
+
+    def error(self, message: str, at: int | None = None) -> InputError:
+        return self._place(at).error(f"cannot read the script: {message}", _SIMPLIFY)
+
+    def _peek(self, pattern: str) -> re.Match[str] | None:
+        return re.compile(pattern, re.DOTALL).match(self._text, self._at)
+
+    def _take(self, pattern: str) -> re.Match[str] | None:
+        if found := self._peek(pattern):
+            self._at = found.end()
+        return found
+
+    def _close(self, closer: str, opened_at: int) -> None:
+        if not self._take(re.escape(closer)):
+            raise self.error(f"what opens here has no `{closer}`", opened_at)
+
+    def _word(self, ends: str = _WORD_ENDS, quoted: bool = False) -> Word:
+        parts: list[Text | Parameter | Substitution | Arithmetic] = []
+        while self._at < len(self._text) and self._text[self._at] not in ends:
+            start = self._at
+            if self._take(r"\\\n"):
+                continue
+            if found := self._take(r'\\([$`"\\])' if quoted else r"\\(.)"):
+                parts.append(Text(found[1], True))
+            elif self._take(r'"' if quoted else r'\$?"'):
+                parts += self._word('"', quoted=True) or [Text("", True)]
+                self._close('"', start)
+            elif not quoted and (found := self._take(r"\$'((?:\\.|[^'\\])*)'")):
+                parts.append(Text(re.sub(r"\\(.)", lambda it: _C_ESCAPES.get(it[1], it[0]), found[1]), True))
+            elif not quoted and (found := self._take(r"'([^']*)")):
+                parts.append(Text(found[1], True))
+                self._close("'", start)
+            elif part := self._expansion(quoted):
+                parts.append(part)
+            else:
+                plain = self._take(rf"""[^{re.escape(ends)}\\$`'"]+|.""")
+                parts.append(Text(plain[0] if plain else "", quoted))
+        return tuple(parts)
+
+    def _arithmetic(self) -> Word:
+        """Read an expression whose `((` has been read."""
+        start, depth = self._at, 0
+        expression: Word = ()
+        while True:
+            expression += self._word("()", quoted=True)
+            if not depth and self._take(r"\)\)"):
+                return expression
+            bracket = self._take(r"[()]")
+            if not bracket:
+                raise self.error("what opens here has no `))`", start)
+            depth += 1 if bracket[0] == "(" else -1
+            expression += (Text(bracket[0], True),)
+
+    def _index(self) -> Word | None:
+        start = self._at
+        if not self._take(r"\["):
+            return None
+        index = self._word("]")
+        self._close("]", start)
+        return index
+
+    def _expansion(self, quoted: bool) -> Parameter | Substitution | Arithmetic | None:
+        start = self._at
+        if self._take(r"\$\(\("):
+            return Arithmetic(self._arithmetic())
+        if self._take(r"\$\("):
+            body = self.block(")")
+            self._close(")", start)
+            return Substitution(self._text[start + 2 : self._at - 1], body, quoted)
+        if found := self._take(r"`((?:\\.|[^`\\])*)"):
+            self._close("`", start)
+            return Substitution(found[1], Block(), quoted)
+        if found := self._take(rf"\$\{{([#!]?)({_NAME}|[0-9]+|[@*#?$!-])"):
+            index, operator = self._index(), self._take(r":?[-=+?]|##?|%%?|//?|\^\^?|,,?|:|")
+            # Even between double quotes, a pattern is one.
+            argument = self._word("}", quoted and bool(operator and operator[0][-1:] in tuple("-=+?")))
+            self._close("}", start)
+            return Parameter(found[2], quoted, found[1], index, operator[0] if operator else "", argument)
+        if found := self._take(rf"\$({_NAME}|[0-9@*#?$!-])"):
+            return Parameter(found[1], quoted)
+        return None
+
     def block(self, *ends: str) -> Block:
+        """Read commands up to one of these words, which is left unread."""
         commands: list[Command] = []
         while True:
             self._skip(lines=True)
-            if self.at >= len(self.text) or any(map(self._sees, ends)):
+            if self._at >= len(self._text) or any(map(self._sees, ends)):
                 return Block(commands)
             commands.append(self._chain(r"&&|\|\|", self._pipeline))
             self._skip()
-            self.take(r";(?![;&])|&")
+            self._take(r";(?![;&])|&")
 
     def _skip(self, lines: bool = False) -> None:
-        while self.take(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?") and lines and self.take(r"\n"):
+        while self._take(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?") and lines and self._take(r"\n"):
             while self._here_documents:
-                self.take(rf"(?m).*?(?:^\t*{re.escape(self._here_documents.pop(0))}$\n?|\Z)")
+                self._take(rf"(?m).*?(?:^\t*{re.escape(self._here_documents.pop(0))}$\n?|\Z)")
 
     def _sees(self, word: str) -> bool:
-        return bool(self.peek({")": r"\)", _END_OF_BRANCH: r";;|;&"}.get(word) or re.escape(word) + _WHOLE_WORD))
+        return bool(self._peek({")": r"\)", _END_OF_BRANCH: r";;|;&"}.get(word) or re.escape(word) + _WHOLE_WORD))
 
     def _keyword(self, word: str) -> bool:
-        self.at += len(word) * (seen := self._sees(word))
+        if seen := self._sees(word):
+            self._at += len(word)
         return seen
 
     def _until(self, end: str, opened_at: int) -> Block:
         block = self.block(end)
-        self.close(end, opened_at)
+        self._close(end, opened_at)
         return block
 
     def _chain(self, operators: str, operand: Callable[[], Command]) -> Command:
         command = operand()
-        while operator := self.take(rf"(?:[ \t]|\\\n)*({operators})"):
+        while operator := self._take(rf"(?:[ \t]|\\\n)*({operators})"):
             self._skip(lines=True)
             command = Chain(command, operator[1].rstrip("&") or "&&", operand())
         return command
@@ -307,7 +314,7 @@ class _Parser(Scanner):
         return command
 
     def _compound(self) -> Command | None:
-        start, place = self.at, self.place()
+        start, place = self._at, self._place()
         if self._keyword("if"):
             return self._if(start)
         if self._keyword("case"):
@@ -319,19 +326,19 @@ class _Parser(Scanner):
             return While(place, Chain(None, "!", condition) if until else condition, self._until("done", start))
         if self._keyword("[["):
             return Test(place, self._test_words(start))
-        if self.take(r"\(\("):
-            return Calculation(place, self.arithmetic())
-        if self.take(r"\("):
+        if self._take(r"\(\("):
+            return Calculation(place, self._arithmetic())
+        if self._take(r"\("):
             return Block(self._until(")", start).commands, subshell=True)
         if self._keyword("{"):
             return self._until("}", start)
-        if found := self.take(r"function[ \t]+([\w:.-]+)(?:[ \t]*\([ \t]*\))?|([\w:.-]+)[ \t]*\([ \t]*\)"):
+        if found := self._take(r"function[ \t]+([\w:.-]+)(?:[ \t]*\([ \t]*\))?|([\w:.-]+)[ \t]*\([ \t]*\)"):
             self._skip(lines=True)
             return Function(found[1] or found[2], self._command())
         return None
 
     def _if(self, start: int) -> If:
-        place, condition, then = self.place(), self._until("then", start), self.block("elif", "else", "fi")
+        place, condition, then = self._place(), self._until("then", start), self.block("elif", "else", "fi")
         if self._keyword("elif"):
             return If(place, condition, then, Block([self._if(start)]))
         self._keyword("else")
@@ -339,33 +346,33 @@ class _Parser(Scanner):
 
     def _case(self, start: int) -> Case:
         self._skip()
-        case = Case(self.place(), self.word(), [])
+        case = Case(self._place(), self._word(), [])
         self._skip(lines=True)
-        self.close("in", start)
+        self._close("in", start)
         self._skip(lines=True)
         while not self._keyword("esac"):
             patterns: list[Word] = []
-            while not patterns or self.take(r"\|"):
-                self.take(r"\(?(?:[ \t]|\\\n)*")
-                patterns.append(self.word())
+            while not patterns or self._take(r"\|"):
+                self._take(r"\(?(?:[ \t]|\\\n)*")
+                patterns.append(self._word())
                 self._skip()
-            self.close(")", start)
+            self._close(")", start)
             case.branches.append((patterns, self.block(_END_OF_BRANCH, "esac")))
-            self.take(r";;&?|;&")
+            self._take(r";;&?|;&")
             self._skip(lines=True)
         return case
 
     def _for(self, start: int) -> For:
-        place = self.place()
+        place = self._place()
         items: list[Word] | None = None
-        name = self.take(rf"[ \t]*(\(\()?[ \t]*({NAME}|)")
+        name = self._take(rf"[ \t]*(\(\()?[ \t]*({_NAME}|)")
         assert name
         if name[1]:
-            self.arithmetic()
+            self._arithmetic()
         else:
             self._skip(lines=True)
             items = self._words() if self._keyword("in") else [(Parameter("@", True),)]
-        self.take(r"[ \t]*;")
+        self._take(r"[ \t]*;")
         self._until("do", start)
         return For(place, name[2], items, self._until("done", start))
 
@@ -375,24 +382,24 @@ class _Parser(Scanner):
             self._skip(lines=True)
             if self._keyword("]]"):
                 return words
-            if self.at >= len(self.text):
+            if self._at >= len(self._text):
                 raise self.error("what opens here has no `]]`", start)
             if words and words[-1] == (Text("=~", False),):
-                words.append(self.word(" \t\n"))
+                words.append(self._word(" \t\n"))
             else:
-                operator = self.take(r"&&|\|\||[()<>;&|]")
-                words.append((Text(operator[0], False),) if operator else self.word())
+                operator = self._take(r"&&|\|\||[()<>;&|]")
+                words.append((Text(operator[0], False),) if operator else self._word())
 
     def _words(self, lines: bool = False) -> list[Word]:
         words: list[Word] = []
         while True:
             self._skip(lines)
-            if not (word := self.word()):
+            if not (word := self._word()):
                 return words
             words.append(word)
 
     def _simple(self) -> Simple:
-        start, command = self.at, Simple(self.place(), [], [])
+        start, command = self._at, Simple(self._place(), [], [])
         while True:
             if self._redirection():
                 continue
@@ -401,37 +408,36 @@ class _Parser(Scanner):
                 (command.words if declares else command.assignments).append(assignment)
             elif word := self._argument():
                 command.words.append(word)
-            elif self.at == start:
-                raise self.error(
-                    f"`{self.text[start : start + 1]}` is out of place" if self.peek(".") else "it ends early"
-                )
+            elif self._at == start:
+                found = self._peek(".")
+                raise self.error(f"`{found[0]}` is out of place" if found else "it ends early")
             else:
                 return command
 
     def _argument(self) -> Word:
-        start = self.at
-        if self.take(r"[<>]\("):
+        start = self._at
+        if self._take(r"[<>]\("):
             body = self._until(")", start)
-            return (Substitution(self.text[start + 2 : self.at - 1], body, True),)
-        return self.word()
+            return (Substitution(self._text[start + 2 : self._at - 1], body, True),)
+        return self._word()
 
     def _assignment(self) -> Assignment | None:
-        start = self.at
-        name = self.take(rf"{NAME}(?=(?:\[[^\]\n]*\])?\+?=)")
+        start = self._at
+        name = self._take(rf"{_NAME}(?=(?:\[[^\]\n]*\])?\+?=)")
         if not name:
             return None
-        index, append = self.index(), bool(self.take(r"\+"))
-        self.close("=", start)
-        if not self.take(r"\("):
-            return Assignment(name[0], index, append, self.word())
+        index, append = self._index(), bool(self._take(r"\+"))
+        self._close("=", start)
+        if not self._take(r"\("):
+            return Assignment(name[0], index, append, self._word())
         items = self._words(lines=True)
-        self.close(")", start)
+        self._close(")", start)
         return Assignment(name[0], index, append, items)
 
     def _redirection(self) -> bool:
-        """Where output goes is of no account: the run folder gets it."""
+        """Skip a redirection, if one comes next. Where output goes is of no account: the run folder gets it."""
         self._skip()
-        operator = self.take(_REDIRECTION)
+        operator = self._take(_REDIRECTION)
         if operator:
             self._skip()
             target = self._argument()

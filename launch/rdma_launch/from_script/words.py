@@ -1,8 +1,7 @@
 """What a script's words expand to, as far as reading can tell: variables, arithmetic, tests and `$(...)`."""
 
-from __future__ import annotations
-
 import ast
+import contextlib
 import fnmatch
 import glob
 import operator
@@ -12,25 +11,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rdma_launch.from_script import parser
 from rdma_launch.from_script.gaps import COMPUTED, UNSET, Findings, as_bash_sees, gap, known
-from rdma_launch.from_script.parser import (
-    Arithmetic,
-    Assignment,
-    Chain,
-    Command,
-    Parameter,
-    Simple,
-    Substitution,
-    Text,
-    Word,
-)
+from rdma_launch.from_script.parser import Arithmetic, Chain, Parameter, Simple, Substitution, Text, Word
 from rdma_launch.util.values import Place
 
 _LONGEST_VALUE = 1 << 17
 _MOST_CHARACTERS = 4 << 20
 _LONGEST_TO_MATCH = 1000
-
-_LARGEST = 1 << 63
+_LARGEST_NUMBER = 1 << 63
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+_SIMPLE_REGEX = re.compile(r"[\w^$|() .\\\[\]+*?-]{1,60}")
 
 _OF_NUMBERS: dict[str, Callable[[int, int], bool]] = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
@@ -43,7 +34,7 @@ _OF_FILES: dict[str, Callable[[Path], bool]] = {
 
 
 class TooLarge(Exception):
-    pass
+    """Raised when expanding a script would take more than its budget."""
 
 
 class _Piece(NamedTuple):
@@ -54,20 +45,22 @@ class _Piece(NamedTuple):
 
 
 class Words:
+    """Holds a script's variables, and expands its words. `outer` gives a variable that the script has not set."""
+
     def __init__(self, outer: Callable[[str], str | None], substitute: Callable[[Substitution], str]) -> None:
-        """`outer` gives a variable that the script has not set."""
         self._outer, self._substitute = outer, substitute
         # Every variable is an array, and one that was unset is empty. `@` has the arguments.
         self.variables: dict[str, list[str]] = {}
         self._spent = 0
 
     def spend(self, characters: int) -> None:
-        """One budget for the whole script, since loops multiply any limit on a part."""
+        """Count work against one budget for the whole script, since loops multiply any limit on a part."""
         self._spent += characters
         if self._spent > _MOST_CHARACTERS:
             raise TooLarge
 
     def values(self, name: str) -> list[str]:
+        """Return a variable's items, of which there are none if it is not set."""
         if name.isdigit() and int(name[:9]):
             return self.values("@")[int(name[:9]) - 1 : int(name[:9])]
         if name in ("*", "#"):
@@ -78,6 +71,7 @@ class Words:
         return [] if outer is None else [outer]
 
     def fields(self, words: Sequence[Word]) -> list[str]:
+        """Expand words into arguments, splitting what is not quoted."""
         fields: list[str] = []
         for word in words:
             begun = False
@@ -93,13 +87,16 @@ class Words:
         return fields
 
     def text(self, word: Word) -> str:
-        return "".join(" " * piece.apart + piece.text for piece in self._pieces(word))
+        """Expand a word without splitting it, as in an assignment."""
+        return "".join(f" {piece.text}" if piece.apart else piece.text for piece in self._pieces(word))
 
     def pattern(self, word: Word, escape: Callable[[str], str] = glob.escape) -> str:
+        """Expand a word into a pattern, in which what was quoted matches only itself."""
         return as_bash_sees("".join(escape(it.text) if it.quoted else it.text for it in self._pieces(word)))
 
     def number(self, word: Word) -> int | None:
-        return calculate(self.text(word), lambda name: "".join(self.values(name)[:1]))
+        """Return the value of an arithmetic expression, or None where it cannot be told."""
+        return _calculate(self.text(word), lambda name: "".join(self.values(name)[:1]))
 
     def _pieces(self, word: Word) -> Iterator[_Piece]:
         size = 0
@@ -138,7 +135,7 @@ class Words:
                 return
             values = [""] if it.operator[-1] == "+" else values
         elif it.operator == ":" and spread:
-            items = [*self.values("0")[:1] * (it.name == spread), *values]
+            items = [*self.values("0")[:1], *values] if it.name == spread else values
             values = [gap(COMPUTED, "a slice")] if (part := self._slice(it)) is None else items[part]
         elif it.operator:
             values = [self._edited(value, it) for value in values]
@@ -237,8 +234,8 @@ _OPERATORS: dict[type[ast.AST], Callable[..., int]] = {
 }
 
 
-def calculate(expression: str, variable: Callable[[str], str]) -> int | None:
-    """None for what it cannot be sure of."""
+def _calculate(expression: str, variable: Callable[[str], str]) -> int | None:
+    """Evaluate bash's arithmetic with Python's parser. Return None where the result would not be sure."""
 
     def value(node: ast.expr) -> int:
         match node:
@@ -258,7 +255,7 @@ def calculate(expression: str, variable: Callable[[str], str]) -> int | None:
                 result = value(then if value(test) else otherwise)
             case _:
                 raise ValueError
-        if abs(result) >= _LARGEST:
+        if abs(result) >= _LARGEST_NUMBER:
             raise ValueError
         return int(result)
 
@@ -274,11 +271,12 @@ def calculate(expression: str, variable: Callable[[str], str]) -> int | None:
 
 
 def negated(truth: bool | None) -> bool | None:
+    """Return the opposite, where None stands for unknown."""
     return None if truth is None else not truth
 
 
 def holds(words: Sequence[str], folder: Path, patterns: bool = False) -> bool | None:
-    """With `patterns`, as in `[[`, the right side of `==` is one."""
+    """Return whether a `test` is true, or None. With `patterns`, as in `[[`, the right side of `==` is one."""
     words = list(map(as_bash_sees, words))
     for joints, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
         depth = 0
@@ -300,28 +298,23 @@ def holds(words: Sequence[str], folder: Path, patterns: bool = False) -> bool | 
             return bool(path) and _OF_FILES[test](folder / path)
         case [left, "=" | "==" | "!=" as sign, right]:
             return (fnmatch.fnmatchcase(left, right) if patterns else left == right) != (sign == "!=")
-        case [left, "=~", right] if re.fullmatch(r"[\w^$|() .\\\[\]+*?-]{1,60}", right) and not re.search(
-            r"\)[+*]", right
-        ):
-            return _search(right, left)
-        case [left, sign, right] if sign in _OF_NUMBERS and all(
-            re.fullmatch(r"-?[0-9]{1,18}", it) for it in (left, right)
-        ):
+        case [left, "=~", right] if _SIMPLE_REGEX.fullmatch(right) and not re.search(r"\)[+*]", right):
+            with contextlib.suppress(re.error):
+                return bool(re.search(right, left))
+        case [left, sign, right] if sign in _OF_NUMBERS and _INTEGER.fullmatch(left) and _INTEGER.fullmatch(right):
             return _OF_NUMBERS[sign](int(left), int(right))
     return None
 
 
-def _search(expression: str, text: str) -> bool | None:
-    try:
-        return bool(re.search(expression, text))
-    except re.error:
-        return None
-
-
 def substituted(it: Substitution, words: Words, folder: Path, findings: Findings, place: Place) -> str:
-    def fields(command: Command | None) -> list[str]:
+    """Return what a `$(...)` would print, for the few commands where that can be told, and else a gap."""
+
+    def fields(command: parser.Command | None) -> list[str]:
+        """Expand words into arguments, splitting what is not quoted."""
         plain = command.words if isinstance(command, Simple) else []
-        return [text for text in words.fields([w for w in plain if not isinstance(w, Assignment)]) if text != "--"]
+        return [
+            text for text in words.fields([w for w in plain if not isinstance(w, parser.Assignment)]) if text != "--"
+        ]
 
     name = re.match(r"\s*([\w./-]{0,40})", it.source)
     shown = f"`$({name[1] if name else ''} …)`"

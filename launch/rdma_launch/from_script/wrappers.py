@@ -1,7 +1,5 @@
 """Takes a command out of what starts it: srun, a container, `ray job submit`, torchrun and the like."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass, field
@@ -10,6 +8,8 @@ from rdma_launch.from_script.gaps import known
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 OVERRIDE = re.compile(r"(\+\+?|~)?[A-Za-z_][\w./@-]*=|~[A-Za-z_][\w.-]*$")
+_OF_VERL = re.compile(r"verl[./]trainer[./](main_ppo|sft_trainer)|^\+*actor_rollout_ref\.")
+_NO_PYTHON = ("--no-python", "--no_python")
 # Each wrapper's own words, and those of its options that take no value.
 _WRAPPERS = {
     r"exec|time|nohup|command|setsid|stdbuf": r".*",
@@ -27,6 +27,8 @@ _WRAPPERS = {
 
 @dataclass
 class Unwrapped:
+    """Holds a command without its wrappers, and what they were told."""
+
     words: list[str]
     # For each wrapper, by its first word: its options, in order. A flag's value is empty.
     options: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
@@ -34,6 +36,7 @@ class Unwrapped:
     image: str | None = None
 
     def given(self, wrapper: str, *names: str) -> list[str]:
+        """Return the values that a wrapper was given for any of these options."""
         return [value for name, value in self.options.get(wrapper, []) if name in names]
 
     @property
@@ -42,20 +45,20 @@ class Unwrapped:
 
     @property
     def title(self) -> str:
-        """What names the program. Its arguments may be secret."""
+        """Return the words that name the program, without its arguments, which may be secret."""
         count = 3 if self.words[1:2] == ["-m"] else 2 if self.is_python or self.words[:1] == ["ray"] else 1
         return " ".join(self.words[:count])
 
     @property
     def trains(self) -> int:
-        """How sure it is that this is the training: 0 for not at all."""
-        is_verl = any(
-            re.search(r"verl[./]trainer[./](main_ppo|sft_trainer)|^\+*actor_rollout_ref\.", it) for it in self.words
-        )
-        return 2 * is_verl + ("torchrun" in self.options or "ray" in self.options)
+        """Return how sure it is that this is the training: 0 for not at all."""
+        is_verl = any(map(_OF_VERL.search, self.words))
+        is_distributed = "torchrun" in self.options or "ray" in self.options
+        return (2 if is_verl else 0) + int(is_distributed)
 
 
 def unwrap(command: list[str]) -> Unwrapped:
+    """Take wrappers off the front of a command until none is left."""
     it = Unwrapped(list(command))
     while wrapper := _take_wrapper(it):
         if wrapper == "apptainer" and it.words:
@@ -63,8 +66,8 @@ def unwrap(command: list[str]) -> Unwrapped:
         while wrapper in ("env", "ray") and it.words and _ASSIGNMENT.match(it.words[0]):
             name, _, it.env[name] = it.words.pop(0).partition("=")
         if wrapper == "torchrun":
-            it.words[:0] = [] if it.words[:1] in (["--no-python"], ["--no_python"]) else ["python"]
-            it.words = [word for word in it.words if word not in ("--no-python", "--no_python")]
+            python = [] if it.words and it.words[0] in _NO_PYTHON else ["python"]
+            it.words = [word for word in python + it.words if word not in _NO_PYTHON]
             break
     if it.words[1:] and not known(it.words[0]) and re.fullmatch(r"-[mu]|.*\.py", it.words[1]):
         it.words[0] = "python"  # As in `$(which python) -m ...`.
@@ -86,7 +89,7 @@ def _take_wrapper(it: Unwrapped) -> str | None:
 
 def _take_options(words: list[str], flags: str) -> list[tuple[str, str]]:
     options = []
-    while words and words[0].startswith("-") and words[0] not in ("-m", "--module", "--no-python", "--no_python"):
+    while words and words[0].startswith("-") and words[0] not in ("-m", "--module", *_NO_PYTHON):
         word = words.pop(0)
         if word == "--":
             break
