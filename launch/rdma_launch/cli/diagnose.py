@@ -16,7 +16,6 @@ from rdma_launch.cli.output import print_result, warn
 from rdma_launch.errors import InputError
 
 if TYPE_CHECKING:
-    from rdma_launch.diagnose.finding import Finding
     from rdma_launch.diagnose.reading import Log
     from rdma_launch.run.folder import RunFolder
 
@@ -33,7 +32,7 @@ def diagnose(sources: Sequence[str], attempt: int | None, as_json: bool) -> None
     Give a run (job id, name or folder), or one job's logs: files, plain or gzip, a folder of them, or - for standard
     input. With none, it reads what is piped in, or else takes the newest run.
     """
-    from rdma_launch.diagnose import ranking
+    from rdma_launch.diagnose import output, ranking
     from rdma_launch.diagnose.runs import diagnose_run
     from rdma_launch.run.record import ENDED
     from rdma_launch.run.secrets import redactor_for
@@ -51,16 +50,16 @@ def diagnose(sources: Sequence[str], attempt: int | None, as_json: bool) -> None
         raise InputError.of("--attempt is for a run, not for a log", "Leave it out.")
     else:
         redactor = redactor_for(*_runs_around(sources))
-        findings = [finding.redacted(redactor) for finding in ranking.diagnose(_logs(sources, warnings))]
+        findings = [output.redacted(finding, redactor) for finding in ranking.diagnose(_logs(sources, warnings))]
     for warning in warnings:
         warn(warning)
-    text = "\n\n".join(map(_styled, findings)) or "No fault was found."
-    print_result({"findings": [finding.to_json() for finding in findings]}, text, as_json)
+    text = "\n\n".join(_styled(output.to_lines(it), it.is_error) for it in findings) or "No fault was found."
+    print_result({"findings": list(map(output.to_json, findings))}, text, as_json)
 
 
-def _styled(finding: Finding) -> str:
-    heading, *rest = finding.lines()
-    return "\n".join([click.style(heading, fg="red" if finding.fatal else "yellow", bold=True), *rest])
+def _styled(lines: Sequence[str], is_error: bool) -> str:
+    heading, *rest = lines
+    return "\n".join([click.style(heading, fg="red" if is_error else "yellow", bold=True), *rest])
 
 
 def _run_meant(sources: Sequence[str]) -> RunFolder | None:

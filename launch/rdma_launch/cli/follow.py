@@ -11,7 +11,8 @@ from typing import BinaryIO, NoReturn
 
 import click
 
-from rdma_launch.diagnose.rules import RULE_OF
+from rdma_launch.causes import CAUSES
+from rdma_launch.diagnose.output import to_lines
 from rdma_launch.diagnose.runs import diagnose_run
 from rdma_launch.errors import InputError
 from rdma_launch.run.cancel import cancel_sweep, request_cancel
@@ -161,8 +162,9 @@ def _await_exit(supervisor: Submission) -> None:
 def _explain_failure(folder: RunFolder, status: Status, output_was_shown: bool) -> None:
     """Say why the run failed. The job's log has just shown the diagnosis, unless the supervisor was lost."""
     for finding in diagnose_run(folder, status=status) if status["stale"] else []:
-        click.echo("diagnosis: " + "\n".join(finding.lines()), err=True)
-    cause_is_shown = any(it["cause"] in RULE_OF and it["fatal"] for it in status["diagnosis"][:1])
+        click.echo("diagnosis: " + "\n".join(to_lines(finding)), err=True)
+    in_logs = {cause.id for cause in CAUSES.values() if cause.clues}
+    cause_is_shown = any(it["cause"] in in_logs and it["fatal"] for it in status["diagnosis"][:1])
     for node, path in ({} if output_was_shown or cause_is_shown else log_files(folder, "output")).items():
         lines = tail(path, 1 << 16).decode(errors="replace").splitlines()[-_LAST_LINES:]
         if lines:

@@ -6,9 +6,7 @@ from typing import Any
 
 from rdma_launch.cli.views.terminal import Part, finding_lines, line, table
 from rdma_launch.errors import name_some
-from rdma_launch.fabric_test.problems import HIGH_LATENCY, SLOW
-from rdma_launch.fabric_test.result import TCP, Link, Result
-from rdma_launch.findings import Finding
+from rdma_launch.fabric_test.result import HIGH_LATENCY, SLOW, TCP, Link, Result
 
 _MOST_IN_FIGURES, _MOST_IN_MARKS = 10, 64
 _UNTESTED = ("·", "dim")
@@ -32,7 +30,7 @@ def fabric_test_lines(result: Result, changes: Mapping[str, Any] | None) -> Iter
         yield ""
         yield from _changes(changes, result.mode)
     for it in result.findings:
-        yield from finding_lines(Finding(it.message, it.fix, severity=it.severity, id=it.id))
+        yield from finding_lines(it)
     yield ""
     if result.exclude:
         yield f"--exclude={','.join(result.exclude)}", "bold"

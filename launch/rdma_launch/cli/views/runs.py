@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rdma_launch.cli.views.terminal import COLOURS, Part, View, line, local_time, table
-from rdma_launch.diagnose.finding import Finding
+from rdma_launch.diagnose.output import from_json, to_lines
 from rdma_launch.run.record import ENDED, AttemptRecord, Status
 from rdma_launch.run.sweep import Sweep, summary
 from rdma_launch.slurm.formats import format_time
@@ -84,7 +84,7 @@ def _run_lines(run: Status) -> Iterator[Part]:
     yield from (line(f"{name + ':':12}", value) for name, value in fields.items() if value is not None)
     for finding in run["diagnosis"]:
         if finding["evidence"] != [run["reason"]] and finding["fatal"]:
-            heading, *rest = Finding(**finding).lines()
+            heading, *rest = to_lines(from_json(finding))
             yield from (f"{'Diagnosis:':12}{heading}", *rest)
     for earlier in run["attempts"][:-1]:
         ending = earlier.get("reason") or "completed"
