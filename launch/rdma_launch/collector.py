@@ -110,7 +110,7 @@ def write_part(folder: Path, part: str, collect: Callable[[], Iterable[Sample]])
 
 
 def render(samples: Iterable[Sample]) -> str:
-    """Return the samples in Prometheus' text format. Of those with the same name and labels, the last counts."""
+    """Return Prometheus' text format. One bad line would lose the whole file, so of equal series the last counts."""
     families: dict[str, dict[str, Sample]] = {}
     for sample in samples:
         labels = ",".join(f'{key}="{_escaped(str(it))}"' for key, it in sample.labels.items() if it is not None)
@@ -223,7 +223,7 @@ class Jobs:
 
 
 def read_jobs() -> Jobs:
-    """Find the jobs and their processes below each slurmstepd."""
+    """Find the jobs and their processes below each slurmstepd: a thousand nodes must not ask the controller."""
     processes = [it for pid in os.listdir("/proc") if pid.isdigit() and (it := read_process(int(pid)))]
     children: dict[int, list[int]] = {}
     for process in processes:
@@ -242,7 +242,7 @@ def read_jobs() -> Jobs:
 
 
 class JobSeries:
-    """Listens on a socket for the figures that jobs' supervisors send."""
+    """Takes the jobs' figures from a socket, so that no user writes a file. The kernel says who is connected."""
 
     def __init__(self, path: str, read_jobs: Callable[[], Jobs]) -> None:
         self._read_jobs = read_jobs

@@ -614,8 +614,13 @@ class PythonChecked(Message):
 
 
 @dataclass(frozen=True)
+class CheckCards(Message):
+    """Asks which cards the job's libmlx5 takes for its own."""
+
+
+@dataclass(frozen=True)
 class Claimed(Message):
-    """Says of each card whether the job's libmlx5 takes it for its own."""
+    """Answers `CheckCards`, for each card."""
 
     devices: dict[str, bool]
 
@@ -731,10 +736,10 @@ def answers_in(output: bytes) -> Iterator[Message]:
 
 
 def ask_helper(
-    command: list[str], order: Message | None, kind: type[AnyMessage], **options: Any
+    command: list[str], order: Message, kind: type[AnyMessage], **options: Any
 ) -> tuple[AnyMessage | None, str]:
     """Run a helper to its end, with `subprocess.run`'s options. Return its answer, and its last line of errors."""
-    done = subprocess.run(command, input=encode(order) if order else b"", capture_output=True, **options)
+    done = subprocess.run(command, input=encode(order), capture_output=True, **options)
     found = next((it for it in answers_in(done.stdout) if isinstance(it, kind)), None)
     return found, done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
 

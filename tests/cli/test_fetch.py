@@ -140,6 +140,7 @@ def test_a_recipes_script_never_replaces_data_of_the_users_own(launcher):
         ("retries: 1\nverl: {PATH: Q/Q-7B}", 1, 253, None),
         ("retries: 1\nverl: {PATH: Q/Q-7B}", 1, 251, "warning: 3 checkpoint(s) of about 84.0 GB"),
         ("retries: 1\nverl: {PATH: Q/Q-7B}", 4, 253, "warning: 12 checkpoint(s)"),
+        ("retries: 1\nrunner: torchrun\nverl: {model.path: Q/Q-7B}", 1, 100, "fewer with `trainer.max_ckpt_to_keep`"),
         (
             "retries: 1\nverl: {PATH: Q/Q-7B, critic.model.path: Q/Q-0.5B}",
             1,

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from rdma_launch.fabric.assess import assess
 from rdma_launch.fabric.facts import Gid, Gpu, Interface, NodeFacts, PciPlace, Port
 from rdma_launch.fabric.node import read_node
-from rdma_launch.nccl.log import logging_findings, logging_settings, shows_network
-from rdma_launch.nccl.variables import OUTER_NAMES_VARIABLE, read_wishes
+from rdma_launch.nccl import OUTER_NAMES_VARIABLE, logging_findings, logging_settings, read_wishes, shows_network
 from rdma_launch.site_file import Site
 from support.launcher import python
 from support.sysfs import CX6, roce_gids

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rdma_launch.errors import InputError
 from rdma_launch.from_script.convert import convert
-from rdma_launch.from_script.gaps import Findings
+from rdma_launch.from_script.gaps import ScriptFacts
 from rdma_launch.from_script.reader import Reader
 from rdma_launch.job.load import load_job
 from rdma_launch.verl.job_rules import job_problems
@@ -64,7 +64,7 @@ def test_a_script_is_read_as_bash_runs_it(script, tmp_path):
     (tmp_path / "show").chmod(0o755)
     environ = {"GIVEN": "yes", "HOME": "/home/a b", "PATH": f"{tmp_path}:{os.defpath}"}
     printed = subprocess.check_output(["bash", "-c", script, "-", "one", "two 2"], env=environ, text=True)
-    findings = Findings()
+    findings = ScriptFacts()
     Reader(findings, environ, {}).read(script, "run.sh", ["one", "two 2"])
     shown = [program.words[1:] for program in findings.programs if program.words[0] == "show"]
     assert shown == [line.split("\0")[:-1] for line in printed.split("\1\0")[:-1]]

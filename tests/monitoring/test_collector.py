@@ -14,8 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from rdma_launch import collector
 from rdma_launch.collector import Jobs, JobSeries, Sample, parse_message, read_jobs, render, write_part
-from rdma_launch.run.metrics import FIGURES, NCCL_TIME, TEXTS, parse_step
+from rdma_launch.run.metrics import FIGURES, TEXTS
 from rdma_launch.supervisor.monitoring import figures_of
+from rdma_launch.verl.metrics import NCCL_TIME, parse_step
 from support.launcher import wait_for
 from support.needs import needs, needs_namespace
 from support.places import ROOT, shared

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from rdma_launch.run.metrics import NCCL_TIME, parse_step
+from rdma_launch.verl.metrics import NCCL_TIME, parse_step
 from rdma_launch.verl_plugin.nccl_time import Stopwatch
 
 # Two ranks on one GPU, with VERL's kind of process group. torch's profiler gives the kernels' own time.

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.diagnose.ranking import rdma_cause_of
-from rdma_launch.nccl.log import RankLog, shows_network
+from rdma_launch.nccl import RankLog, shows_network
 from support.nccl import RETRIES_USED_UP, rank_log
 from support.places import shared
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.fabric.choices import number, selects_port
-from rdma_launch.nccl.variables import NAMES, variable_problems, with_config_files
+from rdma_launch.nccl import NAMES, variable_problems, with_config_files
 from support.places import shared
 
 

@@ -79,7 +79,7 @@ def test_a_libibverbs_that_cannot_be_used_is_named(library):
 def test_what_a_stand_in_cuda_driver_says(tmp_path, code, count, causes):
     source = f"int cuInit(int f) {{ return {code}; }} int cuDeviceGetCount(int *n) {{ *n = {count}; return 0; }}"
     compile_c(source, "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1")
-    answer = ask("cuda", CheckGpus(8), {"LD_LIBRARY_PATH": str(tmp_path)})
+    answer = ask("libraries", CheckGpus(8), {"LD_LIBRARY_PATH": str(tmp_path)})
     assert [problem.id for problem in answer.findings] == causes
 
 

@@ -10,9 +10,9 @@ import pytest
 from benchmarks.made_up import at, logged_steps, made_up_run, write_steps
 from rdma_launch.errors import InputError
 from rdma_launch.run.folder import FABRIC_REPORT, OUTPUT_LOG, PROOF_REPORT, TRAFFIC_LOG, VERL_METRICS
-from rdma_launch.run.metrics import NCCL_TIME
 from rdma_launch.run.record import new_record
 from rdma_launch.util.files import append_file, write_json
+from rdma_launch.verl.metrics import NCCL_TIME
 from support.launcher import python, wait_for
 
 FAILS_ONCE = """

@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdma_launch.run.folder import VERL_METRICS, RunFolder
-from rdma_launch.run.metrics import describe, last_step, parse_step, read_validations, rewind
+from rdma_launch.run.metrics import last_step, read_validations, rewind
 from rdma_launch.run.record import new_record, now
 from rdma_launch.supervisor.recorder import RunRecorder
 from rdma_launch.util.files import append_file, write_json
+from rdma_launch.verl.metrics import describe, parse_step
 
 ACCURACY = "val-core/gsm8k/acc/mean@1"
 

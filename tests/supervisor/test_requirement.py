@@ -10,7 +10,7 @@ import pytest
 
 from rdma_launch.agent.evidence import the_programs
 from rdma_launch.fabric.queue_pairs import QueuePair, mark_thread_as_the_kits
-from rdma_launch.nccl.log import RankLog
+from rdma_launch.nccl import RankLog
 from rdma_launch.protocol import Event, Looked, Metrics
 from rdma_launch.supervisor.proof import Proof, Requirement
 from rdma_launch.supervisor.transport import Transport

@@ -16,10 +16,10 @@ from rdma_launch.fabric.facts import INFINIBAND, NodeFacts, Port
 from rdma_launch.fabric_test.result import FILE_NAME
 from rdma_launch.plan import Plan
 from rdma_launch.run.folder import FABRIC_REPORT, PROOF_REPORT, TRAFFIC_LOG, RunFolder
-from rdma_launch.run.metrics import NCCL_TIME, parse_step
 from rdma_launch.run.record import new_record
 from rdma_launch.site_file import Site
 from rdma_launch.util.files import write_json
+from rdma_launch.verl.metrics import NCCL_TIME, parse_step
 
 _START = datetime(2026, 1, 5, 9, tzinfo=timezone.utc)
 _STAGES = {"gen": 20, "old_log_prob": 4, "ref": 3, "adv": 0.2, "update_actor": 11, "update_weights": 2}

@@ -14,7 +14,7 @@ from typing import Any
 from rdma_launch.fabric.adapters import parse_rate, read_label
 from rdma_launch.fabric.counters import port_folder, read_counters, read_interface_traffic, read_traffic
 from rdma_launch.fabric.queue_pairs import QueuePair, is_the_kits, read_queue_pairs
-from rdma_launch.nccl.log import RankLog, shows_network
+from rdma_launch.nccl import RankLog, shows_network
 from rdma_launch.protocol import Link, Looked, PortReport, QueuePairs, Rank, RankSummary, RdmaError, Traffic
 from rdma_launch.run.folder import OUTPUT_LOG
 from rdma_launch.util.files import LineFollower, entries, read, read_count, tail

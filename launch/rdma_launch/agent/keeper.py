@@ -12,19 +12,13 @@ from typing import Any
 
 from rdma_launch.agent.scratch import CompilerCache, Scratch, remove_abandoned_caches, remove_noted
 from rdma_launch.errors import LaunchError
-from rdma_launch.util.processes import (
-    STOP_SIGNALS,
-    adopt_orphans,
-    in_background,
-    kill_descendants,
-    signal_when_parent_dies,
-)
+from rdma_launch.util import processes
 
 
 def main(config: dict[str, Any], kit: str) -> int:
     """Make the node's temp folder, fork the agent, and clean up after it however it ends."""
     # Held back until there is a handler, so that an early cancel leaves no folder behind.
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOP_SIGNALS)
     try:
         scratch = Scratch.create(os.environ)
     except LaunchError as error:
@@ -32,7 +26,7 @@ def main(config: dict[str, Any], kit: str) -> int:
         return 1
     if cache := CompilerCache.claim(scratch.path.parent, config["plan"]["run_dir"]):
         scratch = replace(scratch, kept_cache=cache.path)
-    adopt_orphans()
+    processes.adopt_orphans()
     agent = os.fork()
     try:
         return _wait_for(agent) if agent else _run_agent(config, scratch, kit)
@@ -40,7 +34,7 @@ def main(config: dict[str, Any], kit: str) -> int:
         traceback.print_exc()
         return 1
     finally:
-        kill_descendants()
+        processes.kill_descendants()
         with contextlib.suppress(OSError):
             remove_noted(scratch.shared_memory)
             if cache:
@@ -56,9 +50,9 @@ def _run_agent(config: dict[str, Any], scratch: Scratch, kit: str) -> int:
     from rdma_launch.plan import AgentConfig
     from rdma_launch.util.strict_json import decode
 
-    adopt_orphans()
-    signal_when_parent_dies(signal.SIGTERM)
-    in_background(remove_abandoned_caches, scratch.path.parent)
+    processes.adopt_orphans()
+    processes.signal_when_parent_dies(signal.SIGTERM)
+    processes.in_background(remove_abandoned_caches, scratch.path.parent)
     with zipfile.ZipFile(kit) as archive:
         archive.extractall(scratch.kit)
     return Agent(decode(AgentConfig, config), scratch).run()
@@ -69,7 +63,7 @@ def _wait_for(agent: int) -> int:
         with contextlib.suppress(ProcessLookupError):
             os.kill(agent, number)
 
-    for number in STOP_SIGNALS:
+    for number in processes.STOP_SIGNALS:
         signal.signal(number, forward)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
     return 1 if os.waitpid(agent, 0)[1] else 0

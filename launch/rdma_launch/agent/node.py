@@ -23,8 +23,7 @@ from rdma_launch.fabric.facts import INFINIBAND, ROCE, Interface
 from rdma_launch.fabric.interfaces import LOOPBACK, named_interface, ranked
 from rdma_launch.fabric.node import read_node
 from rdma_launch.findings import Finding
-from rdma_launch.nccl.log import logging_findings, logging_settings, shows_network
-from rdma_launch.nccl.variables import read_wishes, variable_problems
+from rdma_launch.nccl import logging_findings, logging_settings, read_wishes, shows_network, variable_problems
 from rdma_launch.plan import PROFILE_VARIABLE, AgentConfig
 from rdma_launch.preflight.libraries import (
     LIBRARY_VARIABLE,

@@ -41,7 +41,7 @@ class Preflight:
             )
             self._exchange = self._helper("rdma_launch.preflight.exchange", order)
         if plan.preflight and plan.uses_gpus and os.path.exists("/dev/nvidiactl"):
-            self._check("rdma_launch.preflight.cuda", protocol.CheckGpus(plan.gpus_per_node))
+            self._check("rdma_launch.preflight.libraries", protocol.CheckGpus(plan.gpus_per_node))
         if plan.preflight and plan.profiler == "nsys":
             self._findings += nsys_problems(node.env)
         if plan.runner == "ray" and node.head:

@@ -17,7 +17,7 @@ from rdma_launch.causes import BAD_CONFIG
 from rdma_launch.findings import Finding
 from rdma_launch.kit import helper_command
 from rdma_launch.plan import JOB_PYTHON, NSYS_PATIENCE_S, PROFILE_VARIABLE, Plan
-from rdma_launch.util.processes import descendants
+from rdma_launch.util.processes import descendants, shell_exit_code
 
 # VERL marks the chosen steps, on the chosen ranks, as the range. nsys itself fills in each %q{...}.
 NSYS_PREFIX = [
@@ -44,7 +44,7 @@ def program_command(plan: Plan, scratch: Scratch) -> list[str]:
     python = [sys.executable] if program.endswith(".py") or program == "-m" else []
     # Under Ray, VERL starts nsys itself.
     nsys = NSYS_PREFIX if plan.verl and plan.profiler == "nsys" else []
-    return [*helper_command(sys.executable, scratch.kit, "rdma_launch.agent.torchrun"), *nsys, *python, *command]
+    return [*helper_command(sys.executable, scratch.kit, __name__), *nsys, *python, *command]
 
 
 def torchrun_variables(plan: Plan, rank: int, address: str, head_address: str, port: int) -> dict[str, str]:
@@ -86,3 +86,27 @@ def wait_for_nsys(given_up: Callable[[], bool]) -> None:
         if given_up() or time.monotonic() > deadline:
             return
         time.sleep(0.2)
+
+
+def main() -> None:
+    """In a process of its own, run the arguments under torchrun, and exit as its first failed rank did."""
+    try:
+        from torch.distributed import run
+        from torch.distributed.elastic.multiprocessing import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    except ImportError as error:
+        sys.exit(f"{sys.executable} cannot import torch ({error}). Set `python` to an environment that has it.")
+    # The options come from the PET_* variables. torchrun's parser would take some of the program's for its own.
+    options = run.parse_args(["--no_python", "program"])
+    options.training_script, *options.training_script_args = sys.argv[1:]
+    try:
+        run.run(options)
+    except ChildFailedError as failed:
+        rank, failure = failed.get_first_failure()
+        print(f"rank {rank} was the first to fail on this node, with code {failure.exitcode}", file=sys.stderr)
+        sys.exit(shell_exit_code(failure.exitcode) or 1)
+    except SignalException as stopped:
+        sys.exit(128 + stopped.sigval)  # Its traceback would pass for this node's own failure.
+    except (FileNotFoundError, PermissionError) as error:
+        print(f"cannot run {sys.argv[1]}: {error.strerror}", file=sys.stderr)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rdma_launch.errors import LaunchError
-from rdma_launch.util.files import append_file, mount_of, read, read_mounts
+from rdma_launch.util.files import Inside, append_file, mount_of, read, read_mounts
 from rdma_launch.util.processes import descendants
 
 # A Unix socket's path may be 107 bytes, and Ray appends up to 66 to its folder.
@@ -51,6 +51,19 @@ class Scratch:
     # A folder beside it, which outlives the attempt.
     kept_cache: Path | None = None
 
+    kit = Inside("kit")
+    ray = Inside("ray")
+    ray_logs = Inside("ray/session_latest/logs")
+    temp = Inside("tmp")
+    home = Inside("home")
+    token = Inside("ray-token")
+    verl_metrics = Inside("verl-metrics.jsonl")
+    program_secret = Inside("secret")
+    nccl = Inside("nccl")
+    events = Inside("events.jsonl")
+    shared_memory = Inside("shared-memory")
+    stop_request = Inside("stop")
+
     @classmethod
     def create(cls, environ: Mapping[str, str]) -> Scratch:
         """Make the folder in the first place that is short and can be written, preferring a suitable one."""
@@ -69,56 +82,8 @@ class Scratch:
         raise LaunchError.of(f"none of {', '.join(short)} can be written", "Set TMPDIR to a short, local folder.")
 
     @property
-    def kit(self) -> Path:
-        return self.path / "kit"
-
-    @property
-    def ray(self) -> Path:
-        return self.path / "ray"
-
-    @property
-    def ray_logs(self) -> Path:
-        return self.ray / "session_latest/logs"
-
-    @property
-    def temp(self) -> Path:
-        return self.path / "tmp"
-
-    @property
     def cache(self) -> Path:
         return self.kept_cache or self.path / "cache"
-
-    @property
-    def home(self) -> Path:
-        return self.path / "home"
-
-    @property
-    def token(self) -> Path:
-        return self.path / "ray-token"
-
-    @property
-    def verl_metrics(self) -> Path:
-        return self.path / "verl-metrics.jsonl"
-
-    @property
-    def program_secret(self) -> Path:
-        return self.path / "secret"
-
-    @property
-    def nccl(self) -> Path:
-        return self.path / "nccl"
-
-    @property
-    def events(self) -> Path:
-        return self.path / "events.jsonl"
-
-    @property
-    def shared_memory(self) -> Path:
-        return self.path / "shared-memory"
-
-    @property
-    def stop_request(self) -> Path:
-        return self.path / "stop"
 
     def remove(self) -> None:
         """Remove the folder and all in it."""

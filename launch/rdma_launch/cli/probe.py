@@ -35,7 +35,7 @@ def probe(
     from rdma_launch.fabric.assess import assess, switched_to_tcp
     from rdma_launch.fabric.node import read_node
     from rdma_launch.job.defaults import read_defaults
-    from rdma_launch.nccl.variables import read_wishes
+    from rdma_launch.nccl import read_wishes
     from rdma_launch.preflight.libraries import with_libmlx5s_answer
     from rdma_launch.preflight.routes import ports_for_nccl
     from rdma_launch.site_file import find_site

@@ -101,7 +101,11 @@ class _Layout(dict[Hashable, Sequence[list[int]]]):
 
 
 class LineFilter:
-    """Passes on the lines that hold a phrase, each only once. Lines that differ only in digits share a layout."""
+    """Passes on the lines that hold a phrase, each only once.
+
+    A regular expression for each line would be a hundred times too slow. But a log repeats itself with other numbers,
+    so each layout (a line with its digits blanked) is searched once.
+    """
 
     def __init__(self, phrases: Phrases) -> None:
         self._phrases = phrases

@@ -21,8 +21,7 @@ from rdma_launch.fabric_test import MODULE
 from rdma_launch.fabric_test.rails import End, Offer
 from rdma_launch.fabric_test.result import Request
 from rdma_launch.fabric_test.tool import Ending, TcpSource, Tool, VerbsTools, tcp_bandwidth_gbps, tcp_latency_us
-from rdma_launch.nccl.log import RankLog
-from rdma_launch.nccl.variables import with_config_files
+from rdma_launch.nccl import RankLog, with_config_files
 from rdma_launch.preflight.routes import ports_for_nccl, route_of
 from rdma_launch.util.files import read_count, tail
 

@@ -15,7 +15,7 @@ from rdma_launch.errors import InputError
 from rdma_launch.from_script import gaps
 from rdma_launch.from_script.draft import Draft, bears_on_training, flow
 from rdma_launch.from_script.environment import put_code_folder, put_container, put_environment, put_python
-from rdma_launch.from_script.gaps import UNRESOLVED, Findings, Program
+from rdma_launch.from_script.gaps import UNRESOLVED, Program, ScriptFacts
 from rdma_launch.from_script.hydra_program import HydraProgram, hydra_program
 from rdma_launch.from_script.reader import ADD_TO_SETUP, GIVE_INPUTS, Reader, script_text
 from rdma_launch.from_script.wrappers import OVERRIDE, Unwrapped, unwrap
@@ -69,11 +69,11 @@ _WORKERS_BY_UV = re.compile(r"""([\w.+]*\.runtime_env\.py_executable)=['"]?(\S*/
 def convert(script: Path, arguments: Sequence[str], environ: Mapping[str, str], job_folder: Path) -> Draft:
     """Return the job that the script stands for. What hangs on a guess about the script gets a placeholder."""
     read = functools.partial(_converted, script_text(script), script, arguments, environ, job_folder)
-    draft = read(Findings())
+    draft = read(ScriptFacts())
     other_ways = [(place, way) for place, ways in draft.findings.guesses.items() for way in range(1, ways)]
     for place, way in other_ways[:_MOST_OTHER_READINGS]:
         with contextlib.suppress(InputError):
-            _add_placeholders_for_differences(draft, read(Findings(other_way=(place, way))), place)
+            _add_placeholders_for_differences(draft, read(ScriptFacts(other_way=(place, way))), place)
     for place, _ in other_ways[_MOST_OTHER_READINGS:][:1]:
         draft.findings.give_up(place, "from here on, too many conditions cannot be told")
     return draft
@@ -97,7 +97,12 @@ def _add_placeholders_for_differences(draft: Draft, other: Draft, guess: Place) 
 
 
 def _converted(
-    text: str, script: Path, arguments: Sequence[str], environ: Mapping[str, str], job_folder: Path, findings: Findings
+    text: str,
+    script: Path,
+    arguments: Sequence[str],
+    environ: Mapping[str, str],
+    job_folder: Path,
+    findings: ScriptFacts,
 ) -> Draft:
     keys = _sbatch_keys(text, str(script), findings)
     Reader(findings, environ, _slurm_variables(keys)).read(text, str(script), arguments)
@@ -145,7 +150,7 @@ def _slurm_variables(keys: Mapping[str, Value]) -> dict[str, str]:
     return {**stated, "SLURM_SUBMIT_DIR": os.getcwd()}
 
 
-def _training(findings: Findings, script: Path) -> tuple[Program, Unwrapped]:
+def _training(findings: ScriptFacts, script: Path) -> tuple[Program, Unwrapped]:
     """Return the program that trains, and note every other."""
     launches = [(program, unwrap(program.words)) for program in findings.programs]
     surest = max(launches, key=lambda it: it[1].trains, default=None)
@@ -266,7 +271,7 @@ def _shell_may_expand(word: str, folder: Path) -> bool:
     return bool(is_a_pattern or re.fullmatch(r"[\w./-]*\{[\w./-]*(,|\.\.)[\w.,/-]*\}[\w./{},-]*", word))
 
 
-def _sbatch_keys(script: str, file: str, findings: Findings) -> dict[str, Value]:
+def _sbatch_keys(script: str, file: str, findings: ScriptFacts) -> dict[str, Value]:
     """Return the job's keys from the #SBATCH lines. Options that have no key are under `sbatch.NAME`."""
     given = dict(_sbatch_options(script, file, findings))
     keys = {key: given.pop(option) for option, key in _RENAMED.items() if option in given}
@@ -296,7 +301,7 @@ def _sbatch_keys(script: str, file: str, findings: Findings) -> dict[str, Value]
     return {**keys, **{f"sbatch.{option}": value for option, value in given.items()}}
 
 
-def _sbatch_options(script: str, file: str, findings: Findings) -> Iterator[tuple[str, Value]]:
+def _sbatch_options(script: str, file: str, findings: ScriptFacts) -> Iterator[tuple[str, Value]]:
     begun = False
     for number, line in enumerate(script.split("\n"), 1):
         place = Place(file, number)
@@ -323,7 +328,7 @@ def _sbatch_options(script: str, file: str, findings: Findings) -> Iterator[tupl
             yield name, Value(text, place)
 
 
-def _without_uv(words: Sequence[str], program: Program, findings: Findings) -> list[str]:
+def _without_uv(words: Sequence[str], program: Program, findings: ScriptFacts) -> list[str]:
     """Leave out the override that has Ray start each worker through uv."""
     kept = []
     for word in words:
@@ -335,7 +340,7 @@ def _without_uv(words: Sequence[str], program: Program, findings: Findings) -> l
     return kept
 
 
-def _parse_overrides(words: Sequence[str], program: Program, findings: Findings) -> dict[str, tuple[str, Value]]:
+def _parse_overrides(words: Sequence[str], program: Program, findings: ScriptFacts) -> dict[str, tuple[str, Value]]:
     """Return each key's prefix and value. As in Hydra, the last one counts."""
     given: dict[str, tuple[str, Value]] = {}
     for word in filter(gaps.as_bash_sees, words):

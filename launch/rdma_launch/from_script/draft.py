@@ -11,7 +11,7 @@ import yaml
 from rdma_launch.errors import InputError
 from rdma_launch.findings import Finding
 from rdma_launch.from_script import gaps
-from rdma_launch.from_script.gaps import LEFT_OUT, SHORTEST_SECRET, UNRESOLVED, Findings
+from rdma_launch.from_script.gaps import LEFT_OUT, SHORTEST_SECRET, UNRESOLVED, ScriptFacts
 from rdma_launch.from_script.reader import GIVE_INPUTS
 from rdma_launch.job.load import UNRESOLVED_KEY, is_placeholder, placeholder, validated
 from rdma_launch.job.model import Job
@@ -36,7 +36,7 @@ _ONLY_LABELS_OR_CONNECTS = re.compile(
 class Draft:
     """Builds a job key by key. `trains` is how sure it is that the script's program is a training."""
 
-    def __init__(self, findings: Findings, script: Path, trains: int) -> None:
+    def __init__(self, findings: ScriptFacts, script: Path, trains: int) -> None:
         self.findings, self._script, self.trains = findings, script, trains
         # Under `section.key`, where it is in one.
         self.keys: dict[str, Value] = {}

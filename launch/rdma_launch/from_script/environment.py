@@ -11,7 +11,7 @@ from rdma_launch.container import Bind
 from rdma_launch.errors import InputError
 from rdma_launch.from_script import gaps
 from rdma_launch.from_script.draft import Draft
-from rdma_launch.from_script.gaps import Findings, Program
+from rdma_launch.from_script.gaps import Program, ScriptFacts
 from rdma_launch.from_script.wrappers import Unwrapped
 from rdma_launch.job.load import is_placeholder
 from rdma_launch.job.source import parse, read_file
@@ -124,7 +124,7 @@ def put_environment(draft: Draft, launch: Unwrapped, program: Program) -> None:
     draft.put_list("setup", [Value(line, at) for line, at in lines])
 
 
-def _ray_variables(launch: Unwrapped, program: Program, findings: Findings) -> Iterator[tuple[str, str]]:
+def _ray_variables(launch: Unwrapped, program: Program, findings: ScriptFacts) -> Iterator[tuple[str, str]]:
     for option, text in launch.options.get("ray", []):
         if not option.startswith("--runtime-env"):
             continue

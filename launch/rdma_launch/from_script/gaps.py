@@ -10,6 +10,7 @@ from rdma_launch.findings import Finding
 from rdma_launch.util.secrets import Redactor, find_secrets, is_secret
 from rdma_launch.util.values import Place
 
+# A gap is a mark within the text, so it passes through every expansion that the text does.
 # No script holds a NUL. With the reason in hex, no split or change of case harms the mark.
 _GAP = re.compile("\0([0-9])([0-9a-fA-F]*)\0")
 COMPUTED, UNSET, ON_THE_NODE = "012"
@@ -91,7 +92,7 @@ class Program:
 
 
 @dataclass
-class Findings:
+class ScriptFacts:
     """Collects what one reading of a script finds."""
 
     programs: list[Program] = field(default_factory=list)

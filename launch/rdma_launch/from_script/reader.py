@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rdma_launch.errors import InputError
 from rdma_launch.from_script import gaps, parser
-from rdma_launch.from_script.gaps import Findings, Program
+from rdma_launch.from_script.gaps import Program, ScriptFacts
 from rdma_launch.from_script.parser import Assignment, Command
 from rdma_launch.from_script.words import TooLarge, Words, holds, negated, substituted
 from rdma_launch.from_script.wrappers import unwrap
@@ -40,7 +40,7 @@ class _Jump(Exception):
 class Reader:
     """Keeps the state that bash would have: variables, exports, functions and the working folder."""
 
-    def __init__(self, findings: Findings, environ: Mapping[str, str], of_slurm: Mapping[str, str]) -> None:
+    def __init__(self, findings: ScriptFacts, environ: Mapping[str, str], of_slurm: Mapping[str, str]) -> None:
         self._findings, self._environ, self._of_slurm = findings, environ, of_slurm
         self._words = Words(self._outer, self._substitute)
         self._exported: dict[str, Place] = {}

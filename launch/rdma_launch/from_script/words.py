@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rdma_launch.from_script import parser
-from rdma_launch.from_script.gaps import COMPUTED, UNSET, Findings, as_bash_sees, gap, known
+from rdma_launch.from_script.gaps import COMPUTED, UNSET, ScriptFacts, as_bash_sees, gap, known
 from rdma_launch.from_script.parser import Arithmetic, Chain, Parameter, Simple, Substitution, Text, Word
 from rdma_launch.util.values import Place
 
@@ -306,7 +306,7 @@ def holds(words: Sequence[str], folder: Path, patterns: bool = False) -> bool | 
     return None
 
 
-def substituted(it: Substitution, words: Words, folder: Path, findings: Findings, place: Place) -> str:
+def substituted(it: Substitution, words: Words, folder: Path, findings: ScriptFacts, place: Place) -> str:
     """Return what a `$(...)` would print, for the few commands where that can be told, and else a gap."""
 
     def fields(command: parser.Command | None) -> list[str]:

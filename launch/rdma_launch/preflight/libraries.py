@@ -1,19 +1,25 @@
-"""The verbs libraries that NCCL will load on this node, and which cards it will take for mlx5 ones."""
+"""The native libraries that the job will load on this node: libibverbs, libmlx5 and CUDA's driver.
+
+They are asked in a helper process, which has the job's library path, and which a driver may hang or crash.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import os
 import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from rdma_launch.causes import FABRIC_MANAGER_DOWN, GPU_HARDWARE_FAULT
 from rdma_launch.fabric.facts import NodeFacts
 from rdma_launch.fabric.settings import may_crash_without_mlx5
+from rdma_launch.findings import Finding
 from rdma_launch.kit import helper_command
 from rdma_launch.preflight.verbs import Library, load_first
-from rdma_launch.protocol import Claimed, answer, ask_helper
+from rdma_launch.protocol import CheckCards, Checked, CheckGpus, Claimed, Message, answer, ask_helper, next_order
 
 LIBRARY_VARIABLE = "NCCL_IBVERBS_LIB"
 
@@ -22,6 +28,9 @@ _VERBS = ("libibverbs.so", "libibverbs.so.1")
 _MLX5 = ("libmlx5.so", "libmlx5.so.1")
 _FIRST_NCCL_WITH_THE_VARIABLE = (2, 30)
 _PATIENCE_S = 20
+
+_STUB_LIBRARY, _NO_DEVICE, _SYSTEM_NOT_READY = 34, 100, 802
+_RESET = "Reset the GPUs or reboot the node; nvidia-smi and dmesg show more."
 
 
 def reads_library_variable(nccl: tuple[int, ...] | None) -> bool:
@@ -43,18 +52,22 @@ def with_libmlx5s_answer(facts: NodeFacts, env: Mapping[str, str], kit: Path) ->
         return facts
     command = helper_command(sys.executable, kit, __name__, bare=True)
     try:
-        claimed, _ = ask_helper(command, None, Claimed, env=env, timeout=_PATIENCE_S)
+        claimed, _ = ask_helper(command, CheckCards(), Claimed, env=env, timeout=_PATIENCE_S)
     except (OSError, subprocess.TimeoutExpired):
         return facts
     return replace(facts, claimed_by_libmlx5=claimed.devices) if claimed else facts
 
 
 def main() -> None:
-    """Load what NCCL 2.28 does, in its order. This is a process of its own, as the job's library path may differ."""
-    verbs = Library(_VERBS)
-    claims = _mlx5_test()
-    devices = verbs.devices()
-    answer(Claimed({name: claims is not None and claims(device) for name, device in devices.items()}))
+    """Answer one question about the GPUs or the cards."""
+    kinds: tuple[type[Message], ...] = (CheckGpus, CheckCards)
+    if isinstance(order := next_order(*kinds), CheckGpus):
+        fault = _gpu_fault(order.count)
+        answer(Checked((replace(fault, blamed=(os.uname().nodename,)),) if fault else ()))
+    else:
+        # In the order in which NCCL 2.28 loads them.
+        verbs, claims = Library(_VERBS), _mlx5_test()
+        answer(Claimed({name: claims is not None and claims(device) for name, device in verbs.devices().items()}))
 
 
 def _mlx5_test() -> ctypes._NamedFuncPointer | None:
@@ -64,3 +77,22 @@ def _mlx5_test() -> ctypes._NamedFuncPointer | None:
         return None
     function.restype, function.argtypes = ctypes.c_bool, [ctypes.c_void_p]
     return function
+
+
+def _gpu_fault(wanted: int) -> Finding | None:
+    """Ask CUDA for the granted GPUs. A node without the driver's library passes."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    count = ctypes.c_int()
+    code = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if code == _SYSTEM_NOT_READY:
+        fix = "Start nvidia-fabricmanager, at the driver's version."
+        return Finding(f"CUDA is not ready (error {code})", fix, id=FABRIC_MANAGER_DOWN)
+    if code not in (0, _STUB_LIBRARY, _NO_DEVICE):
+        return Finding(f"CUDA fails with error {code}", _RESET, id=GPU_HARDWARE_FAULT)
+    if code != _STUB_LIBRARY and count.value < wanted:
+        message = f"CUDA sees {count.value} of the {wanted} GPU(s) that were granted"
+        return Finding(message, _RESET, id=GPU_HARDWARE_FAULT)
+    return None

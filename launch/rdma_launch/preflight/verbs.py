@@ -1,4 +1,7 @@
-"""Just enough of the job's own libibverbs for RDMA writes. Nothing is freed: the process's end does that."""
+"""Just enough of the job's own libibverbs for RDMA writes. Nothing is freed: the process's end does that.
+
+The structures are those of <infiniband/verbs.h>. One that we only read may be cut short.
+"""
 
 from __future__ import annotations
 

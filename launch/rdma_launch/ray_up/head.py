@@ -15,7 +15,7 @@ from rdma_launch.agent.scratch import Scratch
 from rdma_launch.errors import LaunchError
 from rdma_launch.findings import Finding
 from rdma_launch.kit import helper_command
-from rdma_launch.nccl.log import RankLog
+from rdma_launch.nccl import RankLog
 from rdma_launch.plan import Plan
 from rdma_launch.protocol import AnyMessage, CheckPython, Message, Offer, PythonChecked, ask_helper
 from rdma_launch.supervisor.proof import Proof

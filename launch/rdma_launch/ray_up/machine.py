@@ -72,7 +72,7 @@ def _start(plan: Plan, kit: Path, flags: Sequence[str]) -> int:
         key = shared_key(kit.parent / KEY_FILE, is_head)
         env = _environment(plan, scratch, key, is_head, socket.gethostbyname(_head_in(flags)))
         if plan.preflight and plan.uses_gpus:
-            checked = ask(kit, "rdma_launch.preflight.cuda", env, CheckGpus(plan.gpus_per_node), Checked)
+            checked = ask(kit, "rdma_launch.preflight.libraries", env, CheckGpus(plan.gpus_per_node), Checked)
             refuse_errors(checked.findings if checked else ())
     except (LaunchError, OSError):
         scratch.remove()

@@ -9,8 +9,7 @@ from rdma_launch.report import words
 from rdma_launch.report.run import Run
 from rdma_launch.report.steps import OTHER_STAGE
 from rdma_launch.report.summary import Verdict
-from rdma_launch.run.metrics import NCCL_TIME
-from rdma_launch.verl.metrics import STAGES
+from rdma_launch.verl.metrics import NCCL_TIME, STAGES
 
 # Within this, two medians are called the same.
 _SAME = 1.03

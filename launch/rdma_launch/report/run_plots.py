@@ -8,8 +8,7 @@ from rdma_launch.report.run import Run
 from rdma_launch.report.steps import OTHER_STAGE
 from rdma_launch.report.summary import AGGREGATION_TARGET_S
 from rdma_launch.report.traffic import TARGET_PERCENT, Usage
-from rdma_launch.run.metrics import LOSS, NCCL_TIME
-from rdma_launch.verl.metrics import CURVES, STAGES
+from rdma_launch.verl.metrics import CURVES, LOSS, NCCL_TIME, STAGES
 
 # The two that take most of a step get the two clearest colours.
 _STAGE_ORDER = list(dict.fromkeys(["Generation", "Actor update", *STAGES.values()]))

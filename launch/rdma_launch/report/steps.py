@@ -14,8 +14,8 @@ from pydantic import Field, OnErrorOmit, TypeAdapter, ValidationError
 from typing_extensions import Required, TypedDict
 
 from rdma_launch.run.folder import RunFolder
-from rdma_launch.run.metrics import LOSS, NCCL_TIME, read_validations
-from rdma_launch.verl.metrics import CORE_SCORES, CURVES, GRADIENT_NORM, MAIN_SCORES, STAGES, VALIDATION_TIME
+from rdma_launch.run.metrics import read_validations
+from rdma_launch.verl import metrics
 
 # Beyond this a run has diverged, and sums and squares would overflow.
 Finite = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=-1e100, le=1e100)]
@@ -26,7 +26,7 @@ Column = list[float | None]
 OTHER_STAGE = "Other"
 _OURS = ("reward", "step_time_s", "aggregation_time_s", "attempt")
 # NCCL's time is taken from VERL's line, since release 0.1.0 filled our own field with the rewards' gather time.
-_THEIRS = (*STAGES, *CURVES, LOSS, NCCL_TIME, VALIDATION_TIME)
+_THEIRS = (*metrics.STAGES, *metrics.CURVES, metrics.LOSS, metrics.NCCL_TIME, metrics.VALIDATION_TIME)
 _MOST_VALIDATIONS = 8
 _LEAST_FOR_FLAT = 10
 _SCORES = TypeAdapter(dict[str, Figure])
@@ -150,7 +150,7 @@ class Steps:
 
     @property
     def _goal_column(self) -> str:
-        return LOSS if self.goal == "loss" else "reward"
+        return metrics.LOSS if self.goal == "loss" else "reward"
 
     @cached_property
     def restarts(self) -> list[int]:
@@ -172,7 +172,7 @@ class Steps:
         def seconds(key: str) -> list[float]:
             return [value or 0.0 for value in map(self.columns[key].__getitem__, self.warm)]
 
-        timed = {name: seconds(key) for key, name in STAGES.items() if any(self.columns[key])}
+        timed = {name: seconds(key) for key, name in metrics.STAGES.items() if any(self.columns[key])}
         if not timed or not self.warm:
             return {}
         rows = zip(seconds("step_time_s"), *timed.values(), strict=True)
@@ -184,7 +184,7 @@ class Steps:
 
     @property
     def validation_times_s(self) -> list[float]:
-        return self.known(VALIDATION_TIME)
+        return self.known(metrics.VALIDATION_TIME)
 
     @property
     def pace(self) -> Trend | None:
@@ -196,7 +196,7 @@ def read_steps(folder: RunFolder) -> Steps:
     rows: dict[int, tuple[float | None, ...]] = {}
     steps = Steps()
     scores: dict[int, Mapping[str, float | None]] = {}
-    loss_mark, scores_mark = f'"{LOSS}"'.encode(), f'"{CORE_SCORES}'.encode()
+    loss_mark, scores_mark = f'"{metrics.LOSS}"'.encode(), f'"{metrics.CORE_SCORES}'.encode()
     for line in lines(folder.metrics):
         validated = scores_mark in line
         with contextlib.suppress(ValidationError):
@@ -207,7 +207,7 @@ def read_steps(folder: RunFolder) -> Steps:
                 scores[step["step"]] = _main_scores(verl)
             if "reward" not in step and loss_mark in line:
                 steps.logs_loss = True
-            if GRADIENT_NORM not in verl and b'/grad_norm": null' in line:
+            if metrics.GRADIENT_NORM not in verl and b'/grad_norm": null' in line:
                 steps.bad_gradients.add(step["step"])
     # Only here are the validations that VERL logs in lines of their own: before training, and SFT's.
     with contextlib.suppress(OSError):
@@ -225,4 +225,4 @@ def read_steps(folder: RunFolder) -> Steps:
 
 
 def _main_scores(figures: Mapping[str, float | None]) -> dict[str, float | None]:
-    return {key.partition("/")[2]: value for key, value in figures.items() if key.startswith(MAIN_SCORES)}
+    return {key.partition("/")[2]: value for key, value in figures.items() if key.startswith(metrics.MAIN_SCORES)}

@@ -20,6 +20,7 @@ from rdma_launch.slurm.queue import scancel
 from rdma_launch.util.files import write_json
 
 _WAIT_S = 45
+_LONGEST_PAUSE_S = 2
 _OTHERS_FIX = "Run this as that user, or use scancel."
 
 
@@ -96,12 +97,14 @@ def _await_ends(told: dict[RunFolder, str | None]) -> list[Status]:
         if not live or time.monotonic() > deadline:
             return [_closed(folder, status) for folder, status in found.items()]
         for folder, status in live.items():
-            if status["job_id"] != told[folder] or status["state"] == "pending":
+            # A second signal at once would kill a script in `setup` as it starts to put its end on record.
+            had_time = pause >= _LONGEST_PAUSE_S or Submission.read(folder).is_for_the_queue
+            if status["job_id"] != told[folder] or (status["state"] == "pending" and had_time):
                 # The run went back into the queue just then.
                 told[folder] = status["job_id"]
                 request_cancel(folder)
         time.sleep(pause)
-        pause = min(2 * pause, 2)
+        pause = min(2 * pause, _LONGEST_PAUSE_S)
 
 
 def _closed(folder: RunFolder, status: Status) -> Status:

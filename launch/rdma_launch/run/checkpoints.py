@@ -78,7 +78,7 @@ def live_runs_using(checkpoints: str) -> list[Status]:
 
 
 def rival_for(folder: RunFolder, checkpoints: str) -> RunFolder | None:
-    """Return a run that saves there now, or another point of the same sweep that has."""
+    """Return a run that saves there now, or a point of the same sweep that has. Each would load the other's."""
     own = folder.path.resolve()
     others = {it: record for it, record in _runs_using(checkpoints).items() if it.path.resolve() != own}
     for other, record in others.items():

@@ -7,20 +7,10 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rdma_launch.container import (
-    PYXIS,
-    Bind,
-    Entry,
-    only_inside,
-    runtime_for,
-    through_apptainer,
-    through_pyxis,
-    verbs_binds,
-    with_paths,
-    without_the_hosts,
-)
+from rdma_launch import container
+from rdma_launch.container import Bind, Entry
 from rdma_launch.fabric.settings import NETWORK_PREFIXES
-from rdma_launch.nccl.variables import OUTER_NAMES_VARIABLE
+from rdma_launch.nccl import OUTER_NAMES_VARIABLE
 from rdma_launch.plan import ContainerPlan, Plan
 from rdma_launch.site_file import SITE_PATH
 from rdma_launch.util.files import mount_of, read_mounts
@@ -31,29 +21,29 @@ _FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_HOME", "W
 
 def entry_of(plan: Plan, environ: Mapping[str, str]) -> Entry:
     """Return the way into the job's container from this host, with all that the job reads and writes mounted."""
-    container = plan.container
-    if not container:
+    planned = plan.container
+    if not planned:
         return Entry(environ)
     stated = {**plan.site_of_this_node().env, **plan.env}
-    environ = without_the_hosts(environ, stated)
+    environ = container.without_the_hosts(environ, stated)
     variables = {**environ, **stated}
     named = [os.path.abspath(Path(plan.workdir, os.path.expanduser(it))) for it in map(variables.get, _FOLDERS) if it]
-    results = [folder for folder in [*container.outputs, *named] if not only_inside(folder, container.binds)]
+    results = [folder for folder in [*planned.outputs, *named] if not container.only_inside(folder, planned.binds)]
     # Without the node's own /tmp, enroot would keep the job's temp files in memory.
     temporary = ["/tmp", *filter(None, [environ.get("SLURM_TMPDIR")])]
     hub_cache = os.path.expanduser("~/.cache/huggingface")  # Often a link to a larger disk.
     written = [plan.run_dir, *_made(results), hub_cache, *temporary]
-    binds = binds_of(container, [str(Path("/", SITE_PATH).parent)], written)
-    runtime = runtime_for(container.image, container.runtime, plan.local)
-    through = through_pyxis if runtime == PYXIS else through_apptainer
+    binds = binds_of(planned, [str(Path("/", SITE_PATH).parent)], written)
+    runtime = container.runtime_for(planned.image, planned.runtime, plan.local)
+    through = container.through_pyxis if runtime == container.PYXIS else container.through_apptainer
     outer_names = " ".join(name for name in environ if name.startswith(NETWORK_PREFIXES))
-    return through(container.image, binds, plan.workdir, plan.uses_gpus, {**environ, OUTER_NAMES_VARIABLE: outer_names})
+    return through(planned.image, binds, plan.workdir, plan.uses_gpus, {**environ, OUTER_NAMES_VARIABLE: outer_names})
 
 
-def binds_of(container: ContainerPlan, read: Sequence[str] = (), written: Sequence[str] = ()) -> list[Bind]:
+def binds_of(planned: ContainerPlan, read: Sequence[str] = (), written: Sequence[str] = ()) -> list[Bind]:
     """Return the container's mounts, with further folders to read and to write."""
-    lent = verbs_binds() if container.host_verbs else []
-    return with_paths([*container.binds, *lent], [*container.inputs, *read], written)
+    lent = container.verbs_binds() if planned.host_verbs else []
+    return container.with_paths([*planned.binds, *lent], [*planned.inputs, *read], written)
 
 
 def _made(folders: Sequence[str]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rdma_launch.errors import LaunchError
 from rdma_launch.plan import CHECKPOINTS
-from rdma_launch.util.files import entries
+from rdma_launch.util.files import Inside, entries
 
 OUTPUT_LOG = "output.log"
 RAY_START_LOG = "ray-start.log"
@@ -43,53 +43,18 @@ class RunFolder:
 
     path: Path
 
-    @property
-    def record(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def submission(self) -> Path:
-        return self.path / "submission.json"
-
-    @property
-    def job(self) -> Path:
-        return self.path / "job.yaml"
-
-    @property
-    def plan(self) -> Path:
-        return self.path / "plan.json"
-
-    @property
-    def script(self) -> Path:
-        return self.path / "job.sbatch"
-
-    @property
-    def kit(self) -> Path:
-        return self.path / "kit.zip"
-
-    @property
-    def job_log(self) -> Path:
-        return self.path / "job.log"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def validation(self) -> Path:
-        return self.path / "validation.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / CHECKPOINTS
-
-    @property
-    def reserve(self) -> Path:
-        return self.path / ".reserve"
-
-    @property
-    def heartbeat(self) -> Path:
-        return self.path / ".heartbeat"
+    record = Inside("run.json")
+    submission = Inside("submission.json")
+    job = Inside("job.yaml")
+    plan = Inside("plan.json")
+    script = Inside("job.sbatch")
+    kit = Inside("kit.zip")
+    job_log = Inside("job.log")
+    metrics = Inside("metrics.jsonl")
+    validation = Inside("validation.jsonl")
+    checkpoints = Inside(CHECKPOINTS)
+    reserve = Inside(".reserve")
+    heartbeat = Inside(".heartbeat")
 
     def submitted_script(self, mark: str) -> Path:
         """Return the copy of the script that sbatch is given, whose name shows the mark in Slurm."""
@@ -165,7 +130,7 @@ def last_beat(folder: RunFolder) -> float | None:
 
 
 def still_beating(folders: Iterable[RunFolder]) -> set[RunFolder]:
-    """Return the runs whose supervisor is alive. One that has only just died takes a few seconds to tell."""
+    """Return the runs whose supervisor lives, also where Slurm does not know the job. A death takes seconds to show."""
     beats = {folder: last_beat(folder) for folder in folders}
     recent = {folder: beat for folder, beat in beats.items() if beat and time.time() - beat < _RECENT_S}
     alive: set[RunFolder] = set()

@@ -20,26 +20,10 @@ from typing import Any
 from rdma_launch.run.folder import CONSOLE_METRICS, REWOUND, VERL_METRICS, RunFolder
 from rdma_launch.util import strict_json
 from rdma_launch.util.files import append_file, entries, open_private, read_count, replace_file, tail
+from rdma_launch.verl.metrics import LOSS, REWARD, Row, Step, parse_row, parse_step, parse_validation
 
-Step = dict[str, Any]
-# A line of either file.
-Row = dict[str, Any]
-
-_REWARD = "critic/score/mean"
-# Supervised training has this in place of a reward.
-LOSS = "train/loss"
-_VALIDATION_PREFIXES = ("val-core/", "val-aux/", "val/")
-REWARD_FIGURES = "reward_transport/"
-_REWARD_FIGURE_NAMES = ("aggregation_time_s", "aggregation_bytes", "batch_wait_s")
-_REWARD_TRANSPORTS = ("ucx", "tcp", "collective")
-NCCL_TIME = "perf/nccl_comm_time"
-_GATHER_TIME = REWARD_FIGURES + "gather_time_s"
-# The attempts of release 0.1.0 have it under this name.
-_EARLIER_GATHER_TIME = REWARD_FIGURES + "nccl_comm_time"
-
-_HIGHEST_STEP = 10**15
 _LOGGED_HEAD = re.compile(rb'\{"step": ?([0-9]{1,15}),')
-_TRAINING_KEYS = [json.dumps(key).encode() for key in (_REWARD, LOSS)]
+_TRAINING_KEYS = [json.dumps(key).encode() for key in (REWARD, LOSS)]
 # How far one logger may lag behind the other before its lines make the file be derived anew.
 _REMEMBERED_ROWS = 1024
 _step_of = operator.itemgetter("step")
@@ -64,43 +48,6 @@ FIGURES = {
     "batch_wait_seconds": "From the last step's last reward until the trainer had its batch.",
     "nccl_comm_time_seconds": "The summed GPU times of rank 0's NCCL collectives in the last step.",
 }
-
-
-def parse_step(line: bytes, attempt: int) -> Step | None:
-    """Return the training step in a line of VERL's `file` logger, unless the line is cut short or only validates."""
-    number, data = _parse_logged(line)
-    if _REWARD not in data and LOSS not in data:
-        return None
-    # VERL's loggers take only numbers, so the transport's name is in a key.
-    transport = next((name for name in _REWARD_TRANSPORTS if REWARD_FIGURES + name in data), "stock")
-    return {
-        "step": number,
-        "reward": data.get(_REWARD),
-        "step_time_s": data.get("timing_s/step"),
-        "attempt": attempt,
-        "reward_transport": transport,
-        **{name: data.get(REWARD_FIGURES + name) for name in _REWARD_FIGURE_NAMES},
-        "gather_time_s": data.get(_GATHER_TIME, data.get(_EARLIER_GATHER_TIME)),
-        "nccl_comm_time": data.get(NCCL_TIME),
-        "verl": data,
-    }
-
-
-def parse_validation(line: bytes, attempt: int) -> Row | None:
-    """Return the validation in a line of VERL's `file` logger, which may hold a training step as well."""
-    if b'"val' not in line:
-        return None
-    number, data = _parse_logged(line)
-    scores = {key: value for key, value in data.items() if key.startswith(_VALIDATION_PREFIXES)}
-    return {"step": number, "scores": scores, "attempt": attempt} if scores else None
-
-
-def describe(step: Step) -> str:
-    """Return a step as a line for the job's log."""
-    name, value = ("loss", step["verl"][LOSS]) if LOSS in step["verl"] else ("reward", step["reward"])
-    text = f"step {step['step']:>3}  {name} " + (f"{value:.3f}" if isinstance(value, (int, float)) else "NaN")
-    seconds = step["step_time_s"]
-    return f"{text}  {seconds:.1f} s" if isinstance(seconds, (int, float)) else text
 
 
 def last_step(folder: RunFolder) -> Step | None:
@@ -371,30 +318,7 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 def _rows_in(lines: Iterable[bytes]) -> Iterator[Row]:
     """Lines that are cut short or damaged are passed over."""
-    return filter(None, map(_parse, lines))
-
-
-def _parse_logged(line: bytes) -> tuple[int, dict[str, Any]]:
-    logged = _parse(line)
-    return (logged["step"], logged["data"]) if logged and isinstance(logged.get("data"), dict) else (0, {})
-
-
-def _parse(line: bytes) -> dict[str, Any] | None:
-    """Parse an object that has a step. NaN, the infinities and numbers too large for a float become None."""
-    try:
-        content = json.loads(line, parse_constant=lambda _: None, parse_float=_finite, parse_int=_whole)
-    except (ValueError, RecursionError):
-        return None
-    step = content.get("step") if isinstance(content, dict) else None
-    return content if type(step) is int and 0 <= step <= _HIGHEST_STEP else None
-
-
-def _finite(text: str) -> float | None:
-    return number if math.isfinite(number := float(text)) else None
-
-
-def _whole(text: str) -> int | None:
-    return int(text) if math.isfinite(float(text)) else None
+    return filter(None, map(parse_row, lines))
 
 
 def _encode(row: Row) -> bytes:

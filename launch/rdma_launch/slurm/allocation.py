@@ -104,7 +104,12 @@ def srun_command(nodes: int, environ: Mapping[str, str]) -> list[str]:
 
 
 def _with_every_gpu(srun: list[str], job_id: str, environ: Mapping[str, str]) -> list[str]:
-    """Return the command for a job of one node. It is changed only if trial steps show the loss, and its cure."""
+    """Return the command for a job of one node. It is changed only if trial steps show the loss, and its cure.
+
+    Slurm picks a step's GPUs in two passes: those near the job's cores, by `Cores=` in gres.conf, and then any, until
+    it has the count. From 22.05 to 26.05.2, the second pass of an `--overlap` step can pick the first one's GPUs again,
+    and the step silently has too few. A job of several nodes is spared, because its first pass never picks any.
+    """
     with contextlib.suppress(SlurmError):
         job = slurm(["scontrol", "--details", "show", "job", job_id], timeout_s=QUICK_S)
         share = re.search(r"^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=[0-9]+ GRES=(\S*)", job, re.MULTILINE)

@@ -8,7 +8,6 @@ from rdma_launch import protocol
 from rdma_launch.plan import Plan
 from rdma_launch.protocol import Event
 from rdma_launch.run.folder import PROOF_REPORT
-from rdma_launch.run.metrics import parse_step
 from rdma_launch.run.record import now
 from rdma_launch.supervisor.checkpoints import CheckpointWatch
 from rdma_launch.supervisor.failure import LastStep
@@ -16,6 +15,7 @@ from rdma_launch.supervisor.proof import Proof
 from rdma_launch.supervisor.recorder import RunRecorder, TrafficLog
 from rdma_launch.supervisor.transport import Transport
 from rdma_launch.supervisor.watchdog import StepTimer
+from rdma_launch.verl.metrics import parse_step
 
 
 class EventRecorder:

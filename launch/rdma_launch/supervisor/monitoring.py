@@ -13,10 +13,11 @@ import threading
 import time
 from typing import Any
 
-from rdma_launch.run.metrics import LONGEST_TEXT, NCCL_TIME, SOCKET, Step
+from rdma_launch.run.metrics import LONGEST_TEXT, SOCKET
 from rdma_launch.slurm.commands import SlurmError
 from rdma_launch.slurm.queue import replace_comment
 from rdma_launch.util.processes import in_background
+from rdma_launch.verl.metrics import NCCL_TIME, Step
 
 _SENDING_PAUSE_S = 2.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 600.0

@@ -12,10 +12,10 @@ from rdma_launch.causes import RDMA_UNPROVEN, SOCKET_FALLBACK
 from rdma_launch.errors import name_some
 from rdma_launch.findings import Finding
 from rdma_launch.protocol import Event, Looked, Metrics, RankSummary
-from rdma_launch.run.metrics import parse_step
 from rdma_launch.supervisor.outcome import Outcome
 from rdma_launch.supervisor.transport import Transport
 from rdma_launch.supervisor.weight_sync import WeightSync
+from rdma_launch.verl.metrics import parse_step
 
 _SOCKET_FIX = (
     "Look for `NET/IB` and `NET/Plugin` in `logs --nccl`: NCCL found no card, no libibverbs or no plug-in. "

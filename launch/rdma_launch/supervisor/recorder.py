@@ -14,16 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rdma_launch.protocol import NodeSummary
 from rdma_launch.run.folder import CONSOLE_METRICS, TRAFFIC_LOG, VERL_METRICS, RunFolder
-from rdma_launch.run.metrics import (
-    MetricsWriter,
-    PrintedSteps,
-    Row,
-    Step,
-    describe,
-    lost_before_logging,
-    parse_step,
-    parse_validation,
-)
+from rdma_launch.run.metrics import MetricsWriter, PrintedSteps, lost_before_logging
 from rdma_launch.run.record import ENDED, AttemptRecord, Record, close_lost_attempt, now, read_record
 from rdma_launch.run.secrets import SecretWatch, redacted_record
 from rdma_launch.slurm.allocation import own_job_id
@@ -32,6 +23,7 @@ from rdma_launch.supervisor.outcome import Outcome
 from rdma_launch.supervisor.transport import Transport
 from rdma_launch.util import strict_json
 from rdma_launch.util.files import append_file, replace_file, write_json
+from rdma_launch.verl.metrics import Row, Step, describe, parse_step, parse_validation
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

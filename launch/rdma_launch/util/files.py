@@ -146,6 +146,17 @@ def write_json(path: Path, value: Any) -> None:
     replace_file(path, strict_json.dumps(value, indent=2).encode() + b"\n")
 
 
+class Inside:
+    """Names a file in a folder, as an attribute of any class that has the folder as `path`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: Any, _: object = None) -> Path:
+        path: Path = folder.path
+        return path / self._name
+
+
 class Follower:
     """Follows a growing file. It opens it anew for each read: on NFS, that is what shows another host's writes."""
 

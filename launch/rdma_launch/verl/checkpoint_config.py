@@ -108,7 +108,7 @@ def disk_problems(job: VerlJob, run_dir: Path, runs: int, parameters: Callable[[
     hopeless = job.preflight and free < _LEAST_BYTES_A_PARAMETER * sum(sizes.values())
     message = f"{count} checkpoint(s) of about {_size(one)} will not fit in {folder}, which has {_size(free)} free"
     fix = f"Choose a larger disk with {f'`{FOLDER_KEY}`' if own_folder else '--run-dir'}, or keep fewer with "
-    fix += f"`{SAVE_KEY}: -1`." if every == ONLY_THE_LAST_STEP else "`trainer.max_actor_ckpt_to_keep`."
+    fix += f"`{SAVE_KEY}: -1`." if every == ONLY_THE_LAST_STEP else f"`{keep_key(job.is_sft)}`."
     given = (job.given[key].value for key in (FOLDER_KEY, SAVE_KEY) if key in job.given)
     yield next(given, job.source.find("retries")).place.problem(message, fix, "error" if hopeless else "warning")
 

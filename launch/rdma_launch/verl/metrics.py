@@ -1,6 +1,6 @@
-"""The names of VERL's metrics, and the lines of its console logger: `step:N - key:value - key:value`.
+"""The names of VERL's metrics, and reading the lines of its `file` and console loggers.
 
-Every version of VERL prints them. They are turned into the lines that its `file` logger would write.
+Every version prints `step:N - key:value - key:value`. Those lines are turned into what the `file` logger would write.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import math
 import re
 import time
 from collections.abc import Iterator
+from typing import Any
 
 # VERL's timers that do not nest in one another.
 STAGES = {
@@ -50,6 +51,24 @@ _VALUE = rf"(?:np\.\w+\((?P<numpy>{_NUMBER})\)|(?P<plain>{_NUMBER}))"
 _FIELD = re.compile(rf"(?P<key>.+):{_VALUE}")
 # As before Ray's ` [repeated 2x across cluster]`, or another writer's text.
 _LAST_FIELD = re.compile(rf"(?P<key>[^:]+):{_VALUE}(?![0-9.:ej-])")
+
+Step = dict[str, Any]
+# A line of metrics.jsonl or validation.jsonl.
+Row = dict[str, Any]
+
+REWARD = "critic/score/mean"
+# Supervised training has this in place of a reward.
+LOSS = "train/loss"
+_VALIDATION_PREFIXES = ("val-core/", "val-aux/", "val/")
+REWARD_FIGURES = "reward_transport/"
+_REWARD_FIGURE_NAMES = ("aggregation_time_s", "aggregation_bytes", "batch_wait_s")
+_REWARD_TRANSPORTS = ("ucx", "tcp", "collective")
+NCCL_TIME = "perf/nccl_comm_time"
+_GATHER_TIME = REWARD_FIGURES + "gather_time_s"
+# The attempts of release 0.1.0 have it under this name.
+_EARLIER_GATHER_TIME = REWARD_FIGURES + "nccl_comm_time"
+
+_HIGHEST_STEP = 10**15
 
 
 class ConsoleSteps:
@@ -107,3 +126,63 @@ def _number(text: str) -> float | None:
     if text.lstrip("-").isdigit():
         return int(text)
     return float(text) if math.isfinite(float(text)) else None
+
+
+def parse_step(line: bytes, attempt: int) -> Step | None:
+    """Return the training step in a line of VERL's `file` logger, unless the line is cut short or only validates."""
+    number, data = _parse_logged(line)
+    if REWARD not in data and LOSS not in data:
+        return None
+    # VERL's loggers take only numbers, so the transport's name is in a key.
+    transport = next((name for name in _REWARD_TRANSPORTS if REWARD_FIGURES + name in data), "stock")
+    return {
+        "step": number,
+        "reward": data.get(REWARD),
+        "step_time_s": data.get("timing_s/step"),
+        "attempt": attempt,
+        "reward_transport": transport,
+        **{name: data.get(REWARD_FIGURES + name) for name in _REWARD_FIGURE_NAMES},
+        "gather_time_s": data.get(_GATHER_TIME, data.get(_EARLIER_GATHER_TIME)),
+        "nccl_comm_time": data.get(NCCL_TIME),
+        "verl": data,
+    }
+
+
+def parse_validation(line: bytes, attempt: int) -> Row | None:
+    """Return the validation in a line of VERL's `file` logger, which may hold a training step as well."""
+    if b'"val' not in line:
+        return None
+    number, data = _parse_logged(line)
+    scores = {key: value for key, value in data.items() if key.startswith(_VALIDATION_PREFIXES)}
+    return {"step": number, "scores": scores, "attempt": attempt} if scores else None
+
+
+def describe(step: Step) -> str:
+    """Return a step as a line for the job's log."""
+    name, value = ("loss", step["verl"][LOSS]) if LOSS in step["verl"] else ("reward", step["reward"])
+    text = f"step {step['step']:>3}  {name} " + (f"{value:.3f}" if isinstance(value, (int, float)) else "NaN")
+    seconds = step["step_time_s"]
+    return f"{text}  {seconds:.1f} s" if isinstance(seconds, (int, float)) else text
+
+
+def _parse_logged(line: bytes) -> tuple[int, dict[str, Any]]:
+    logged = parse_row(line)
+    return (logged["step"], logged["data"]) if logged and isinstance(logged.get("data"), dict) else (0, {})
+
+
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    """Parse an object that has a step. NaN, the infinities and numbers too large for a float become None."""
+    try:
+        content = json.loads(line, parse_constant=lambda _: None, parse_float=_finite, parse_int=_whole)
+    except (ValueError, RecursionError):
+        return None
+    step = content.get("step") if isinstance(content, dict) else None
+    return content if type(step) is int and 0 <= step <= _HIGHEST_STEP else None
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
+
+
+def _whole(text: str) -> int | None:
+    return int(text) if math.isfinite(float(text)) else None

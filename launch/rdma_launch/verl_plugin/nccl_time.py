@@ -13,8 +13,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from rdma_launch.run.metrics import NCCL_TIME
 from rdma_launch.util.processes import in_background
+from rdma_launch.verl.metrics import NCCL_TIME
 
 RecorderEntry = dict[str, Any]
 _ANSWER_TIMEOUT_S = 30

@@ -13,7 +13,7 @@ from rdma_launch.errors import name_some
 from rdma_launch.protocol import RewardsChosen, emit
 from rdma_launch.reward.link import Inbox, over_tcp
 from rdma_launch.reward.senders import RewardError
-from rdma_launch.run.metrics import REWARD_FIGURES
+from rdma_launch.verl.metrics import REWARD_FIGURES
 from rdma_launch.verl_plugin.reward_ledger import SENT_BY, TIMEOUT_S, Ledger, Received
 
 

@@ -195,7 +195,10 @@ def _listen(folder: str) -> socket.socket:
 
 
 def _start_through(relay: str) -> None:
-    """Put the relay in front of vLLM's engine, its workers, and the process in which it inspects a model."""
+    """Put the relay in front of vLLM's engine, its workers, and the process in which it inspects a model.
+
+    vLLM starts them one after another, and each would import all of it.
+    """
     command_line = spawn.get_command_line
 
     def through_the_relay(**options: Any) -> list[Any]:

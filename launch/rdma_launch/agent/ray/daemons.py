@@ -207,7 +207,7 @@ class RayProcesses:
 
 
 class WorkerDeaths:
-    """Counts the rounds in which workers died at their start on this node while none came up."""
+    """Counts the rounds in which workers died at their start while none came up. The raylet would retry for ever."""
 
     def __init__(self, logs: Path, env: Mapping[str, str]) -> None:
         self._logs = logs

@@ -18,8 +18,7 @@ from rdma_launch.job.load import LoadedJob
 from rdma_launch.job.planned_secrets import withhold
 from rdma_launch.job.resolve import Target
 from rdma_launch.job.secrets import NOT_STORED
-from rdma_launch.nccl.log import shows_network
-from rdma_launch.nccl.variables import variable_problems
+from rdma_launch.nccl import shows_network, variable_problems
 from rdma_launch.site_file import line_of
 from rdma_launch.util.files import read
 from rdma_launch.util.secrets import LOGINS, MARK

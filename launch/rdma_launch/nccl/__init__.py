@@ -1,1 +1,0 @@
-"""What NCCL reads, and what it logs. Standard library only."""
