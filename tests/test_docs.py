@@ -122,3 +122,9 @@ def test_every_command_key_and_option_is_documented():
     for pages, names in [("commands", top), ("job-file", Job.model_fields), ("fabric", SITE_KEYS), ("*", options)]:
         text = "".join(page.read_text() for page in ROOT.glob(f"docs/{pages}.md"))
         assert [name for name in names if f"`{name}" not in text] == []
+
+
+def test_the_architecture_names_only_files_that_exist():
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text("utf-8")))
+    places = (ROOT, ROOT / "launch/rdma_launch", ROOT / "plugins/module_utils")
+    assert len(named) > 40 and {it for it in named if not any((place / it).exists() for place in places)} == set()
