@@ -13,7 +13,7 @@ Each patch needs a feature of `verl/versions.py`. Where this VERL lacks it, the 
 3. With fast rewards, each agent worker applies `reroute_puts` as it starts.
 4. On each rank of the SFT trainer, `sft` applies `after_sft_trainer_is_built`, which needs SFT_SAVE_AND_STOP.
 
-VERL is imported only inside the functions, so that a process loads no more of it than it would without them.
+VERL and the code behind a patch are imported only inside the functions, so that a process loads only what it uses.
 """
 
 from __future__ import annotations
@@ -28,14 +28,12 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rdma_launch.protocol import Reached, emit
 from rdma_launch.verl import ROLLOUT_NAME, versions
 from rdma_launch.verl_plugin import ENGINES, RESUMING, SAVING, STOP_VARIABLE
-from rdma_launch.verl_plugin.optimizer_settings import load_checkpoint, restore_fsdp, restore_megatron
-from rdma_launch.verl_plugin.training_loop import EpochLoop, Loop
 
 if TYPE_CHECKING:
     from rdma_launch.verl_plugin.reward_trainer import TrainerRewards
+    from rdma_launch.verl_plugin.training_loop import Loop
 
 # `register` adds this group to the engines, in a job on the CPU.
 CPU = "cpu"
@@ -87,10 +85,14 @@ def _save_on_request(checkpoint_manager: Any) -> None:
 
 def _keep_fsdp_settings(module: Any) -> None:
     """Patch the manager that loads FSDP's checkpoints, for the actor, the critic and SFT alike."""
+    from rdma_launch.verl_plugin.optimizer_settings import load_checkpoint, restore_fsdp
+
     _wrap(module.FSDPCheckpointManager, "load_checkpoint", functools.partial(load_checkpoint, restore_fsdp))
 
 
 def _keep_megatron_settings(module: Any) -> None:
+    from rdma_launch.verl_plugin.optimizer_settings import load_checkpoint, restore_megatron
+
     _wrap(module.MegatronCheckpointManager, "load_checkpoint", functools.partial(load_checkpoint, restore_megatron))
 
 
@@ -98,6 +100,8 @@ def _resume_v1_trainer(module: Any) -> None:
     """Patch the v1 trainer, which begins a new pass over the data whenever it needs one."""
 
     def prepare(trainer: Any, *_: Any, **__: Any) -> None:
+        from rdma_launch.verl_plugin.training_loop import Loop
+
         _begin_after_loading(trainer, Loop(trainer, module.PPOTrainer, trainer.steps_per_epoch))
 
     _after(module.PPOTrainer, "_init_dataloader", prepare)
@@ -107,6 +111,8 @@ def _resume_ray_trainer(module: Any) -> None:
     """Patch the trainer of every VERL before 0.9, which is also the one that recipes build on."""
 
     def prepare(trainer: Any, *_: Any, **__: Any) -> None:
+        from rdma_launch.verl_plugin.training_loop import EpochLoop
+
         _begin_after_loading(trainer, EpochLoop(trainer, module.RayPPOTrainer, len(trainer.train_dataloader)))
         if not inspect.iscoroutinefunction(trainer.fit):
             _save_where_the_loop_ends(trainer)
@@ -119,6 +125,8 @@ def _resume_sft_trainer(module: Any) -> None:
     """Patch the SFT trainer, which loads its checkpoint as it is built, on every rank."""
 
     def begin(trainer: Any, *_: Any, **__: Any) -> None:
+        from rdma_launch.verl_plugin.training_loop import EpochLoop
+
         EpochLoop(trainer, module.SFTTrainer, trainer.steps_per_epoch).begin(trainer.resume_global_step)
 
     _after(module.SFTTrainer, "__init__", begin)
@@ -139,6 +147,8 @@ def _save_where_the_loop_ends(trainer: Any) -> None:
 
     def fit_and_save(fit: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         from verl.utils.tracking import Tracking
+
+        from rdma_launch.protocol import Reached, emit
 
         log = Tracking.log
         _after(Tracking, "log", lambda _, data, step, *__, **___: newest.update(logged=step))
