@@ -47,7 +47,7 @@ _KINDS: dict[str, type[Message]] = {}
 
 
 class Message:
-    """The base of all messages. Each is a frozen dataclass, and travels as JSON with its class's name as `kind`."""
+    """Every message derives from this. It is a frozen dataclass, and travels as JSON with its name as `kind`."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -58,14 +58,14 @@ AnyMessage = TypeVar("AnyMessage", bound=Message)
 
 
 class Request(Message, Generic[AnyMessage]):
-    """An order that each agent answers with one message of the given type, under the request's number."""
+    """Each agent answers an order of this kind with one message of the given type, under the request's number."""
 
 
 # Payloads
 
 
 class Endpoint(TypedDict):
-    """What a peer needs in order to write into one end of an RDMA link."""
+    """Holds what a peer needs in order to write into one end of an RDMA link."""
 
     gid: str
     lid: int
@@ -76,7 +76,7 @@ class Endpoint(TypedDict):
 
 
 class LinkReport(TypedDict):
-    """What one end of an RDMA link saw of the exchange."""
+    """Says what one end of an RDMA link saw of the exchange."""
 
     error: str | None
     received: Literal["all", "small", "nothing"]
@@ -86,7 +86,7 @@ class LinkReport(TypedDict):
 
 
 class NodeSummary(TypedDict, total=False):
-    """A node's share in an attempt, as run.json has it."""
+    """Describes a node's share in an attempt, as run.json has it."""
 
     address: str
     interface: str | None
@@ -101,7 +101,7 @@ class NodeSummary(TypedDict, total=False):
 
 
 class RankSummary(TypedDict, total=False):
-    """What one process's NCCL log says. `transport` is its way to other nodes: rdma, tcp, unknown or none."""
+    """Sums up one process's NCCL log. `transport` is its way to other nodes: rdma, tcp, unknown or none."""
 
     rank: int | None
     nodes: int | None
@@ -113,14 +113,14 @@ class RankSummary(TypedDict, total=False):
 
 
 class PortReport(TypedDict):
-    """A rail's state at the end, and how far its counters moved while the program ran."""
+    """Gives a rail's state at the end, and how far its counters moved while the program ran."""
 
     state: str
     counters: dict[str, int]
 
 
 class SyncReport(TypedDict, total=False):
-    """What a hook in Mooncake or NIXL saw: an engine's start, with `peer` a transfer, or with `unfit` its own fault."""
+    """Reports an engine's start in Mooncake or NIXL; with `peer`, a transfer; with `unfit`, the hook's own fault."""
 
     library: str
     engine: str
@@ -139,7 +139,7 @@ class SyncReport(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Route:
-    """How NCCL would send from a port."""
+    """Says how NCCL would send from a port."""
 
     device: str
     port: int
@@ -153,7 +153,7 @@ class Route:
 
 @dataclass(frozen=True)
 class CheckpointSettings:
-    """What the job's config says about checkpoints."""
+    """Holds what the job's config says about checkpoints."""
 
     folder: str | None
     starts_from: str | None
@@ -440,7 +440,7 @@ class WorkerDied(Message):
 
 
 class PlugInEvent(Message):
-    """The base of what only the job's processes may send."""
+    """Marks the messages that the job's processes may send."""
 
 
 @dataclass(frozen=True)
@@ -665,7 +665,7 @@ class StepEnded(Message):
 
 
 class Event(NamedTuple):
-    """A message in a loop's queue, with the node that it is from and the number of the request that it belongs to."""
+    """Holds a message in a loop's queue, with the node that it is from and the request that it belongs to."""
 
     message: Message
     node: str = ""

@@ -31,7 +31,7 @@ _IMAGE_SUFFIXES = {APPTAINER: ".sif", PYXIS: ".sqsh"}
 
 @dataclass(frozen=True)
 class HubModel:
-    """Is a model that one of the job's keys names by its id on the Hub."""
+    """Describes a model that one of the job's keys names by its id on the Hub."""
 
     key: str
     name: str

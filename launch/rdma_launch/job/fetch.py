@@ -38,7 +38,7 @@ _ONLINE = "Check the name, and that this host is online or has `https_proxy` set
 
 @dataclass(frozen=True)
 class Item:
-    """Is one thing to download: an image, a model or data."""
+    """Describes one thing to download: an image, a model or data."""
 
     kind: str
     name: str

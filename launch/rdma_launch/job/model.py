@@ -116,7 +116,7 @@ Seconds = Annotated[float, Field(ge=1, le=86400)]
 
 
 class Section(BaseModel):
-    """Is a mapping in the job file: it refuses unknown keys, and cannot be changed."""
+    """Holds a mapping in the job file: it refuses unknown keys, and cannot be changed."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

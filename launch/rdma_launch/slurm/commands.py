@@ -45,7 +45,7 @@ class SlurmError(LaunchError):
 
     @property
     def refused(self) -> bool:
-        """The controller lines no. After a timeout, by contrast, it may have acted."""
+        """The controller said no. After a timeout, by contrast, it may have acted."""
         return not self.unreachable and not re.search(_NOT_ANSWERED, str(self))
 
     @property

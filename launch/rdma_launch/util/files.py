@@ -211,7 +211,7 @@ class LineFollower:
 
 @dataclass(frozen=True)
 class Mount:
-    """Is one row of the kernel's table of mounts."""
+    """Describes one row of the kernel's table of mounts."""
 
     point: str
     kind: str

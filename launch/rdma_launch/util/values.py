@@ -34,7 +34,7 @@ class Withheld:
 
 @dataclass(frozen=True)
 class Value:
-    """Is a text, a list or a mapping as it was typed. A mapping's values are placed at their keys."""
+    """Holds a text, a list or a mapping as it was typed. A mapping's values are placed at their keys."""
 
     content: str | list[Value] | dict[str, Value]
     place: Place

@@ -28,7 +28,7 @@ _DICT_KEY = re.compile(r"([^,:\[\]{}]+):")
 
 @dataclass(frozen=True)
 class Override:
-    """Is one dotted key with its value. As text, it is Hydra's argument."""
+    """Holds one dotted key with its value. As text, it is Hydra's argument."""
 
     key: str
     value: Value

@@ -25,7 +25,7 @@ _POOLS = {
 
 @dataclass(frozen=True)
 class Pool:
-    """Is a set of GPUs that VERL reserves for one part of the job, the same number on each of its nodes."""
+    """Describes a set of GPUs that VERL reserves for one part of the job, the same number on each of its nodes."""
 
     # The section that has its `nnodes` and `n_gpus_per_node`.
     key: str
