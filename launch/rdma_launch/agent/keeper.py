@@ -43,18 +43,21 @@ def main(config: dict[str, Any], kit: str) -> int:
 
 
 def _run_agent(config: dict[str, Any], scratch: Scratch, kit: str) -> int:
-    # Imported after the fork, to keep the keeper small.
+    # The imports come after the fork, to keep the keeper small.
     import zipfile
-
-    from rdma_launch.agent.agent import Agent
-    from rdma_launch.plan import AgentConfig
-    from rdma_launch.util.strict_json import decode
 
     processes.adopt_orphans()
     processes.signal_when_parent_dies(signal.SIGTERM)
     processes.in_background(remove_abandoned_caches, scratch.path.parent)
     with zipfile.ZipFile(kit) as archive:
         archive.extractall(scratch.kit)
+    # From a zip file, Python compiles each module twice, and keeps no bytecode for the helpers.
+    for package in ("rdma_launch", "rdma_launch.agent", "rdma_launch.util"):
+        sys.modules[package].__path__.insert(0, str(scratch.kit.joinpath(*package.split("."))))
+    from rdma_launch.agent.agent import Agent
+    from rdma_launch.plan import AgentConfig
+    from rdma_launch.util.strict_json import decode
+
     return Agent(decode(AgentConfig, config), scratch).run()
 
 
