@@ -14,6 +14,8 @@ from rdma_launch.run.record import new_record
 
 JOBS, NODES = 5000, 1000
 _STEPS = 20
+# A run knows its job by this, in the name of the job's script.
+_MARK = "rl-0123456789abcdef"
 
 
 def run(repeats: int) -> dict[str, Any]:
@@ -21,7 +23,8 @@ def run(repeats: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name, Lab.temporary(nodes=1) as lab:
         folder = Path(name)
         _add_nodes(lab)
-        submit = f"for n in $(seq {JOBS}); do sbatch --parsable -p large -o /dev/null --wrap true; done"
+        (folder / f"{_MARK}.sbatch").write_text("#!/bin/sh\n")
+        submit = f"for n in $(seq {JOBS}); do sbatch --parsable -p large -o /dev/null {_MARK}.sbatch; done"
         for job_id in lab.run("sh", "-c", submit, cwd=folder).split():
             _make_run(folder, job_id)
         launcher = ["env", f"XDG_STATE_HOME={folder}", sys.executable, "-m", "rdma_launch"]
@@ -77,7 +80,7 @@ def _make_run(folder: Path, job_id: str) -> None:
     nodes = {f"g{n}": {"address": f"10.0.0.{n}", "ports": [11000, 11249], "proof": proof} for n in range(2, 10)}
     record = {**new_record(path.name, "prefer"), "attempts": [{"number": 1, "job_id": job_id, "nodes": nodes}]}
     (path / "run.json").write_text(json.dumps(record, indent=2))
-    (path / "submission.json").write_text(json.dumps({"job_id": job_id}, indent=2))
+    (path / "submission.json").write_text(json.dumps({"job_id": job_id, "mark": _MARK}, indent=2))
     logged = {f"group/metric_{n}/mean": 1 / (n + 3) for n in range(80)}
     steps = (json.dumps({"step": step + 1, "reward": 0.5, "verl": logged}) + "\n" for step in range(_STEPS))
     (path / "metrics.jsonl").write_text("".join(steps))
